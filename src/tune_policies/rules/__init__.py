@@ -1,0 +1,1 @@
+"""Pure rules: no Ray, no files, no clock."""

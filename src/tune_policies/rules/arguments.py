@@ -1,0 +1,44 @@
+"""Checks of the plain values that users pass."""
+
+import math
+from numbers import Integral, Real
+from typing import Literal, NoReturn
+
+Mode = Literal["max", "min"]
+Scope = Literal["trial", "experiment"]
+
+
+def refuse(owner: str, name: str, expected: str, value: object) -> NoReturn:
+    raise ValueError(f"{owner}: {name} must be {expected}, got {value!r}.")
+
+
+def whole(owner: str, name: str, value: object, minimum: int) -> int:
+    if isinstance(value, bool) or not isinstance(value, Integral) or int(value) < minimum:
+        refuse(owner, name, f"a whole number, {minimum} or more", value)
+    return int(value)
+
+
+def number(owner: str, name: str, value: object, minimum: float | None = None) -> float:
+    if isinstance(value, bool) or not isinstance(value, Real) or not math.isfinite(value):
+        refuse(owner, name, "a finite number", value)
+    if minimum is not None and float(value) < minimum:
+        refuse(owner, name, f"{minimum:g} or more", value)
+    return float(value)
+
+
+def metric(owner: str, value: object) -> str:
+    if not isinstance(value, str) or not value:
+        refuse(owner, "metric", "the name of a reported value, such as 'accuracy'", value)
+    return value
+
+
+def mode(owner: str, value: object) -> Mode:
+    if value not in ("max", "min"):
+        refuse(owner, "mode", "'max' or 'min'", value)
+    return "max" if value == "max" else "min"
+
+
+def scope(owner: str, value: object) -> Scope:
+    if value not in ("trial", "experiment"):
+        refuse(owner, "scope", "'trial' or 'experiment'", value)
+    return "trial" if value == "trial" else "experiment"

@@ -1,0 +1,71 @@
+"""Save rules: which results get a checkpoint."""
+
+from dataclasses import dataclass
+from typing import Protocol
+
+from tune_policies.rules import arguments
+from tune_policies.rules.arguments import Mode
+from tune_policies.rules.scores import Result, beats
+from tune_policies.rules.union import Joinable
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Step:
+    """One result of one trial, as a save rule sees it.
+
+    Attributes:
+        score: None where the result has no score, and during the warm-up.
+        bar: The score to beat to be kept, or None while there is room. Only stored
+            checkpoints set it.
+        seconds_since_save: The trial's training time since its last checkpoint.
+    """
+
+    trial_id: str
+    iteration: int
+    score: float | None
+    mode: Mode
+    bar: float | None
+    seconds_since_save: float
+    metrics: Result
+
+
+class SaveRule(Protocol):
+    """Decides from one step, and from nothing else, whether to write a checkpoint."""
+
+    def wants(self, step: Step, /) -> bool: ...
+
+
+@dataclass(frozen=True)
+class OnImprovement(Joinable):
+    """Save a result that beats the bar by more than `min_delta`. A tie or a NaN does not."""
+
+    _method = "wants"
+    min_delta: float = 0.0
+
+    def __post_init__(self) -> None:
+        arguments.number("OnImprovement", "min_delta", self.min_delta, 0)
+
+    def wants(self, step: Step) -> bool:
+        return step.score is not None and beats(step.score, step.bar, step.mode, self.min_delta)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Every(Joinable):
+    """Save at each multiple of `iterations`, and after `seconds` of training with no save."""
+
+    _method = "wants"
+    iterations: int | None = None
+    seconds: float | None = None
+
+    def __post_init__(self) -> None:
+        if self.iterations is None and self.seconds is None:
+            raise ValueError("Every: give iterations or seconds, as in Every(iterations=10).")
+        if self.iterations is not None:
+            arguments.whole("Every", "iterations", self.iterations, 1)
+        if self.seconds is not None:
+            arguments.number("Every", "seconds", self.seconds, 0)
+
+    def wants(self, step: Step) -> bool:
+        if self.iterations is not None and step.iteration % self.iterations == 0:
+            return True
+        return self.seconds is not None and step.seconds_since_save >= self.seconds

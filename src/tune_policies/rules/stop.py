@@ -1,0 +1,93 @@
+"""Stop rules: when a whole experiment has gone far enough."""
+
+from dataclasses import dataclass, field
+from typing import NamedTuple, Protocol
+
+from tune_policies.rules.scores import Objective, Result, beats, merit
+
+
+class Verdict(NamedTuple):
+    leads: bool = False  # This result is the winner, unless a later one leads.
+    reason: str | None = None  # Why to stop now.
+
+
+@dataclass(frozen=True)
+class Mark:
+    """A score at which a result may be the winner, for a worker to check by itself."""
+
+    objective: Objective
+    score: float | None
+    inclusive: bool
+
+    def reached(self, result: Result, iteration: int) -> bool:
+        score = self.objective.score(result, iteration)
+        if score is None:
+            return False
+        return beats(score, self.score, self.objective.mode) or (
+            self.inclusive and score == self.score
+        )
+
+
+class StopRule(Protocol):
+    objective: Objective
+
+    def observe(self, trial_id: str, iteration: int, score: float) -> Verdict: ...
+
+    def mark(self) -> Mark: ...
+
+
+@dataclass
+class Threshold:
+    objective: Objective
+    threshold: float
+    confirm: int
+    streaks: dict[str, int] = field(default_factory=dict)
+
+    def observe(self, trial_id: str, iteration: int, score: float) -> Verdict:
+        mode = self.objective.mode
+        streak = self.streaks.pop(trial_id, 0) + 1
+        if merit(score, mode) < merit(self.threshold, mode):
+            return Verdict()
+        if streak < self.confirm:
+            self.streaks[trial_id] = streak
+            return Verdict()
+        times = f", {streak} times in a row" if streak > 1 else ""
+        return Verdict(
+            True,
+            f"{self.objective.metric} reached {score:.6g} ({'>=' if mode == 'max' else '<='} "
+            f"{self.threshold:g}{times}) in trial {trial_id} at iteration {iteration}",
+        )
+
+    def mark(self) -> Mark:
+        return Mark(self.objective, self.threshold, inclusive=True)
+
+
+@dataclass
+class Plateau:
+    objective: Objective
+    patience: int
+    min_delta: float
+    best: float | None = None
+    # Moves only by more than `min_delta`, so that small gains can add up to one that counts.
+    reference: float | None = None
+    waited: int = 0
+
+    def observe(self, trial_id: str, iteration: int, score: float) -> Verdict:
+        leads = beats(score, self.best, self.objective.mode)
+        if leads:
+            self.best = score
+        if beats(score, self.reference, self.objective.mode, self.min_delta):
+            self.reference, self.waited = score, 0
+        else:
+            self.waited += 1
+        if self.waited < self.patience:
+            return Verdict(leads)
+        margin = f" by more than {self.min_delta:g}" if self.min_delta else ""
+        return Verdict(
+            leads,
+            f"{self.objective.metric} did not improve on {self.reference:.6g}{margin} "
+            f"in {self.waited} scores",
+        )
+
+    def mark(self) -> Mark:
+        return Mark(self.objective, self.best, inclusive=False)
