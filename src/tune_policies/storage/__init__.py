@@ -1,0 +1,1 @@
+"""Records, reading and background copies. Nothing here imports Ray until asked to."""
