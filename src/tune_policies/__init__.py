@@ -1,0 +1,60 @@
+"""Checkpoint and stopping plugins for Ray Tune."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING
+
+from tune_policies.errors import NoCheckpointError, StorageError, TrainableError
+from tune_policies.results import best, ranking, stop_reason
+from tune_policies.rules.keep import Candidate, KeepRule, Latest, TopK
+from tune_policies.rules.save import Every, OnImprovement, SaveRule, Step
+from tune_policies.storage.saved import SavedCheckpoint
+
+__all__ = [
+    "Candidate",
+    "CheckpointPolicy",
+    "Every",
+    "GlobalPlateau",
+    "GlobalThreshold",
+    "KeepBest",
+    "KeepRule",
+    "Latest",
+    "NoCheckpointError",
+    "OnImprovement",
+    "SaveRule",
+    "SavedCheckpoint",
+    "Step",
+    "StorageError",
+    "TopK",
+    "TrainableError",
+    "best",
+    "check",
+    "ranking",
+    "report",
+    "should_save",
+    "stop_reason",
+]
+
+if TYPE_CHECKING:
+    from tune_policies.plugins.callbacks import CheckpointPolicy, KeepBest
+    from tune_policies.plugins.preflight import check
+    from tune_policies.plugins.reporting import report, should_save
+    from tune_policies.plugins.stoppers import GlobalPlateau, GlobalThreshold
+else:
+    # These import Ray, which takes seconds and which reading a result does not need.
+    _PLUGINS = {
+        "CheckpointPolicy": "callbacks",
+        "KeepBest": "callbacks",
+        "check": "preflight",
+        "report": "reporting",
+        "should_save": "reporting",
+        "GlobalPlateau": "stoppers",
+        "GlobalThreshold": "stoppers",
+    }
+
+    def __getattr__(name: str) -> object:
+        if name not in _PLUGINS:
+            raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+        return getattr(import_module(f"{__name__}.plugins.{_PLUGINS[name]}"), name)
+
+    def __dir__() -> list[str]:
+        return __all__

@@ -1,0 +1,227 @@
+"""Stoppers that end the whole experiment and keep the winner.
+
+Tune pickles them with the experiment, so their module, names and state are a stored format.
+"""
+
+import copy
+from collections.abc import Callable, Mapping
+from typing import Any, TypeAlias
+
+from ray.tune import Stopper
+
+from tune_policies.plugins import ray_private
+from tune_policies.plugins.pickles import Stored
+from tune_policies.plugins.session import Session, session_of
+from tune_policies.rules import arguments
+from tune_policies.rules.arguments import Mode
+from tune_policies.rules.scores import Objective, as_number, find, iteration_of
+from tune_policies.rules.stop import Plateau, StopRule, Threshold
+from tune_policies.text import Once, log, show_log
+
+Member: TypeAlias = Stopper | Mapping[str, float] | Callable[[str, dict[str, Any]], bool]
+
+
+def _session() -> Session | None:
+    controller = ray_private.find_controller()
+    if controller is None:
+        return None
+    return session_of(controller) or Session(ray_private.Tune(controller))
+
+
+class _Joinable(Stored, Stopper):
+    def __or__(self, other: Member) -> "AnyStopper":
+        return AnyStopper(self, other)
+
+    def __ror__(self, other: Member) -> "AnyStopper":
+        return AnyStopper(other, self)
+
+
+class _Global(_Joinable):
+    def __init__(self, name: str, rule: StopRule) -> None:
+        self._name, self._fresh = name, rule
+        self._start(None)
+
+    def __repr__(self) -> str:
+        return self._name
+
+    def _start(self, run: str | None) -> None:
+        self._run, self._rule = run, copy.deepcopy(self._fresh)
+        self._iterations: dict[str, int] = {}
+        self._fired_alone = False
+
+    def _join(self) -> Session | None:
+        session = _session()
+        if session is not None:
+            if session.run.id != self._run:
+                self._start(session.run.id)
+            session.join(self._name, self._rule)
+        return session
+
+    def __call__(self, trial_id: str, result: dict[str, Any]) -> bool:
+        session = self._join()
+        if self._fired_alone or (session is not None and session.stop_reason is not None):
+            return True
+        iteration = iteration_of(result)
+        # Tune shows a function's last result a second time, marked as done.
+        is_repeat = result.get("done") and self._iterations.get(trial_id) == iteration
+        self._iterations[trial_id] = iteration
+        score = self._rule.objective.score(result, iteration)
+        if is_repeat or score is None:
+            return False
+        leads, reason = self._rule.observe(trial_id, iteration, score)
+        if session is None:
+            self._act_alone(result, leads, reason)
+        else:
+            if leads:
+                session.lead(self._name)
+            if reason is not None:
+                session.fire(reason)
+        return reason is not None
+
+    def stop_all(self) -> bool:
+        session = self._join()
+        return session is not None and session.drained()
+
+    def _act_alone(self, result: dict[str, Any], leads: bool, reason: str | None) -> None:
+        """Out of the controller's reach, saves cannot be seen: so nothing is ever cut off."""
+        if leads:
+            result["should_checkpoint"] = True
+        if reason is not None:
+            self._fired_alone = True
+            show_log()
+            log.warning(
+                "Stopping because %s. %s was not called by Tune itself, so each trial, queued "
+                "ones too, stops only at its next result.",
+                reason,
+                self._name,
+            )
+
+
+class GlobalThreshold(_Global):
+    """Stops every trial once one reaches a score, after saving that trial's checkpoint.
+
+    Example:
+        stop=GlobalThreshold("accuracy", 0.96, mode="max") | {"training_iteration": 100}
+
+    Args:
+        metric: A key of the results. A result with NaN, None or no such key is passed over.
+        threshold: Reached at `>=` for mode "max", and at `<=` for "min".
+        warmup: Results up to this iteration do not count.
+        confirm: How many scored results in a row, from one trial, must reach it.
+    """
+
+    def __init__(
+        self, metric: str, threshold: float, *, mode: Mode, warmup: int = 0, confirm: int = 1
+    ) -> None:
+        name = "GlobalThreshold"
+        rule = Threshold(
+            _objective(name, metric, mode, warmup),
+            arguments.number(name, "threshold", threshold),
+            arguments.whole(name, "confirm", confirm, 1),
+        )
+        super().__init__(
+            _describe(name, rule.objective, threshold=threshold, confirm=confirm), rule
+        )
+
+
+class GlobalPlateau(_Global):
+    """Stops every trial once `patience` scores, from all trials together, bring no new best.
+
+    Its winner is the best result so far, so it has each new overall best saved.
+
+    Example:
+        stop=GlobalPlateau("loss", mode="min", patience=200, min_delta=0.001)
+
+    Args:
+        metric: A key of the results. A result with NaN, None or no such key is passed over.
+        min_delta: The gain that restarts the count must be more than this. Small gains add up.
+        warmup: Results up to this iteration do not count.
+    """
+
+    def __init__(
+        self, metric: str, *, mode: Mode, patience: int, min_delta: float = 0.0, warmup: int = 0
+    ) -> None:
+        name = "GlobalPlateau"
+        rule = Plateau(
+            _objective(name, metric, mode, warmup),
+            arguments.whole(name, "patience", patience, 1),
+            arguments.number(name, "min_delta", min_delta, 0),
+        )
+        super().__init__(
+            _describe(name, rule.objective, patience=patience, min_delta=min_delta), rule
+        )
+
+
+class AnyStopper(_Joinable):
+    """What `|` makes. Unlike Tune's `CombinedStopper`, it shows every result to every member."""
+
+    def __init__(self, *members: Member) -> None:
+        self._members: list[Any] = []
+        self._missing: set[object] = set()
+        for member in members:
+            if isinstance(member, AnyStopper):
+                self._members += member._members
+            elif isinstance(member, Mapping):
+                self._members.append(_limits(member))
+            elif callable(member) and not isinstance(member, type):
+                self._members.append(member)
+            else:
+                arguments.refuse("|", "each side", "a Stopper, a dict or a function", member)
+
+    def __repr__(self) -> str:
+        return " | ".join(map(repr, self._members))
+
+    def __call__(self, trial_id: str, result: dict[str, Any]) -> bool:
+        answers = [
+            self._exceeds(member, result) if isinstance(member, dict) else member(trial_id, result)
+            for member in self._members
+        ]
+        return any(answers)
+
+    def stop_all(self) -> bool:
+        stoppers = [member for member in self._members if isinstance(member, Stopper)]
+        others = [s for s in stoppers if not isinstance(s, _Global) and s.stop_all()]
+        session = _session()
+        if session is None:
+            return bool(others)
+        for stopper in stoppers:
+            if isinstance(stopper, _Global):
+                stopper._join()
+        if others:
+            session.fire(f"{type(others[0]).__name__} ended the experiment")
+        return session.drained()
+
+    def _exceeds(self, limits: dict[str, float], result: dict[str, Any]) -> bool:
+        for key, limit in limits.items():
+            value = as_number(find(result, key))
+            if value is None:
+                Once(self._missing).warn(key, "A result has no number %r to stop on.", key)
+            elif value >= limit:
+                return True
+        return False
+
+
+def _limits(limits: Mapping[str, Any]) -> dict[str, float]:
+    numbers = {}
+    for key, value in limits.items():
+        if (number := as_number(value)) is None:
+            arguments.refuse("|", f"the limit for {key!r}", "a number (nest keys with '/')", value)
+        numbers[key] = number
+    return numbers
+
+
+def _objective(owner: str, metric: str, mode: Mode, warmup: int) -> Objective:
+    return Objective(
+        arguments.metric(owner, metric),
+        arguments.mode(owner, mode),
+        arguments.whole(owner, "warmup", warmup, 0),
+    )
+
+
+def _describe(name: str, objective: Objective, **settings: float) -> str:
+    settings["warmup"] = objective.warmup
+    shown = [f"{k}={v:g}" for k, v in settings.items() if v != _DEFAULTS.get(k)]
+    return f"{name}({objective.metric!r}, mode={objective.mode!r}, {', '.join(shown)})"
+
+
+_DEFAULTS = {"warmup": 0, "confirm": 1, "min_delta": 0}

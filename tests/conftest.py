@@ -1,0 +1,62 @@
+import logging
+import os
+import secrets
+
+import pytest
+from hypothesis import settings
+
+from support import loopback, s3
+
+loopback.isolate()
+settings.register_profile("quick", derandomize=True, max_examples=150, deadline=None, database=None)
+settings.load_profile("quick")
+
+
+@pytest.fixture(scope="session")
+def ray_cluster():
+    """One Ray for every test that runs Tune in this process."""
+    import ray
+
+    ray.init(num_cpus=2, include_dashboard=False, log_to_driver=False, object_store_memory=10**8)
+    yield
+    ray.shutdown()
+
+
+@pytest.fixture(scope="session")
+def s3_server():
+    with s3.server() as url:
+        yield url
+
+
+@pytest.fixture
+def bucket(s3_server, monkeypatch):
+    import boto3
+
+    monkeypatch.setenv("AWS_ENDPOINT_URL", s3_server)
+    client, name = boto3.Session().client("s3"), f"test-{secrets.token_hex(4)}"
+    client.create_bucket(Bucket=name)
+    return s3.Bucket(client, name)
+
+
+@pytest.fixture
+def proxy(bucket):
+    with s3.Proxy(os.environ["AWS_ENDPOINT_URL"]) as proxy:
+        yield proxy
+        proxy.heal()
+        proxy.shutdown()
+
+
+@pytest.fixture
+def said(caplog):
+    """The package's messages so far: its warnings and errors, or all from a level on."""
+    caplog.set_level(logging.INFO, "tune_policies")
+    return lambda level=logging.WARNING: [
+        record.getMessage()
+        for record in caplog.records
+        if record.name == "tune_policies" and record.levelno >= level
+    ]
+
+
+@pytest.fixture
+def trace(tmp_path):
+    return tmp_path / "trace"

@@ -1,0 +1,97 @@
+import pytest
+from ray import tune
+from ray.tune.schedulers import ASHAScheduler, HyperBandScheduler, PopulationBasedTraining
+
+from tune_policies import KeepBest, best
+
+from support.sweeps import Seen, assert_sound, on_disk, sweep, traced
+from support.trainables import Climber, climb_gated, read_model
+
+RATES = [5, 1, 7, 3, 2, 9, 4, 8, 6]
+both_kinds = pytest.mark.parametrize("trainable", [Climber, climb_gated])
+
+
+def climb(tmp_path, trainable, rates, scope="experiment", save_s=0, **tuning):
+    """More trials than Ray has slots, checked against every result that the driver saw."""
+    seen = Seen()
+    results = sweep(
+        tmp_path,
+        None,
+        KeepBest("score", "max", scope=scope),
+        seen,
+        trainable=trainable,
+        config={"rate": rates, "trace": str(tmp_path / "trace"), "save_s": save_s},
+        tuning={"metric": "score", "mode": "max", "max_concurrent_trials": None, **tuning},
+        stop={"training_iteration": 12},
+    )
+    saved, top = best(results), max(seen.results, key=lambda result: result["score"])
+    model = read_model(saved.path)
+    assert saved.score == model["score"] == top["score"]
+    assert saved.config["rate"] == model["rate"]
+    if scope == "experiment":
+        assert on_disk(results.experiment_path) == {saved.path}
+    assert_sound(results)
+    # A function that was rolled back would repeat a step, and disagree with Tune's count.
+    for result in seen.results:
+        assert (
+            result.get("own_iteration", result["training_iteration"])
+            == result["training_iteration"]
+        )
+    return results, seen
+
+
+def pbt(**options):
+    return PopulationBasedTraining(
+        time_attr="training_iteration",
+        perturbation_interval=4,
+        quantile_fraction=0.5,
+        custom_explore_fn=lambda config: {**config, "rate": config["rate"] + 0.5},
+        **options,
+    )
+
+
+@both_kinds
+@pytest.mark.parametrize("synch", [False, True])
+def test_pbt(tmp_path, trace, trainable, synch):
+    scheduler = pbt(synch=synch)
+    _, seen = climb(tmp_path, trainable, tune.grid_search([7, 5, 3, 1]), scheduler=scheduler)
+    assert scheduler._num_perturbations > 0
+    assert any(result["config"]["rate"] % 1 for result in seen.results)
+    assert len(traced(trace, "save")) < len(seen.results)
+    if synch:
+        assert len(seen.results) == 4 * 12
+
+
+def test_after_a_pbt_change_the_config_is_the_one_that_earned_the_score(tmp_path):
+    scheduler = pbt(synch=True)
+    results, _ = climb(tmp_path, Climber, tune.grid_search([2, 1, 1]), "trial", scheduler=scheduler)
+    changed = [r for r in results if r.config["rate"] not in (1, 2)]
+    assert changed
+    for result in results:
+        assert best(result.path).config["rate"] == read_model(best(result.path).path)["rate"]
+
+
+@both_kinds
+def test_hyperband_halves_and_does_not_hang_on_slow_saves(tmp_path, trainable):
+    scheduler = HyperBandScheduler(max_t=9)
+    rates = tune.grid_search([*RATES, 1.5, 2.5, 3.5, 4.5, 5.5, 6.5, 7.5, 8.5])
+    results, _ = climb(tmp_path, trainable, rates, save_s=0.05, scheduler=scheduler)
+    assert scheduler.state()["num_stopped"] > 0
+    assert len({result.metrics["training_iteration"] for result in results}) > 1
+
+
+@both_kinds
+def test_asha(tmp_path, trainable):
+    scheduler = ASHAScheduler(max_t=12, grace_period=2, reduction_factor=2)
+    results, _ = climb(tmp_path, trainable, tune.grid_search(RATES), scheduler=scheduler)
+    assert min(result.metrics["training_iteration"] for result in results) < 12
+
+
+def test_an_optuna_searcher(tmp_path):
+    pytest.importorskip("optuna")
+    from ray.tune.search.optuna import OptunaSearch
+
+    searcher = OptunaSearch(seed=0)
+    results, _ = climb(tmp_path, Climber, tune.uniform(1, 9), search_alg=searcher, num_samples=6)
+    assert [trial.state.name for trial in searcher._ot_study.trials] == ["COMPLETE"] * 6
+    assert len({result.config["rate"] for result in results}) == 6

@@ -1,0 +1,99 @@
+"""A run without Ray: it writes checkpoints where Tune would, and drives the storage layer."""
+
+import json
+from pathlib import Path
+
+from support.waiting import until
+from tune_policies import Latest, TopK
+from tune_policies.rules.plan import Plan
+from tune_policies.rules.scores import Objective
+from tune_policies.rules.script import Script
+from tune_policies.storage import codec, layout
+from tune_policies.storage.archive import Archive
+from tune_policies.storage.book import Book, Change
+from tune_policies.storage.local import LocalStore
+from tune_policies.storage.locations import open_store
+from tune_policies.storage.mirror import Mirror
+from tune_policies.storage.records import Run
+from tune_policies.storage.survey import strays, survey
+
+OBJECTIVE = Objective("score", "max")
+BEST_ONLY, PER_TRIAL = (TopK(1, "experiment"),), (TopK(1), Latest(1))
+
+
+class BareRun:
+    def __init__(self, root, *mirrors, keep=BEST_ONLY, run_id=None, options=None):
+        self.root, self.id = Path(root), run_id or layout.new_run_id()
+        self.store, self.run = LocalStore(root), Run(id=self.id, objectives=(OBJECTIVE,))
+        self.book = Book(self.id, [Plan(OBJECTIVE, (), keep)], Script())
+        copies = [Mirror(open_store(place, options), self.id, OBJECTIVE) for place in mirrors]
+        for copy in copies:
+            copy.prepare()
+        self.archive = Archive(
+            self.store, self.run, mirrors=copies, best_dir=True, trial_dirs=keep == PER_TRIAL
+        )
+        self._count = 0
+
+    def write(self, trial, score, files=None):
+        """What a worker does. Returns the arguments of `enter`."""
+        self._count += 1
+        path = f"{trial}/checkpoint_{self._count:06d}"
+        for name, data in {"score": str(score).encode(), **(files or {"a/b": b"w"})}.items():
+            (self.root / path / name).parent.mkdir(parents=True, exist_ok=True)
+            (self.root / path / name).write_bytes(data)
+        return path, trial, {"score": score, "training_iteration": self._count}
+
+    def enter(self, *checkpoint):
+        self.book.admit(*checkpoint)
+        self.archive.submit(self.book.review(lambda ledger: ()))
+
+    def save(self, trial, score, files=None):
+        checkpoint = self.write(trial, score, files)
+        self.enter(*checkpoint)
+        return self.root / checkpoint[0]
+
+    def resume(self):
+        leftovers = []
+        for folder, found in survey(self.store, self.id, [OBJECTIVE]).items():
+            if found.stored:
+                self.archive.recorder.learn(found.stored)
+            self.book.put(found.ledger)
+            leftovers += strays(folder, found.present, found.ledger)
+        self.archive.submit(self.book.review(lambda ledger: ()))
+        self.archive.submit(Change(dropped=leftovers))
+        self._count = 100
+        return self
+
+    def close(self):
+        finished = Run(id=self.id, objectives=(OBJECTIVE,), state="finished")
+        self.archive.submit(Change(), finished)
+        return self.archive.close()
+
+    def die(self):
+        """Stop every thread where it is, with no more retries."""
+        workers = self.archive._crew.workers
+        with self.archive._crew.changed:
+            for worker in workers:
+                worker.abandoned = True
+            self.archive._crew.changed.notify_all()
+        until(lambda: not any(worker._running for worker in workers))
+
+    @property
+    def idle(self):
+        """Nothing is left but hashes that wait for their trial to settle."""
+        with self.archive._crew.changed:
+            sealer = self.archive._sealer
+            busy = [w for w in self.archive._crew.workers if w.busy and w is not sealer._worker]
+            return not busy and not sealer._to_link
+
+
+def assert_whole(saved, folder):
+    """The files pass their checks, and are the ones that earned the score."""
+    assert float((saved.download(folder) / "score").read_text()) == saved.score
+
+
+def forge(record, change):
+    """Edit a record as someone would who also fixes its checksum."""
+    document = json.loads(record.read_text())
+    change(document)
+    record.write_text(json.dumps({**document, "checksum": codec.checksum(document)}))
