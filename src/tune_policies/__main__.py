@@ -1,0 +1,3 @@
+from tune_policies.cli.main import main
+
+raise SystemExit(main())

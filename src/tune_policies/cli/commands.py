@@ -1,0 +1,198 @@
+"""What each command does. Each returns its answer twice: as data, and as lines for people."""
+
+import json
+from argparse import Namespace
+from dataclasses import fields
+from typing import Any, NamedTuple
+
+from tune_policies.cli.terminal import progress_bar, table
+from tune_policies.rules.keep import TopK
+from tune_policies.storage import pruning, verifying
+from tune_policies.storage.catalog import Catalog, find_best, read_catalog
+from tune_policies.storage.inventory import Inventory
+from tune_policies.storage.locations import open_store
+from tune_policies.storage.mirror import Mirror
+from tune_policies.storage.reading import Reader
+from tune_policies.storage.records import Entry, Run, ranked
+from tune_policies.storage.saved import Origin, SavedCheckpoint, download
+from tune_policies.text import size
+
+
+class Answer(NamedTuple):
+    data: Any
+    lines: list[str]
+    ok: bool = True
+
+
+def best(args: Namespace) -> Answer:
+    store = open_store(args.source)
+    origin, run_id = find_best(store, args.metric, args.mode)
+    run = Reader(store, run_id).run_record() or Reader(store).run_record()
+    saved = SavedCheckpoint(origin)
+    rows = [
+        ("score", f"{saved.score:.6g} ({saved.metric}, {saved.mode})"),
+        ("trial", saved.trial_id),
+        ("iteration", saved.iteration),
+        ("config", json.dumps(saved.config, ensure_ascii=False)),
+        ("path", saved.path),
+        *([("stopped", _stopped(run))] if run else []),
+    ]
+    return Answer({**_fields(origin), "stop_reason": run and run.stop_reason}, table(rows))
+
+
+def ls(args: Namespace) -> Answer:
+    catalog = read_catalog(open_store(args.source), args.metric, args.mode)
+    if args.metric is not None:
+        catalog.require_scores()
+    entries = _best_first(catalog, catalog.with_files(catalog.entries))
+    rows = [
+        (*_cells(catalog, entry), ", ".join(entry.reasons) or "kept by Tune") for entry in entries
+    ]
+    total = f"{_count(entries)}, {size(sum(e.size for e in entries))}, in {catalog.store.url()}"
+    return Answer(
+        [_listed(catalog, entry) for entry in entries],
+        [*table([(*_heading(catalog), "kept because"), *rows], right=(0, 2, 3)), total],
+    )
+
+
+def fetch(args: Namespace) -> Answer:
+    origin, _ = find_best(open_store(args.source), args.metric, args.mode)
+    with progress_bar("Fetching", origin.entry.size) as progress:
+        origin = download(origin, args.folder, progress)
+    folder = open_store(args.folder).url()
+    return Answer(
+        {**_fields(origin), "folder": folder}, [f"Fetched {_brief(origin)} into {folder}"]
+    )
+
+
+def mirror(args: Namespace) -> Answer:
+    store, destination = open_store(args.source), open_store(args.destination)
+    origin, run_id = find_best(store, args.metric, args.mode)
+    if destination.url() == store.url():
+        raise ValueError("The destination is the source. Name another place.")
+    run, there = Reader(store, run_id).run_record(), Mirror.record_at(destination)
+    beside = there is not None and there.run == run_id and there.objective != origin.objective
+    copy = Mirror(destination, run_id, origin.objective, first=not beside)
+    copy.prepare()
+    while True:
+        inventory = Inventory(origin.store)
+        inventory.learn(origin.entry)
+        try:
+            with progress_bar("Mirroring", origin.entry.size) as progress:
+                copy.publish(inventory, origin.entry, progress)
+            break
+        except OSError:
+            current = origin.reread() if origin.reread else origin.entry
+            if current.path == origin.entry.path:
+                raise
+            origin = origin._replace(entry=current)  # The run has found a better one meanwhile.
+    if run is not None and run.stop_reason is not None:
+        copy.publish_run(run)
+    with progress_bar("Tidying") as progress:
+        copy.tidy(progress, alone=run is None or run.state != "running")
+    data = {**_fields(origin), "destination": destination.url()}
+    return Answer(data, [f"Mirrored {_brief(origin)} to {destination.url()}"])
+
+
+def verify(args: Namespace) -> Answer:
+    with progress_bar("Checking") as progress:
+        report = verifying.verify(open_store(args.source), progress)
+    unhashed = sorted(url for url, hashed in report.checked.items() if not hashed)
+    note = f" ({len(unhashed)} by size alone, having no checksums)" if unhashed else ""
+    verdict = _plural(len(report.findings), "problem") if report.findings else "all sound"
+    data = {
+        "ok": not report.findings,
+        "records": report.records,
+        "folders": len(report.checked),
+        "without_checksums": unhashed,
+        "findings": report.findings,
+    }
+    checked = f"{_plural(report.records, 'record')} and {_plural(len(report.checked), 'folder')}"
+    return Answer(
+        data, [*report.findings, f"Checked {checked}{note}: {verdict}."], data["ok"] is True
+    )
+
+
+def prune(args: Namespace) -> Answer:
+    catalog = read_catalog(open_store(args.source), args.metric, args.mode)
+    planned = _best_first(catalog, pruning.plan(catalog, TopK(args.keep, args.scope)))
+    going = [entry for entry in planned if not entry.reasons]
+    freed = sum(entry.size for entry in going)
+    if args.delete:
+        with progress_bar("Deleting", freed) as progress:
+            pruning.carry_out(catalog, planned, lambda entry: progress(entry.size))
+    outside = f"not in the top {args.keep} of the {args.scope}"
+    rows = [
+        ("keep" if e.reasons else "delete", *_cells(catalog, e), ", ".join(e.reasons) or outside)
+        for e in planned
+    ]
+    if args.delete:
+        total = f"Deleted {_count(going)} and freed {size(freed)}."
+    else:
+        total = f"Would delete {_count(going)} and free {size(freed)}."
+        total += " Add --delete to do it." if going else ""
+    data = {
+        "deleted": args.delete,
+        "bytes_freed": freed,
+        "keep": [_listed(catalog, entry) for entry in planned if entry.reasons],
+        "delete": [{**_listed(catalog, entry), "reasons": [outside]} for entry in going],
+    }
+    return Answer(data, [*table([("", *_heading(catalog), "why"), *rows], right=(1, 3, 4)), total])
+
+
+def _stopped(run: Run) -> str:
+    states = {"running": "not yet, or it was killed", "interrupted": "it was interrupted"}
+    return run.stop_reason or states.get(run.state, "no trial was left to run")
+
+
+def _fields(origin: Origin) -> dict[str, Any]:
+    saved = SavedCheckpoint(origin)
+    return {field.name: getattr(saved, field.name) for field in fields(saved)}
+
+
+def _brief(origin: Origin) -> str:
+    saved = SavedCheckpoint(origin)
+    return (
+        f"{saved.metric} {saved.score:.6g} (trial {saved.trial_id}, iteration {saved.iteration}, "
+        f"{size(origin.entry.size)})"
+    )
+
+
+def _best_first(catalog: Catalog, entries: list[Entry]) -> list[Entry]:
+    unscored = [entry for entry in entries if entry.score(catalog.objective) is None]
+    return ranked(entries, catalog.objective) + unscored
+
+
+def _heading(catalog: Catalog) -> tuple[str, ...]:
+    return catalog.objective.metric, "trial", "iteration", "size", "checkpoint"
+
+
+def _cells(catalog: Catalog, entry: Entry) -> tuple[object, ...]:
+    score = entry.score(catalog.objective)
+    return (
+        "-" if score is None else f"{score:.6g}",
+        entry.trial_id,
+        entry.iteration or "-",
+        size(entry.size),
+        entry.path.rpartition("/")[2],
+    )
+
+
+def _listed(catalog: Catalog, entry: Entry) -> dict[str, Any]:
+    return {
+        "score": entry.score(catalog.objective),
+        "metric": catalog.objective.metric,
+        "trial_id": entry.trial_id,
+        "iteration": entry.iteration or None,
+        "size": entry.size,
+        "reasons": list(entry.reasons),
+        "path": catalog.store.url(entry.path),
+    }
+
+
+def _plural(count: int, noun: str) -> str:
+    return f"{count} {noun}{'' if count == 1 else 's'}"
+
+
+def _count(entries: list[Entry]) -> str:
+    return _plural(len(entries), "checkpoint")

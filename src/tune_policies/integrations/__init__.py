@@ -1,0 +1,1 @@
+"""Helpers for frameworks. Each module imports its framework; the package imports none."""

@@ -1,0 +1,63 @@
+"""A Transformers callback that gives `hyperparameter_search` the checkpoints that Tune wants."""
+
+import shutil
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+from tune_policies.errors import needs_extra
+from tune_policies.plugins import ray_private
+from tune_policies.plugins.reporting import should_save
+
+with needs_extra("transformers", "tune_policies.integrations.transformers"):
+    from transformers import (
+        Trainer,
+        TrainerCallback,
+        TrainerControl,
+        TrainerState,
+        TrainingArguments,
+    )
+
+__all__ = ["TuneCheckpointCallback"]
+
+
+class TuneCheckpointCallback(TrainerCallback):
+    """Has the trainer save at an evaluation when the driver wants that result.
+
+    Example:
+        trainer.add_callback(TuneCheckpointCallback(trainer))
+        trainer.hyperparameter_search(backend="ray", callbacks=[KeepBest("objective", "min")])
+
+    Set `save_strategy="no"`: what the trainer's own strategy saves is saved as well.
+    """
+
+    def __init__(self, trainer: Trainer) -> None:
+        self._trainer = trainer
+        self._step = -1
+        self._metrics: dict[str, float] = {}
+        self._only_for_tune = False
+
+    def on_evaluate(
+        self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **kwargs: Any
+    ) -> None:
+        if not ray_private.in_function_trainable():
+            return
+        if state.global_step != self._step:
+            self._step, self._metrics, self._only_for_tune = state.global_step, {}, False
+        # With several data sets this is called for each, and one result holds them all.
+        self._metrics.update(kwargs["metrics"])
+        if control.should_save and not self._only_for_tune:
+            return
+        wanted = True
+        with suppress(KeyError):  # The objective may need a data set that is still to come.
+            objective = self._trainer.compute_objective(dict(self._metrics))
+            wanted = should_save({**self._metrics, "objective": objective})
+        control.should_save = self._only_for_tune = wanted
+
+    def on_save(
+        self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **kwargs: Any
+    ) -> None:
+        # The flag that gives Tune its checkpoint also makes the trainer write a copy of its own.
+        if self._only_for_tune and self._step == state.global_step and args.save_strategy == "no":
+            run_folder = self._trainer._get_output_dir(trial=self._trainer._trial)
+            shutil.rmtree(Path(run_folder, f"checkpoint-{state.global_step}"), ignore_errors=True)

@@ -1,0 +1,201 @@
+import dataclasses
+import os
+import pty
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+from ray import tune
+
+from tune_policies import NoCheckpointError, SavedCheckpoint, best
+
+from support.archives import PER_TRIAL, BareRun
+from support.kills import driver
+from support.sweeps import assert_sound, named_by, on_disk
+from support.trainables import read_model
+from support.waiting import until
+
+
+@pytest.fixture
+def root(tmp_path):
+    run = BareRun(tmp_path / "runs/digits", keep=PER_TRIAL)
+    for trial, score in [("a", 3), ("b", 5), ("a", 1), ("b", 4)]:
+        run.save(trial, score)
+    for folder in "ab":
+        run.book.amend(folder, ended=True)
+    run.archive.submit(run.book.review(lambda ledger: ()))
+    run.close()
+    return run.root
+
+
+def scores(rows):
+    return [row["score"] for row in rows]
+
+
+@pytest.mark.parametrize("where", ["disk", "s3"])
+def test_every_command_during_a_run_and_after_it(ray_cluster, tmp_path, cli, request, where):
+    base = request.getfixturevalue("bucket").uri if where == "s3" else str(tmp_path)
+    source, mirror = f"{base}/sweep", f"{base}/mirror"
+    endpoint = os.environ["AWS_ENDPOINT_URL"].removeprefix("http://")
+    storage = f"{base}?endpoint_override={endpoint}&scheme=http" if where == "s3" else base
+    settings = {"trials": 3, "slots": 1, "hold": [[2, 13]], "peak": [1, 3], "peak_score": 7}
+
+    def each_command(expected):
+        assert cli("best", source, "--json")["score"] == 7
+        assert cli("fetch", source, tmp_path / "model", "--json")["iteration"] == 3
+        assert read_model(tmp_path / "model")["score"] == 7
+        assert "Mirrored score 7" in cli("mirror", source, mirror)
+        assert scores(cli("ls", mirror, "--json")) == [7]
+        pruned = cli("prune", source, "--keep", 1, "--scope", "experiment", "--delete", "--json")
+        assert len(pruned["delete"]) == expected
+        assert scores(cli("ls", source, "--json")) == scores(pruned["keep"])
+        for place in (source, mirror):
+            assert cli("verify", place, "--json")["ok"]
+        return pruned
+
+    def has_recovery_point():
+        rows = cli("ls", source, "--json")
+        return any(row["iteration"] >= 10 and "resume point" in row["reasons"] for row in rows)
+
+    with driver(tmp_path, storage=storage, policy={"scope": "trial"}, **settings) as process:
+        until((tmp_path / "held-2").exists)
+        until(has_recovery_point)
+        assert "not yet" in cli("best", source)
+        pruned = each_command(expected=3)
+        assert "its trial may still be running" in pruned["keep"][-1]["reasons"]
+        (tmp_path / "release").touch()
+        assert process.wait(60) == 0
+
+    assert "no trial was left to run" in cli("best", source)
+    assert scores(each_command(expected=2)["keep"]) == [7]
+    if where == "disk":
+        assert_sound(tune.ResultGrid(tune.ExperimentAnalysis(source)))
+        assert len(list(Path(source).glob("*/best"))) == 1
+    else:
+        loaded = tune.ExperimentAnalysis(f"{source}?{storage.partition('?')[2]}")
+        assert len(named_by(tune.ResultGrid(loaded))) == 1
+
+
+def test_best_as_json_has_the_fields_of_a_saved_checkpoint(cli, root):
+    saved, answer = best(root), cli("best", root, "--json")
+    names = [field.name for field in dataclasses.fields(SavedCheckpoint)]
+    assert answer == {**{name: getattr(saved, name) for name in names}, "stop_reason": None}
+
+
+def test_ls_gives_each_checkpoints_score_size_and_reason(cli, root):
+    assert cli("ls", root).splitlines() == [
+        "score  trial  iteration  size  checkpoint         kept because",
+        "    5  b              2   2 B  checkpoint_000002  best score of the trial",
+        "    4  b              4   2 B  checkpoint_000004  last of the trial",
+        "    3  a              1   2 B  checkpoint_000001  best score of the trial",
+        "    1  a              3   2 B  checkpoint_000003  last of the trial",
+        f"4 checkpoints, 8 B, in {root}",
+    ]
+    assert scores(cli("ls", root / "a", "--json")) == [3, 1]
+
+
+def test_what_is_kept_can_be_ranked_another_way(cli, root):
+    assert cli("best", root, "--metric", "score", "--mode", "min", "--json")["score"] == 1
+    assert "not by 'loss'" in cli("best", root, "--metric", "loss", status=1)
+    assert "Did you mean 'score'?" in cli("ls", root, "--metric", "scor", "--mode", "max", status=1)
+
+
+def test_prune_deletes_only_when_told(cli, root):
+    before = on_disk(root)
+    shown = cli("prune", root, "--keep", 1)
+    assert "not in the top 1 of the trial" in shown
+    assert "Would delete 2 checkpoints and free 4 B. Add --delete" in shown
+    assert on_disk(root) == before
+
+    assert "Deleted 3 checkpoints" in cli(
+        "prune", root, "--keep=1", "--scope=experiment", "--delete"
+    )
+    assert on_disk(root) == {best(root).path}
+    assert not (root / "a/best").exists()
+    with pytest.raises(NoCheckpointError, match="no checkpoint with a score"):
+        best(root / "a")
+    assert "all sound" in cli("verify", root)
+
+
+@pytest.mark.parametrize(
+    ("file", "finding"),
+    [
+        ("best/a/b", "digits/best: a/b does not match its checksum"),
+        ("a/checkpoint_000003/a/b", "checkpoint_000003: a/b does not match its checksum"),
+        ("b/policies/best.json", "b/policies/best.json is cut off or was edited"),
+        ("policies/run.json", "run.json is cut off or was edited"),
+    ],
+)
+def test_verify_names_what_is_wrong(cli, root, file, finding):
+    (root / file).write_bytes(b"x")
+    [found] = cli("verify", root, "--json", status=1)["findings"]
+    assert finding in found
+
+
+def test_prune_refuses_on_a_damaged_record(cli, root):
+    next(root.glob("a/policies/kept-*")).write_text("{")
+    before = on_disk(root)
+    assert "is cut off" in cli("prune", root, "--keep", 1, "--delete", status=1)
+    assert on_disk(root) == before
+
+
+def test_paths_as_people_type_them(cli, root, tmp_path, monkeypatch):
+    monkeypatch.setenv("HOME", str(tmp_path))
+    monkeypatch.chdir(root)
+    for source in ("~/runs/digits", f"{root}/", ".", "../digits//", root.as_uri()):
+        assert cli("best", source, "--json")["score"] == 5
+    shutil.copytree(root, root.with_name("other"))
+    assert "holds 2: digits, other. Name one" in cli("ls", "~/runs", status=1)
+    assert "There is nothing at" in cli("verify", "~/typo", status=1)
+    assert "There is nothing at" in cli("best", "~/typo", "--json", status=1)["error"]
+    assert "is a file" in cli("fetch", root, root / "best/score", status=1)
+
+
+def test_a_missing_bucket_is_named_and_a_secret_is_not(cli, bucket):
+    said = cli("best", "s3://local:local-secret@no-such-bucket/x", status=1)
+    assert "The bucket does not exist" in said
+    assert "local-secret" not in said
+
+
+@pytest.mark.parametrize(
+    "args",
+    [
+        (),
+        ("best",),
+        ("best", ""),
+        ("best", ".", "--mode", "max"),
+        ("prune", ".", "--keep", "0"),
+        ("best", "s3:/bucket"),
+    ],
+)
+def test_wrong_use_exits_with_two(cli, args):
+    assert "tune-policies" in cli(*args, status=2)
+
+
+@pytest.mark.parametrize("command", ["best", "ls", "fetch", "mirror", "verify", "prune"])
+def test_help_has_examples(cli, command):
+    assert f"examples:\n  tune-policies {command} " in cli(command, "--help")
+
+
+def test_control_characters_and_markup_are_shown_as_text(cli, tmp_path):
+    run, name = BareRun(tmp_path), "[bold]\x1b]0;x\x07\u202e"
+    path, _, result = run.write(name, 1)
+    run.enter(path, name, {**result, "config": {"note": "\x1b[2J\x9b\n<b>"}})
+    run.close()
+    for command in (["best"], ["ls"], ["prune", "--keep=1"]):
+        shown = cli(*command, tmp_path)
+        assert "[bold]\\x1b]0;x\\x07\\u202e" in shown
+        assert shown.replace("\n", "").isprintable()
+
+
+def test_long_work_draws_a_bar_on_a_terminal(root, tmp_path):
+    script = (
+        "import sys; from tune_policies.cli import main, terminal; terminal._QUIET_S = 0; "
+        "main.main(sys.argv[1:])"
+    )
+    screen, terminal = pty.openpty()
+    command = [sys.executable, "-c", script, "fetch", root, tmp_path / "model"]
+    subprocess.run(command, stderr=terminal, check=True)
+    assert b"Fetching [############............] 1 B of 2 B" in os.read(screen, 1000)
