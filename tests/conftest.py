@@ -12,6 +12,13 @@ settings.register_profile("quick", derandomize=True, max_examples=150, deadline=
 settings.load_profile("quick")
 
 
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    for item in items:
+        if "bucket" in item.fixturenames or "s3" in item.name.partition("[")[2]:
+            item.add_marker(pytest.mark.s3)
+
+
 @pytest.fixture(scope="session")
 def ray_cluster():
     """One Ray for every test that runs Tune in this process."""

@@ -7,7 +7,7 @@ import re
 _PASSWORD = re.compile(r"(?<=://)[^\s:/@]*:(?!\d+/)[^\s@]*@")
 _SECRET_NAME = re.compile(
     r"secret|passw|passphrase|token|credential|auth|cookie|header|connection_string"
-    r"|^sas|^sig$|signature|(^|_|p)key(_id)?$",
+    r"|^sas|^sig$|signature|key(_id)?$",
     re.IGNORECASE,
 )
 _QUERY_ITEM = re.compile(r"(?<=[?&])([\w-]+)=[^&\s'\"]*")

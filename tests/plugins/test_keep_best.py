@@ -171,8 +171,9 @@ def test_every_kind_of_score(tmp_path, said):
     assert_sound(results)
 
 
+@pytest.mark.slow
 def test_tensors_as_scores(tmp_path):
-    torch = pytest.importorskip("torch")
+    import torch
 
     class Tensors(Replay):
         def step(self):

@@ -1,6 +1,12 @@
 import pytest
 from ray import tune
-from ray.tune.schedulers import ASHAScheduler, HyperBandScheduler, PopulationBasedTraining
+from ray.tune.schedulers import (
+    ASHAScheduler,
+    HyperBandScheduler,
+    MedianStoppingRule,
+    PopulationBasedTraining,
+)
+from ray.tune.search.optuna import OptunaSearch
 
 from tune_policies import KeepBest, best
 
@@ -87,10 +93,14 @@ def test_asha(tmp_path, trainable):
     assert min(result.metrics["training_iteration"] for result in results) < 12
 
 
-def test_an_optuna_searcher(tmp_path):
-    pytest.importorskip("optuna")
-    from ray.tune.search.optuna import OptunaSearch
+def test_a_function_under_any_other_scheduler_always_saves(tmp_path, trace):
+    scheduler = MedianStoppingRule("training_iteration", grace_period=2, min_samples_required=1)
+    results, seen = climb(tmp_path, climb_gated, tune.grid_search([9, 8, 1]), scheduler=scheduler)
+    assert min(result.metrics["training_iteration"] for result in results) < 12
+    assert len(traced(trace, "save")) == len(seen.results)
 
+
+def test_an_optuna_searcher(tmp_path):
     searcher = OptunaSearch(seed=0)
     results, _ = climb(tmp_path, Climber, tune.uniform(1, 9), search_alg=searcher, num_samples=6)
     assert [trial.state.name for trial in searcher._ot_study.trials] == ["COMPLETE"] * 6

@@ -3,7 +3,6 @@
 import json
 from pathlib import Path
 
-from support.waiting import until
 from tune_policies import Latest, TopK
 from tune_policies.rules.plan import Plan
 from tune_policies.rules.scores import Objective
@@ -16,6 +15,8 @@ from tune_policies.storage.locations import open_store
 from tune_policies.storage.mirror import Mirror
 from tune_policies.storage.records import Run
 from tune_policies.storage.survey import strays, survey
+
+from support.waiting import until
 
 OBJECTIVE = Objective("score", "max")
 BEST_ONLY, PER_TRIAL = (TopK(1, "experiment"),), (TopK(1), Latest(1))

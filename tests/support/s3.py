@@ -50,14 +50,14 @@ class Bucket:
     def __init__(self, client, name):
         self.client, self.name, self.uri = client, name, f"s3://{name}"
 
-    def keys(self, prefix=""):
+    def listing(self, prefix=""):
         pages = self.client.get_paginator("list_objects_v2").paginate(
             Bucket=self.name, Prefix=prefix
         )
         return [found["Key"] for page in pages for found in page.get("Contents", ())]
 
     def generations(self, prefix=""):
-        found = (re.search(r"policies/runs/[^/]+/[^/]+/", key) for key in self.keys(prefix))
+        found = (re.search(r"policies/runs/[^/]+/[^/]+/", key) for key in self.listing(prefix))
         return {match[0] for match in found if match}
 
     def read(self, key):
@@ -103,7 +103,7 @@ class _Handler(BaseHTTPRequestHandler):
 
     def relay(self):
         proxy, fault = self.server, self.server.fault
-        body = self.rfile.read(int(self.headers.get("Content-Length", 0)))
+        body = self.read_body()
         proxy.requests.append((self.command, self.path, self.headers))
         if fault == "half a delete" and not self.path.endswith("?delete"):
             fault = None
@@ -132,6 +132,15 @@ class _Handler(BaseHTTPRequestHandler):
             self.delete_half(body)
             return
         self.answer(*self.forward(body))
+
+    def read_body(self):
+        if self.headers.get("Transfer-Encoding") != "chunked":
+            return self.rfile.read(int(self.headers.get("Content-Length", 0)))
+        body, size = b"", None
+        while size != 0:  # As pyarrow sends it. The chunks are passed on as they are.
+            size = int((line := self.rfile.readline()).split(b";")[0], 16)
+            body += line + self.rfile.read(size + 2)
+        return body
 
     def forward(self, body):
         upstream = http.client.HTTPConnection(self.server.upstream)

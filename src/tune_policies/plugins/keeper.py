@@ -87,9 +87,9 @@ class Keeper:
         self._requested[trial] = iteration_of(result)
         self._saves.watch(trial)
 
-    def leads(self, reason: str, trial: Trial, result: Result) -> None:
-        """A stopper's winner so far: its checkpoint, once there, stays."""
-        self._leaders[reason] = (trial, iteration_of(result))
+    def leads(self, reasons: Iterable[str], trial: Trial, result: Result) -> None:
+        """The winner so far of some stoppers: its checkpoint, once there, stays."""
+        self._leaders.update(dict.fromkeys(reasons, (trial, iteration_of(result))))
 
     def reported(self, trial: Trial, name: str, result: Result) -> None:
         """A function has stored its checkpoint already, whether or not Tune registers it."""

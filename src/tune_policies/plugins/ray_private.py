@@ -360,6 +360,9 @@ class Tune:
         """Have the searcher make its next trials now, while they have no folders yet."""
         count = len(self.trials)
         self._controller._maybe_update_trial_queue()
+        for trial in self.trials[count:]:
+            # A restored searcher remembers where the experiment was, which may have moved.
+            trial.storage = copy.copy(self._controller._storage)
         return self.trials[count:]
 
     def assign_folder(self, trial: Any, folder: str) -> None:

@@ -47,7 +47,7 @@ class Restore:
 
     def claim(self) -> None:
         """Give a trial that the searcher makes a second time its folder and checkpoints back."""
-        while self._unclaimed and (trials := self._tune.new_trials()):
+        while trials := self._tune.new_trials():
             for trial in trials:
                 ledger = self._book.ledgers.get(self._unclaimed.pop(trial.trial_id, ""))
                 if ledger is None:

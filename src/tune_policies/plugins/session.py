@@ -129,8 +129,8 @@ class Session(Callback):
         leads, self._leads = self._leads, []
         if leads:
             wanted, self._winner = True, trial
-            for stopper in leads if keeper else ():
-                keeper.leads(WINNER + stopper, trial, result)  # type: ignore[union-attr]
+            if keeper is not None:
+                keeper.leads([WINNER + stopper for stopper in leads], trial, result)
 
         if not tune.is_function(name):
             if wanted and tune.can_save(name) and tune.request_save(trial, result) and keeper:

@@ -20,6 +20,8 @@ from tune_policies.text import Once, log, show_log
 
 Member: TypeAlias = Stopper | Mapping[str, float] | Callable[[str, dict[str, Any]], bool]
 
+_DEFAULTS = {"warmup": 0, "confirm": 1, "min_delta": 0}
+
 
 def _session() -> Session | None:
     controller = ray_private.find_controller()
@@ -222,6 +224,3 @@ def _describe(name: str, objective: Objective, **settings: float) -> str:
     settings["warmup"] = objective.warmup
     shown = [f"{k}={v:g}" for k, v in settings.items() if v != _DEFAULTS.get(k)]
     return f"{name}({objective.metric!r}, mode={objective.mode!r}, {', '.join(shown)})"
-
-
-_DEFAULTS = {"warmup": 0, "confirm": 1, "min_delta": 0}

@@ -1,0 +1,50 @@
+import os
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+pytestmark = pytest.mark.slow
+
+EXAMPLES = Path(__file__).parents[2] / "examples"
+
+
+@pytest.fixture
+def run(ray_cluster, tmp_path):
+    import ray
+
+    def run(name, *args, own_ray=False):
+        address = "local" if own_ray else ray.get_runtime_context().gcs_address
+        environment = {**os.environ, "RAY_ADDRESS": address}
+        command = [sys.executable, EXAMPLES / name, *args]
+        return subprocess.check_output(command, cwd=tmp_path, env=environment, text=True)
+
+    return run
+
+
+@pytest.mark.parametrize(
+    "name", ["pbt_convnet", "asha_optuna", "lightning_digits", "xgboost_digits", "mirror"]
+)
+def test_an_example_loads_a_model_that_scores_what_was_recorded(run, bucket, name):
+    output = run(f"{name}.py", *[f"{bucket.uri}/digits"] * (name == "mirror"))
+    recorded, again = re.search(r"Recorded \w+ ([\d.]+), scored again ([\d.]+)", output).groups()
+    assert recorded == again
+
+
+def test_hydra_builds_the_plugins(run, tmp_path):
+    output = run("hydra_sweep.py", "samples=2", f"run.callbacks.0.mirror=[{tmp_path}/mirror]")
+    assert output.count("Kept accuracy") == 2
+    assert (tmp_path / "mirror/best/model.pt").exists()
+
+
+def test_the_picture_is_drawn(run, tmp_path):
+    run("picture.py", "run.png")
+    assert (tmp_path / "run.png").read_bytes().startswith(b"\x89PNG")
+
+
+def test_the_benchmark_runs(run, bucket):
+    output = run("benchmark", "--small", "--repeats=1", "--s3", bucket.uri, own_ray=True)
+    assert re.findall(r"^## (\w+)", output, re.MULTILINE) == ["sweep", "trials", "driver", "upload"]
+    assert re.search(r"^\| trial, function \|.*\| no \| 0 \|$", output, re.MULTILINE)

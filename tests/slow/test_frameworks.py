@@ -1,0 +1,298 @@
+"""With each real library: the model that best() names scores what its record says."""
+
+import random
+import tempfile
+from pathlib import Path
+
+import numpy as np
+import pytest
+import ray.train
+from ray import tune
+from ray.tune.schedulers import ASHAScheduler
+from ray.util.placement_group import PlacementGroup
+
+from tune_policies import KeepBest, best, report
+
+from support.sweeps import sweep
+
+pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("ray_cluster")]
+
+# One rate learns, one overshoots so that its best is not its last, and one barely moves.
+RATES = {"lr": tune.grid_search([0.2, 1.2, 0.001])}
+
+
+def under_asha(tmp_path, trainable, metric, config=RATES, **tuning):
+    scheduler = ASHAScheduler(
+        metric=metric, mode="min", max_t=5, grace_period=2, reduction_factor=2
+    )
+    results = sweep(
+        tmp_path,
+        None,
+        KeepBest(metric, "min"),
+        trainable=trainable,
+        config=config,
+        tuning={"scheduler": scheduler, **tuning},
+    )
+    assert results.num_errors == 0
+    assert min(result.metrics["training_iteration"] for result in results) < 5
+    return results
+
+
+def assert_rescored(results, metric, rescore):
+    for result in results:
+        saved = best(result.path)
+        assert saved.score == pytest.approx(result.metrics_dataframe[metric].min())
+        assert rescore(saved) == pytest.approx(saved.score, rel=1e-4)
+
+
+def make_toy():
+    """Local, so that it is pickled by value: workers cannot import a test module."""
+    import torch
+
+    class Toy(torch.nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.weight = torch.nn.Parameter(torch.tensor([3.0]))
+
+        def forward(self):
+            return self.weight.square().sum()
+
+    return Toy
+
+
+def test_torch(tmp_path):
+    import torch
+
+    from tune_policies.integrations.torch import State, load_best
+
+    toy = make_toy()
+
+    def train(config):
+        model = toy()
+        optimizer = torch.optim.SGD(model.parameters(), lr=np.float64(config["lr"]))
+        state = State(model=model, optimizer=optimizer)
+        for _ in range(state.resume(), 9):
+            optimizer.zero_grad()
+            model().backward()
+            optimizer.step()
+            report({"val": {"loss": model()}, "weights": torch.zeros(2)}, save=state.save)
+
+    def rescore(saved):
+        load_best(Path(saved.path).parent, model := toy())
+        State(optimizer=torch.optim.SGD(model.parameters())).load(saved.path)
+        return model().item()
+
+    assert_rescored(under_asha(tmp_path, train, "val/loss"), "val/loss", rescore)
+
+
+def test_torch_resumes_exactly_where_it_was(tmp_path):
+    import torch
+
+    from tune_policies.integrations.torch import State
+
+    toy = make_toy()
+
+    def train(config):
+        for seed in (random.seed, np.random.seed, torch.manual_seed):
+            seed(0)
+        model, noise = toy(), torch.Generator().manual_seed(1)
+        optimizer = torch.optim.Adam(model.parameters())
+        schedule = torch.optim.lr_scheduler.StepLR(optimizer, 2)
+        state = State(model=model, optimizer=optimizer, schedule=schedule, noise=noise)
+        start = state.resume()
+        for epoch in range(start, 6):
+            if (epoch, start) == (config["fail_at"], 0):
+                raise RuntimeError("a planned failure")
+            chance = (
+                random.random() + np.random.rand() + torch.rand(1) + torch.rand(1, generator=noise)
+            )
+            optimizer.zero_grad()
+            (model() * chance).backward()
+            optimizer.step()
+            schedule.step()
+            report({"loss": model(), "chance": chance}, save=state.save)
+
+    whole, resumed = sweep(
+        tmp_path,
+        None,
+        KeepBest("loss", "min"),
+        trainable=train,
+        config={"fail_at": tune.grid_search([-1, 3])},
+        failure_config=tune.FailureConfig(max_failures=1),
+    )
+    assert resumed.metrics["iterations_since_restore"] == 3
+    for key in ("loss", "chance", "training_iteration"):
+        assert resumed.metrics[key] == whole.metrics[key]
+
+
+@pytest.mark.parametrize(("on", "every"), [("validation_end", 1), ("train_epoch_end", 2)])
+def test_lightning(tmp_path, on, every):
+    import lightning
+    import torch
+
+    from tune_policies.integrations.lightning import TuneReportCheckpointCallback
+
+    toy = make_toy()
+
+    def train(config):
+        class Module(lightning.LightningModule):
+            def __init__(self):
+                super().__init__()
+                self.toy = toy()
+
+            def training_step(self, batch):
+                self.log("epochs", float(self.current_epoch))
+                return self.toy()
+
+            def validation_step(self, batch):
+                self.log("val/loss", self.toy(), batch_size=1)
+
+            def configure_optimizers(self):
+                return torch.optim.SGD(self.parameters(), lr=config["lr"])
+
+        lightning.Trainer(
+            max_epochs=6,
+            check_val_every_n_epoch=every,
+            callbacks=[TuneReportCheckpointCallback(on=on)],
+            logger=False,
+            enable_checkpointing=False,
+        ).fit(Module(), [0], [0])
+
+    def rescore(saved):
+        state = torch.load(Path(saved.path, "checkpoint"), weights_only=True)["state_dict"]
+        return state["toy.weight"].square().item()
+
+    if every == 1:
+        results = under_asha(tmp_path, train, "val/loss")
+    else:
+        results = sweep(tmp_path, None, KeepBest("val/loss", "min"), trainable=train, config=RATES)
+        assert list(results[0].metrics_dataframe["val/loss"].notna()) == [False, True] * 3
+    assert_rescored(results, "val/loss", rescore)
+
+
+def test_xgboost(tmp_path):
+    import xgboost
+
+    from tune_policies.integrations.xgboost import TuneReportCheckpointCallback
+
+    x = np.random.default_rng(0).normal(size=(60, 3))
+
+    def train(config):
+        data = xgboost.DMatrix(x, x[:, 0])
+        callbacks = [TuneReportCheckpointCallback({"error": "val-rmse"})]
+        xgboost.train({"eta": config["lr"]}, data, 9, evals=[(data, "val")], callbacks=callbacks)
+
+    def rescore(saved):
+        booster = TuneReportCheckpointCallback.get_model(saved.checkpoint)
+        return np.sqrt(np.mean((booster.predict(xgboost.DMatrix(x)) - x[:, 0]) ** 2))
+
+    assert_rescored(under_asha(tmp_path, train, "error"), "error", rescore)
+
+
+def test_transformers(tmp_path):
+    import torch
+    import transformers
+
+    from tune_policies.integrations.transformers import TuneCheckpointCallback
+
+    data = [{"input_ids": torch.tensor([n % 2 + 1] * 4), "labels": n % 2} for n in range(8)]
+    sizes = {"hidden_size": 8, "num_hidden_layers": 1, "num_attention_heads": 1, "vocab_size": 4}
+    config = transformers.BertConfig(intermediate_size=8, **sizes)
+    arguments = transformers.TrainingArguments(
+        tmp_path / "output",
+        eval_strategy="epoch",
+        save_strategy="no",
+        num_train_epochs=6,
+        use_cpu=True,
+        report_to=[],
+        disable_tqdm=True,
+    )
+    trainer = transformers.Trainer(
+        model_init=lambda: transformers.BertForSequenceClassification(config),
+        args=arguments,
+        train_dataset=data,
+        eval_dataset=data,
+    )
+    trainer.add_callback(TuneCheckpointCallback(trainer))
+    analysis = trainer.hyperparameter_search(
+        hp_space=lambda _: {"learning_rate": tune.grid_search([0.03, 3.0, 30.0])},
+        n_trials=1,
+        backend="ray",
+        callbacks=[KeepBest("objective", "min")],
+        scheduler=ASHAScheduler(metric="objective", mode="min", max_t=5, grace_period=3),
+        storage_path=str(tmp_path),
+        max_concurrent_trials=1,
+        reuse_actors=True,
+        verbose=0,
+    ).run_summary
+
+    def rescore(saved):
+        [folder] = Path(saved.path).glob("checkpoint-*")
+        model = transformers.BertForSequenceClassification.from_pretrained(folder).eval()
+        return model(**torch.utils.data.default_collate(data)).loss.item()
+
+    results = tune.ResultGrid(analysis)
+    assert min(result.metrics["training_iteration"] for result in results) < 5
+    assert any(result.metrics_dataframe["checkpoint_dir_name"].isna().any() for result in results)
+    assert not list(tmp_path.glob("output/*/checkpoint-*"))
+    assert_rescored(results, "objective", rescore)
+
+
+def train_with(make_callback, storage):
+    """A trial that runs Ray Train, which keeps only its newest checkpoint."""
+
+    def loop(config):
+        for loss in config["curve"]:
+            with tempfile.TemporaryDirectory() as folder:
+                Path(folder, "loss").write_text(str(loss))
+                ray.train.report({"loss": loss}, ray.train.Checkpoint.from_directory(folder))
+
+    def train(config):
+        from ray.train.v2.api.data_parallel_trainer import DataParallelTrainer
+
+        run = ray.train.RunConfig(
+            name=tune.get_context().get_trial_id(),
+            storage_path=str(storage),
+            callbacks=[make_callback()],
+            checkpoint_config=ray.train.CheckpointConfig(num_to_keep=1),
+        )
+        DataParallelTrainer(loop, train_loop_config=config, run_config=run).fit()
+
+    return train
+
+
+@pytest.fixture
+def freed_afterwards():
+    """Train frees a stopped trial's workers through Ray's dashboard, which the tests lack."""
+    yield
+    for key, group in ray.util.placement_group_table().items():
+        if group["state"] != "REMOVED":
+            ray.util.remove_placement_group(PlacementGroup(ray.PlacementGroupID.from_hex(key)))
+
+
+def test_ray_train(tmp_path, said, freed_afterwards):
+    from tune_policies.integrations.ray_train import TuneReportCallback
+
+    scheduler = ASHAScheduler(metric="loss", mode="min", grace_period=3, reduction_factor=2)
+    results = sweep(
+        tmp_path,
+        [[5, 1, 3, 4], [9, 7, 8, 8, 8]],
+        KeepBest("loss", "min", mirror=tmp_path / "mirror"),
+        trainable=train_with(TuneReportCallback, tmp_path / "train"),
+        tuning={"scheduler": scheduler, "reuse_actors": False},
+    )
+    assert [result.metrics["training_iteration"] for result in results] == [4, 3]
+    assert (results.num_errors, said()) == (0, [])
+    assert_rescored(results, "loss", lambda saved: float(Path(saved.path, "loss").read_text()))
+    assert (tmp_path / "mirror/best/loss").read_text() == "1"
+    trains_own = (tmp_path / "train" / results[0].metrics["trial_id"]).glob("checkpoint_*/loss")
+    assert [file.read_text() for file in trains_own] == ["4"]
+
+
+def test_rays_own_train_callback_is_noticed(tmp_path, said):
+    from ray.tune.integration.ray_train import TuneReportCallback
+
+    trainable = train_with(TuneReportCallback, tmp_path / "train")
+    sweep(tmp_path, [[2, 1]], KeepBest("loss", "min"), trainable=trainable)
+    [message] = said()
+    assert "Use TuneReportCallback from tune_policies.integrations.ray_train" in message

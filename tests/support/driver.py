@@ -1,0 +1,106 @@
+"""A driver to kill: `python -m support.driver FOLDER` runs, or restores, FOLDER/settings.json.
+
+Scores depend on the driver's life, as real training's do on chance: after a restore the same
+steps score lower, so that an overwritten best shows.
+"""
+
+import json
+import random
+import sys
+import time
+from pathlib import Path
+
+import ray
+from ray import tune
+
+import tune_policies
+
+from support.trainables import read_model, write_model
+from support.waiting import until
+
+STEPS = 20
+
+
+def score_of(config, iteration):
+    settings = json.loads(Path(config["folder"], "settings.json").read_text())
+    if [config["number"], iteration] in settings.get("hold", ()):
+        Path(config["folder"], f"held-{config['number']}").touch()
+        until(Path(config["folder"], "release").exists, timeout=200)
+    if [config["number"], iteration] == settings.get("fail"):
+        raise RuntimeError("a planned failure")
+    assert iteration <= STEPS, "trained past the end"
+    time.sleep(settings.get("step_s", 0))
+    if [config["number"], iteration] == settings.get("peak"):
+        return settings["peak_score"]
+    chance = random.Random(f"{settings.get('seed')} {config['number']} {iteration}").random()
+    return chance * settings.get("scale", 1)
+
+
+def save(folder, config, trial_id, iteration, score):
+    write_model(folder, {"megabytes": 0.2}, trial_id, iteration, score=score)
+    with Path(config["folder"], "saves").open("a") as file:
+        print(time.time(), score, file=file)
+
+
+class Model(tune.Trainable):
+    def step(self):
+        Path(self.config["folder"], "started").touch()
+        self.score = score_of(self.config, self.iteration + 1)
+        return {"score": self.score, "done": self.iteration + 1 == STEPS}
+
+    def save_checkpoint(self, folder):
+        save(folder, self.config, self.trial_id, self.iteration, self.score)
+
+    def load_checkpoint(self, folder):
+        assert read_model(folder)["iteration"] == self.iteration
+
+    def reset_config(self, config):
+        return True
+
+
+def model(config):
+    trial_id, start = tune.get_context().get_trial_id(), 0
+    if checkpoint := tune.get_checkpoint():
+        with checkpoint.as_directory() as folder:
+            start = read_model(folder)["iteration"]
+    for iteration in range(start + 1, STEPS + 1):
+        Path(config["folder"], "started").touch()
+        score = score_of(config, iteration)
+        tune_policies.report(
+            {"score": score},
+            save=lambda folder, at=(iteration, score): save(folder, config, trial_id, *at),
+        )
+
+
+def run(folder):
+    settings = json.loads((folder / "settings.json").read_text())
+    trainable = model if settings.get("function") else Model
+    storage = settings.get("storage", str(folder))
+    space = {"number": tune.grid_search(range(settings.get("trials", 4))), "folder": str(folder)}
+    if "restore" in settings:
+        options = {"param_space": space, **settings["restore"]}
+        return tune.Tuner.restore(f"{storage}/sweep", trainable, **options).fit()
+    keep = settings.get("stock", {"checkpoint_at_end": False})
+    policy = {"scope": "experiment", "recovery_iterations": 5, **settings.get("policy", {})}
+    plugins = [] if "stock" in settings else [tune_policies.KeepBest("score", "max", **policy)]
+    threshold = settings.get("threshold")
+    return tune.Tuner(
+        trainable,
+        param_space=space,
+        tune_config=tune.TuneConfig(reuse_actors=True, max_concurrent_trials=settings.get("slots")),
+        run_config=tune.RunConfig(
+            name="sweep",
+            storage_path=storage,
+            callbacks=plugins,
+            stop=threshold and tune_policies.GlobalThreshold("score", threshold, mode="max"),
+            checkpoint_config=tune.CheckpointConfig(**keep),
+            verbose=0,
+        ),
+    ).fit()
+
+
+if __name__ == "__main__":
+    from support import driver  # So that workers import the trainables by name.
+
+    ray.init(log_to_driver=False)
+    driver.run(Path(sys.argv[1]))

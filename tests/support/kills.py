@@ -1,0 +1,138 @@
+"""Killing real drivers. `python -m support.kills 30`, from tests/, gives the count in the docs."""
+
+import json
+import os
+import random
+import signal
+import subprocess
+import sys
+import tempfile
+import time
+from contextlib import contextmanager
+from pathlib import Path
+
+from support import loopback, s3
+from support.waiting import until
+
+
+def configure(folder, **changes):
+    file = folder / "settings.json"
+    settings = {**(json.loads(file.read_text()) if file.exists() else {}), **changes}
+    file.with_suffix(".new").write_text(json.dumps(settings))
+    file.with_suffix(".new").replace(file)
+
+
+@contextmanager
+def driver(folder, snapshot_s="auto", **settings):
+    """A driver process on the Ray that this process is connected to. Leaving kills it."""
+    import ray
+
+    configure(folder, **settings)
+    environment = {
+        **os.environ,
+        "RAY_ADDRESS": ray.get_runtime_context().gcs_address,
+        "TUNE_GLOBAL_CHECKPOINT_S": str(snapshot_s),
+    }
+    command = [sys.executable, "-m", "support.driver", str(folder)]
+    with (folder / "driver.log").open("a") as log:
+        process = subprocess.Popen(command, env=environment, stdout=log, stderr=log)
+    try:
+        yield process
+    finally:
+        process.send_signal(signal.SIGKILL)
+        process.wait()
+        # Ray ends a dead driver's actors, and so frees its CPUs.
+        until(lambda: ray.available_resources().get("CPU") == ray.cluster_resources()["CPU"])
+
+
+def restore(folder, options=None, **settings):
+    from support.driver import run
+
+    configure(folder, **{"restore": options or {}, "hold": [], "step_s": 0, **settings})
+    return run(folder)
+
+
+def fetched(source, folder):
+    """The best, fetched and checked by a new process. None if there is none yet."""
+    command = [sys.executable, "-m", "tune_policies", "fetch", str(source), str(folder), "--json"]
+    answer = json.loads(subprocess.run(command, capture_output=True).stdout)
+    if "error" in answer:
+        assert "holds no" in answer["error"], answer["error"]
+        return None
+    model = json.loads((folder / "model.json").read_text())
+    assert model == {key: answer[key] for key in ("trial_id", "iteration", "score")}
+    return answer["score"]
+
+
+def kill(folder, seed, **settings):
+    """Kill a driver at a seeded moment. Returns the best score saved over a second before."""
+    chance = random.Random(seed)
+    snapshot_s, slots = chance.choice(["auto", 1]), chance.choice([None, 2])
+    with driver(folder, snapshot_s, seed=seed, step_s=0.1, slots=slots, **settings):
+        until((folder / "started").exists)
+        time.sleep(chance.uniform(0.3, 4))  # The moment itself is what is being drawn.
+        killed = time.time()
+    log = folder / "saves"
+    saves = [line.split() for line in log.read_text().splitlines()] if log.exists() else []
+    return max((float(score) for at, score in saves if float(at) < killed - 1), default=None)
+
+
+def round_with_the_pack(folder, seed, mirror=None):
+    from support.sweeps import assert_sound
+
+    policy = {"mirror": mirror, "scope": "trial" if seed % 3 == 2 else "experiment"}
+    owed = kill(folder, seed, policy=policy, function=seed % 5 == 4)
+    before = fetched(folder / "sweep", folder / "after-kill")
+    assert owed is None or before >= owed
+    if mirror:
+        fetched(mirror, folder / "mirrored")
+
+    improves = seed % 2 == 1
+    peak = {"peak": [3, 20], "peak_score": 2} if improves else {}
+    results = restore(folder, scale=0.1, **peak)
+    assert_sound(results)
+    assert [result.metrics["training_iteration"] for result in results] == [20] * 4
+    after = fetched(folder / "sweep", folder / "after-restore")
+    reached_peak = any(result.metrics["score"] == 2 for result in results)
+    assert after == 2 if reached_peak else after >= (before or 0)
+    assert not mirror or fetched(mirror, folder / "mirrored") == after
+
+
+def round_with_stock_tune(folder, seed, num_to_keep):
+    """Returns whether a trial failed, and whether the best model is gone."""
+    stock = {"checkpoint_frequency": 1, "checkpoint_score_attribute": "score"}
+    owed = kill(folder, seed, stock={**stock, "num_to_keep": num_to_keep})
+    results = restore(folder, scale=0.1)
+    texts = [file.read_text() for file in folder.glob("sweep/*/checkpoint_*/model.json")]
+    on_disk = max((json.loads(text)["score"] for text in texts if text), default=0)
+    return results.num_errors > 0, on_disk < (owed or 0)
+
+
+def main(rounds):
+    loopback.isolate()
+    import boto3
+    import ray
+
+    ray.init(num_cpus=2, include_dashboard=False, log_to_driver=False)
+    sound, stock = 0, {2: [], None: []}
+    with s3.server() as server, tempfile.TemporaryDirectory() as scratch:
+        os.environ["AWS_ENDPOINT_URL"] = server
+        boto3.client("s3").create_bucket(Bucket=(bucket := f"kills-{os.getpid()}"))
+        for seed in range(rounds):
+            second_half = seed >= rounds / 2
+            ours, theirs = (Path(tempfile.mkdtemp(dir=scratch)) for _ in range(2))
+            round_with_the_pack(ours, seed, f"s3://{bucket}/{seed}" if second_half else None)
+            sound += 1
+            num_to_keep = None if second_half else 2
+            stock[num_to_keep].append(round_with_stock_tune(theirs, seed, num_to_keep))
+    print(f"KeepBest: {sound} of {rounds} rounds had no failed trial and kept the best")
+    for num_to_keep, outcomes in stock.items():
+        failed, lost = map(sum, zip(*outcomes, strict=True))
+        print(
+            f"stock Tune, num_to_keep={num_to_keep}: of {len(outcomes)} rounds, {failed} had a "
+            f"failed trial, {lost} lost the best, {sum(map(any, outcomes))} had either"
+        )
+
+
+if __name__ == "__main__":
+    main(int(sys.argv[1]))

@@ -1,0 +1,59 @@
+"""What format 1 stored must open in every later release. Never regenerate the fixture."""
+
+import pickle
+import shutil
+from pathlib import Path
+
+import pytest
+
+from tune_policies import StorageError, best, ranking, stop_reason
+from tune_policies.storage.local import LocalStore
+from tune_policies.storage.reading import Reader
+from tune_policies.storage.store import no_progress
+from tune_policies.storage.verifying import verify
+
+from support.archives import PER_TRIAL, BareRun
+from support.sweeps import assert_labelled, iterations_on_disk, sweep
+
+
+@pytest.fixture
+def stored(tmp_path):
+    return Path(shutil.copytree(Path(__file__).parent / "data/format-1", tmp_path / "stored"))
+
+
+@pytest.mark.parametrize("source", ["sweep", "sweep/t1", "mirror"])
+def test_it_reads(stored, tmp_path, source):
+    saved = best(stored / source)
+    assert (saved.metric, saved.mode, saved.score, saved.iteration) == ("score", "max", 9, 2)
+    assert saved.config["limit"] == float("inf")
+    assert_labelled(saved, saved.download(tmp_path / "model"))
+    assert best(stored / source, metric="loss").score == 1
+    assert stop_reason(stored / source).startswith("score reached 9 (>= 9) in trial")
+    assert verify(LocalStore(stored / source), no_progress).findings == []
+
+
+def test_its_ranking_carries_on(stored):
+    root = stored / "sweep"
+    assert [saved.score for saved in ranking(root)] == [9, 5, 4, 2]
+    run_id = Reader(LocalStore(root)).record().run
+    run = BareRun(root, stored / "mirror", keep=PER_TRIAL, run_id=run_id).resume()
+    run.save("t2", 7)
+    assert run.close() == []
+    assert [saved.score for saved in ranking(root)] == [9, 7, 5, 2]
+
+
+def test_its_pickled_plugins_still_run(ray_cluster, stored, tmp_path):
+    plugins = pickle.loads((stored / "plugins.pkl").read_bytes())
+    curve = [
+        {"score": score, "loss": loss} for score, loss in [(3, 5), (2, 1), (1, 4), (9, 4), (0, 0)]
+    ]
+    results = sweep(tmp_path, [curve], *plugins["callbacks"], stop=plugins["stop"])
+    assert iterations_on_disk(results[0].path) == [2, 4]
+    assert stop_reason(results).startswith("score reached 9")
+
+
+def test_a_plugin_pickled_by_a_later_release_is_refused(stored):
+    data = (stored / "plugins.pkl").read_bytes()
+    newer = data.replace(b"format\x94K\x01", b"format\x94K\x63")
+    with pytest.raises(StorageError, match="saved in format 99, which is newer"):
+        pickle.loads(newer)
