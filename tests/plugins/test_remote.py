@@ -1,5 +1,7 @@
 import errno
 import logging
+import os
+import re
 import shlex
 import subprocess
 import sys
@@ -176,8 +178,10 @@ def test_no_secret_is_in_any_log_record_or_file(tmp_path, bucket, monkeypatch, s
     assert best(restore()).score == best(f"{bucket.uri}/a").score == 2
 
 
-def test_an_experiment_on_s3_is_pruned_recorded_and_copied_on_the_server(tmp_path, bucket, proxy):
-    storage, mirror = (f"{bucket.uri}/{name}{query(proxy.url)}" for name in ("runs", "models"))
+def test_an_experiment_on_s3_is_pruned_recorded_and_copied_on_the_server(tmp_path, bucket, caplog):
+    caplog.set_level(logging.DEBUG, "botocore.endpoint")
+    ending = query(os.environ["AWS_ENDPOINT_URL"])
+    storage, mirror = (f"{bucket.uri}/{name}{ending}" for name in ("runs", "models"))
     policy = KeepBest("score", "max", k=2, scope="experiment", mirror=mirror)
     results = sweep(storage, [[1, 5, 2], [3, 9, 4], [0]], policy, trainable=replay_gated)
 
@@ -195,13 +199,8 @@ def test_an_experiment_on_s3_is_pruned_recorded_and_copied_on_the_server(tmp_pat
     )
 
     assert_labelled(best(mirror), best(mirror).download(tmp_path / "model"))
-    puts = [
-        h
-        for m, path, h in proxy.requests
-        if m == "PUT" and "/models/" in path and "model.json" in path
-    ]
-    assert puts
-    assert all("x-amz-copy-source" in headers for headers in puts)
+    sent = re.findall(r"name=(\w+)\) with params: {'url_path': '[^']*/model.json'", caplog.text)
+    assert set(sent) == {"CopyObject", "HeadObject", "GetObject"}
 
 
 def test_an_experiment_with_a_file_system_of_its_own(tmp_path):
