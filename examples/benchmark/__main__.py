@@ -5,6 +5,7 @@ Linux, a quiet machine and about 5 GB of free disk. docs/performance.md has the 
 """
 
 import argparse
+import os
 import tempfile
 from pathlib import Path
 
@@ -32,6 +33,7 @@ def main():
     if unknown := set(settings.parts) - set(PARTS):
         parser.error(f"there is no part {min(unknown)!r}")
 
+    os.environ["PYTHONPATH"] = str(Path(__file__).resolve().parent)  # Workers import replay.py.
     ray.init(num_cpus=2, include_dashboard=False, log_to_driver=False, logging_level="ERROR")
     for name in settings.parts or PARTS:
         with tempfile.TemporaryDirectory() as scratch:

@@ -5,10 +5,12 @@ import os
 import statistics
 import threading
 import time
+import warnings
 from contextlib import contextmanager
 from pathlib import Path
 
 logging.getLogger("tune_policies").setLevel(logging.WARNING)
+warnings.filterwarnings("ignore", "fail_fast")
 
 
 @contextmanager

@@ -2,6 +2,7 @@
 
 import json
 import time
+from contextlib import redirect_stdout
 from pathlib import Path
 
 from ray import tune
@@ -39,7 +40,7 @@ def replay(config):
 
 
 def fit(folder, curves, *, step_s=0, size=0, trainable=Replay, callbacks=(), **checkpoints):
-    tune.Tuner(
+    tuner = tune.Tuner(
         trainable,
         param_space={
             "number": tune.grid_search(range(len(curves))),
@@ -54,6 +55,9 @@ def fit(folder, curves, *, step_s=0, size=0, trainable=Replay, callbacks=(), **c
             storage_path=str(folder),
             callbacks=list(callbacks),
             checkpoint_config=tune.CheckpointConfig(checkpoint_at_end=False, **checkpoints),
+            failure_config=tune.FailureConfig(fail_fast="raise"),
             verbose=0,
         ),
-    ).fit()
+    )
+    with redirect_stdout(None):  # Tune prints a banner at any verbosity.
+        tuner.fit()

@@ -51,7 +51,8 @@ def contenders(s3):
 
 
 def run(scratch, settings):
-    curves, size = (CURVES[:2], 10**5) if settings.small else (CURVES[:24], 10**8)
+    # These 24 curves set about 32 records. The first 24 set only 10, a far easier task.
+    curves, size = (CURVES[:2], 10**5) if settings.small else (CURVES[8:32], 10**8)
 
     def once(options):
         folder, before = scratch / "run", written_bytes()

@@ -16,6 +16,8 @@ _T = TypeVar("_T")
 _PATIENCE = "TUNE_POLICIES_WAIT_SECONDS"
 _LONGEST_PAUSE_S = 15.0
 _REPORT_EVERY_S = 5.0
+_REST_FACTOR = 10
+_LONGEST_COPY_REST_S = 15.0
 # One flush or one request shows no progress from outside, so work that is not failing gets longer.
 _SILENCE_FACTOR = 10
 _LASTING = (errno.ENOSPC, errno.EDQUOT, errno.EROFS, errno.EACCES, errno.EPERM, errno.ENOENT)
@@ -64,15 +66,20 @@ class Worker:
     """Runs `step` off the caller's thread whenever woken, and again after a failure.
 
     `step` does whatever is outstanding. It may return seconds after which it wants another turn.
+    After a turn the worker rests for a multiple of the time that it took, up to `longest_rest_s`,
+    so that a burst of bests, most of them soon displaced, does not take the machine from training.
     """
 
-    def __init__(self, crew: Crew, task: str, step: Callable[[], float | None]) -> None:
+    def __init__(
+        self, crew: Crew, task: str, step: Callable[[], float | None], longest_rest_s: float = 0
+    ) -> None:
         self.task = task
         self.error: Exception | None = None
         self.abandoned = False
         self.expected = 0
         self._crew, self._step = crew, step
         self._once = Once()
+        self._longest_rest_s, self._rested_at = longest_rest_s, 0.0
         self._running = False
         self._due: float | None = None
         self._failures = 0
@@ -123,7 +130,7 @@ class Worker:
 
     def _loop(self) -> None:
         while self._await_turn():
-            self._moved = 0
+            self._moved, started = 0, time.monotonic()
             try:
                 pause = self._step()
             except _Abandoned:
@@ -134,7 +141,8 @@ class Worker:
                 if self.error is not None and self._once.said:
                     log.info("It is possible again to %s.", self.task)
                 self.error, self._failures, self._most_moved = None, 0, 0
-                self._advanced = time.monotonic()
+                now = self._advanced = time.monotonic()
+                self._rested_at = now + min((now - started) * _REST_FACTOR, self._longest_rest_s)
             with self._crew.changed:
                 if pause is not None and (self._due is None or self._failures):
                     # A step's own wish to wait lapses at the end of the run.
@@ -157,7 +165,8 @@ class Worker:
     def _await_turn(self) -> bool:
         with self._crew.changed:
             while self._due is not None and not self.abandoned:
-                if (wait := self._due - time.monotonic()) <= 0:
+                due = self._due if self._crew.closing else max(self._due, self._rested_at)
+                if (wait := due - time.monotonic()) <= 0:
                     self._due = None
                     return True
                 self._crew.changed.wait(wait)
@@ -176,7 +185,7 @@ class Follower(Generic[_T]):
         deliver: Callable[[_T, Worker], None],
         released: Callable[[], None],
     ) -> None:
-        self.worker = Worker(crew, task, self._step)
+        self.worker = Worker(crew, task, self._step, _LONGEST_COPY_REST_S)
         self._deliver, self._released = deliver, released
         self._lock = threading.Lock()
         self._next: _T | None = None
