@@ -16,6 +16,7 @@ import upload
 
 PARTS = {
     "sweep": sweep.run,
+    "wait": sweep.wait,
     "trials": overhead.many_trials,
     "driver": overhead.driver_time,
     "upload": upload.run,

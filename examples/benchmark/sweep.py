@@ -1,10 +1,12 @@
 """24 trials of 30 steps, 30 ms a step and 100 MB a checkpoint."""
 
 import shutil
+import statistics
+import time
 
 from measure import in_turn, measured, table, written_bytes
 from ray import tune
-from replay import CURVES, fit, replay
+from replay import CURVES, Replay, fit, replay
 
 from tune_policies import KeepBest
 from tune_policies.storage.locations import open_store
@@ -100,3 +102,49 @@ def run(scratch, settings):
         for name, figures in medians.items()
     ]
     table(heading, rows)
+
+
+class Timed(Replay):
+    """Reports how long the parts of its last save took."""
+
+    timings = None
+
+    def save_checkpoint(self, folder):
+        start = time.perf_counter()
+        super().save_checkpoint(folder)
+        self.writing = time.perf_counter() - start
+
+    def save(self, checkpoint_dir=None):
+        start = time.perf_counter()
+        saved = super().save(checkpoint_dir)
+        self.timings = {"writing": self.writing, "saving": time.perf_counter() - start}
+        return saved
+
+    def step(self):
+        return {**super().step(), "last_save": self.timings}
+
+
+class Waits(tune.Callback):
+    def __init__(self):
+        self.waits, self.saves = [], []
+
+    def on_trial_result(self, iteration, trials, trial, result, **info):
+        self.since = time.perf_counter()
+        self.saves += filter(None, [result["last_save"]])
+
+    def on_trial_save(self, iteration, trials, trial, **info):
+        self.waits.append(time.perf_counter() - self.since)
+
+
+def wait(scratch, settings):
+    """Where the time goes while one trial, which improves at every step, waits for its save."""
+    waits, size = Waits(), 10**5 if settings.small else 10**8
+    callbacks = [KeepBest("accuracy", "max", scope="experiment"), waits]
+    fit(scratch, [list(range(20))], step_s=0.03, size=size, trainable=Timed, callbacks=callbacks)
+    writing, saving = (statistics.median(s[k] for s in waits.saves) for k in ("writing", "saving"))
+    parts = {
+        "`save_checkpoint` writes a temporary folder": writing,
+        "Tune copies that to storage, and deletes it": saving - writing,
+        "messages, and the driver": statistics.median(waits.waits) - saving,
+    }
+    table(["part of the wait", "ms"], [[name, f"{s * 1000:.0f}"] for name, s in parts.items()])

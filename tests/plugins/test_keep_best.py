@@ -27,7 +27,7 @@ from support.sweeps import (
     sweep,
     traced,
 )
-from support.trainables import CURVES, Replay, replay_function
+from support.trainables import CURVES, Replay, replay_function, replay_gated
 
 THREE_BEST = sorted((score for curve in CURVES for score in curve), reverse=True)[:3]
 
@@ -130,9 +130,11 @@ def test_warmup_min_delta_and_recovery_points(tmp_path, trace):
     assert best(results).score == 3.5
 
 
-def test_recovery_seconds_count_training_time_since_the_last_save(tmp_path, trace):
+@pytest.mark.parametrize("trainable", [Replay, replay_gated])
+def test_recovery_seconds_count_training_time_since_the_last_save(tmp_path, trace, trainable):
     curve = [{"score": -step, "time_this_iter_s": 250} for step in range(8)]
-    results = sweep(tmp_path, [curve], KeepBest("score", "max"), config={"trace": str(trace)})
+    policy = KeepBest("score", "max")
+    results = sweep(tmp_path, [curve], policy, trainable=trainable, config={"trace": str(trace)})
     assert len(traced(trace, "save")) == 3
     assert iterations_on_disk(results[0].path) == [1, 7]
 

@@ -146,6 +146,14 @@ def test_when_a_member_is_deleted_from_outside_the_next_takes_its_place():
     assert (book.best(plan.objective).trial_id, book.standings[0].bar("a")) == ("a", 1)
 
 
+def test_a_step_that_is_done_again_with_another_score_is_ranked():
+    book = Book("run", [Plan(Objective("score", "max"), (), (TopK(1),))], Script())
+    for number, score in enumerate([1, 5]):
+        result = {"score": score, "training_iteration": 1, "time_total_s": 1}
+        book.admit(f"a/checkpoint_00000{number}", "a", result)
+    assert book.review(lambda ledger: ()).dropped == ["a/checkpoint_000000"]
+
+
 def test_two_saves_of_one_result_take_one_place():
     book = Book("run", [Plan(Objective("score", "max"), (), (TopK(2),))], Script())
     for number, (iteration, score) in enumerate([(1, 1), (2, 5), (2, 5)]):

@@ -46,5 +46,6 @@ def test_the_picture_is_drawn(run, tmp_path):
 
 def test_the_benchmark_runs(run, bucket):
     output = run("benchmark", "--small", "--repeats=1", "--s3", bucket.uri, own_ray=True)
-    assert re.findall(r"^## (\w+)", output, re.MULTILINE) == ["sweep", "trials", "driver", "upload"]
+    parts = re.findall(r"^## (\w+)", output, re.MULTILINE)
+    assert parts == ["sweep", "wait", "trials", "driver", "upload"]
     assert re.search(r"^\| trial, function \|.*\| no \| 0 \|$", output, re.MULTILINE)

@@ -24,6 +24,7 @@ from tune_policies.text import Once, cause
 _UNSEEN_SAVES = 2
 # Where a folder that was there before cannot be listed, its numbers are assumed to end below this.
 _UNSEEN_HISTORY = 100_000
+_RESULT_STAMP = ("trial_id", "training_iteration", "time_total_s")
 
 
 class Keeper:
@@ -100,7 +101,9 @@ class Keeper:
         self._saves.arrived(trial)
         self.touch(trial)
         latest = self._tune.latest(trial)
-        if latest is not None and not latest[1].get("checkpoint_dir_name"):
+        is_function = self._tune.is_function(trial.trainable_name)
+        # A function's checkpoint came with its result, and may have been dropped since.
+        if latest is not None and not (is_function and latest[1].get("checkpoint_dir_name")):
             self._admit_save(trial, *latest)
 
     def failed(self, trial: Trial) -> None:
@@ -232,7 +235,8 @@ class Keeper:
     def _admit_save(self, trial: Trial, path: str, saved: Result) -> None:
         """Enter a class's checkpoint under the result that the actor stored with it."""
         last = self._tune.last_result(trial)
-        if "training_iteration" not in saved or seconds_of(saved) == seconds_of(last):
+        is_last = all(saved.get(key) == last.get(key) for key in _RESULT_STAMP)
+        if is_last or "training_iteration" not in saved:
             saved = {**saved, **last}  # The same result, with what the driver added to it.
         # A reused actor that has not stepped yet still holds another trial's result.
         self._admit(trial, path, saved if saved.get("trial_id") == trial.trial_id else {})

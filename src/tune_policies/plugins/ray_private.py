@@ -484,11 +484,11 @@ def received_gate() -> Gate | None:
     return cloudpickle.loads(payload) if payload else None
 
 
-def trial_progress() -> tuple[int, float]:
-    """The iterations that this function's trial has reported, and its training time by now."""
+def trial_progress() -> tuple[int, float, float]:
+    """The iterations that this function's trial has reported, their seconds, and this one's."""
     session: Any = get_session()
     trainable = global_worker.actors[global_worker.actor_id]
-    return trainable.iteration, trainable._time_total + time.time() - session.last_report_time
+    return trainable.iteration, trainable._time_total, time.time() - session.last_report_time
 
 
 # Before and after a run

@@ -20,7 +20,8 @@ def should_save(metrics: Mapping[str, Any]) -> bool:
         gate = ray_private.received_gate()
         if gate is None:
             return True
-        iterations, seconds = ray_private.trial_progress()
+        iterations, seconds, step_s = ray_private.trial_progress()
+        seconds += metrics.get("time_this_iter_s", step_s)  # Tune, too, prefers the user's figure.
         return gate.opens(
             {"training_iteration": iterations + 1, **metrics, "time_total_s": seconds}
         )

@@ -82,11 +82,11 @@ class Entry:
 
     def same_result(self, other: "Entry") -> bool:
         """Whether both were saved for one result, wherever their files are."""
-        return (self.trial_id, self.iteration, self.metrics.get("time_total_s")) == (
-            other.trial_id,
-            other.iteration,
-            other.metrics.get("time_total_s"),
+        mine, theirs = (
+            (entry.trial_id, entry.iteration, entry.scores, entry.metrics.get("time_total_s"))
+            for entry in (self, other)
         )
+        return mine == theirs
 
 
 def ranked(entries: Iterable[Entry], objective: Objective) -> list[Entry]:
