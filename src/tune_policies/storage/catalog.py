@@ -56,8 +56,9 @@ class Catalog:
             raise NoCheckpointError(
                 f"Tune's files in {place} do not say which results its checkpoints belong to."
             )
+        why = "Its values are NaN, or not plain numbers. " if metric in seen else ""
         raise NoCheckpointError(
-            f"No checkpoint in {place} has a score for {metric!r}. {suggest(metric, seen)}"
+            f"No checkpoint in {place} has a score for {metric!r}. {why}{suggest(metric, seen)}"
         )
 
 
