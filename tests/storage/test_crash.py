@@ -68,7 +68,7 @@ def test_a_crash_at_every_file_operation(tmp_path, monkeypatch, keep, second):
     assert {(1, 1), (2, 2)} <= outcomes
 
 
-@pytest.mark.parametrize("takes_effect", [False, True])
+@pytest.mark.parametrize("takes_effect", [False, pytest.param(True, marks=pytest.mark.slow)])
 def test_a_crash_at_every_s3_request(tmp_path, bucket, proxy, takes_effect):
     outcomes = set()
     for fatal in itertools.count():
