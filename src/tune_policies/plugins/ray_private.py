@@ -33,6 +33,7 @@ from tune_policies.rules.script import Script
 from tune_policies.storage.plain import plain
 from tune_policies.storage.records import Entry
 
+_VERSION = tuple(map(int, ray.__version__.split(".")[:2]))
 _OLDEST = (2, 43)
 _RUN_STAMP = "tune_policies_run"
 _GATE = "tune_policies_gate"
@@ -129,7 +130,7 @@ class Tune:
     """One run of Tune, as the plugins need it."""
 
     def __init__(self, controller: Any) -> None:
-        if tuple(map(int, ray.__version__.split(".")[:2])) < _OLDEST:
+        if _VERSION < _OLDEST:
             _unsupported("it needs {}.{} or later".format(*_OLDEST))
         _require("controller", controller)
         _require("trial", Trial("probe", stub=True))
@@ -464,7 +465,7 @@ class Tune:
 
 def _honours_flag() -> bool:
     # Before 2.50 the flag counts only if the trainable set it, and a callback may have.
-    return tuple(map(int, ray.__version__.split(".")[:2])) >= (2, 50)
+    return _VERSION >= (2, 50)
 
 
 def _stamp_of(trials: Sequence[Any]) -> str | None:

@@ -115,8 +115,7 @@ class Archive:
             del self._dropped[: len(dropped)]
             self._deletable.update(dropped)
             for ledger in ledgers:
-                is_empty = ledger.ended and not ledger.entries and not ledger.foreign
-                if is_empty and ledger.folder not in self._dirty:
+                if ledger.is_spent and ledger.folder not in self._dirty:
                     self._empty_since[ledger.folder] = time.monotonic()
         self._release()
         self.recorder.write_run(run)

@@ -116,7 +116,7 @@ class Book:
                 dropped += [path for path, why in reasons.items() if not why]
                 for plan, standings in zip(self._plans, self.standings, strict=True):
                     standings.replace(folder, _candidates(kept, plan.objective))
-            if after.ended and not kept and not after.foreign:
+            if after.is_spent:
                 del self.ledgers[folder]
         self.dirty.clear()
         self._edited.clear()

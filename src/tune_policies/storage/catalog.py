@@ -111,7 +111,7 @@ def find_best(store: Store, metric: str | None, mode: Mode | None) -> tuple[Orig
         for listed in catalog.with_files([entry]):
             scores = {**listed.scores, catalog.objective.metric: listed.score(catalog.objective)}
             origin = Origin(catalog.store, catalog.objective, replace(listed, scores=scores))
-            return origin, f"tune-{layout.tag(catalog.store.url())}"
+            return origin, layout.stand_in_run_id(catalog.store)
     raise NoCheckpointError(f"{store.url()} holds no checkpoint.")
 
 

@@ -23,6 +23,11 @@ def new_run_id() -> str:
     return f"{time.strftime('%Y%m%d', time.gmtime())}-{secrets.token_hex(4)}"
 
 
+def stand_in_run_id(store: Store) -> str:
+    """The id for a ranking that no run made, such as that of an experiment of Tune alone."""
+    return f"tune-{tag(store.url())}"
+
+
 def tag(metric: str) -> str:
     """Stands for a metric in a file name, where the user's own text could be anything."""
     return hashlib.sha256(metric.encode(errors="backslashreplace")).hexdigest()[:8]

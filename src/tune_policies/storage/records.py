@@ -110,6 +110,11 @@ class Ledger:
     ended: bool = False
     last_result: Mapping[str, Any] | None = None  # Once it has ended.
 
+    @property
+    def is_spent(self) -> bool:
+        """The trial has ended, and there is nothing left to keep or to spare."""
+        return self.ended and not self.entries and not self.foreign
+
 
 @dataclass(frozen=True)
 class Best:

@@ -27,7 +27,7 @@ def read_stock(store: Store, objective: Objective, only: str | None = None) -> l
         except StorageError as error:
             log.warning("%s Checkpoints that only it names have no score.", str(error))
     needed = {trial.latest for trial in trials.values() if not trial.ended}
-    run = f"tune-{layout.tag(store.url())}"
+    run = layout.stand_in_run_id(store)
 
     def read(folder: str) -> Ledger:
         trial = trials.get(folder)
