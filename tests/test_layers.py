@@ -74,6 +74,7 @@ def test_every_public_name_exists():
 
 @pytest.mark.parametrize("name", ["torch", "lightning", "xgboost", "transformers"])
 def test_a_missing_framework_names_its_extra(name):
-    script = f"import sys; sys.modules['{name}'] = None; import tune_policies.integrations.{name}"
+    hide = f"sys.modules['{name}'] = sys.modules['pytorch_lightning'] = None"
+    script = f"import sys; {hide}; import tune_policies.integrations.{name}"
     failed = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
     assert f"tune-policies[{name}]" in failed.stderr

@@ -190,6 +190,17 @@ def test_control_characters_and_markup_are_shown_as_text(cli, tmp_path):
         assert shown.replace("\n", "").isprintable()
 
 
+def test_a_long_config_is_whole_only_in_json(cli, tmp_path):
+    run, config = BareRun(tmp_path), {f"setting_{n}": n for n in range(500)}
+    path, trial, result = run.write("a", 1)
+    run.enter(path, trial, {**result, "config": config})
+    run.close()
+    [line] = [line for line in cli("best", tmp_path).splitlines() if line.startswith("config")]
+    assert len(line) < 500
+    assert line.endswith("... (--json has it all)")
+    assert cli("best", tmp_path, "--json")["config"] == config
+
+
 def test_long_work_draws_a_bar_on_a_terminal(root, tmp_path):
     script = (
         "import sys; from tune_policies.cli import main, terminal; terminal._QUIET_S = 0; "

@@ -17,6 +17,8 @@ from tune_policies.storage.records import Entry, Run, ranked
 from tune_policies.storage.saved import Origin, SavedCheckpoint, download
 from tune_policies.text import size
 
+_CONFIG_WIDTH = 400  # A framework's config, such as RLlib's, would fill several screens.
+
 
 class Answer(NamedTuple):
     data: Any
@@ -33,7 +35,7 @@ def best(args: Namespace) -> Answer:
         ("score", f"{saved.score:.6g} ({saved.metric}, {saved.mode})"),
         ("trial", saved.trial_id),
         ("iteration", saved.iteration),
-        ("config", json.dumps(saved.config, ensure_ascii=False)),
+        ("config", _shortened(json.dumps(saved.config, ensure_ascii=False))),
         ("path", saved.path),
         *([("stopped", _stopped(run))] if run else []),
     ]
@@ -143,6 +145,10 @@ def prune(args: Namespace) -> Answer:
 def _stopped(run: Run) -> str:
     states = {"running": "not yet, or it was killed", "interrupted": "it was interrupted"}
     return run.stop_reason or states.get(run.state, "no trial was left to run")
+
+
+def _shortened(text: str) -> str:
+    return text if len(text) <= _CONFIG_WIDTH else f"{text[:_CONFIG_WIDTH]}... (--json has it all)"
 
 
 def _fields(origin: Origin) -> dict[str, Any]:

@@ -1,6 +1,7 @@
 """A Lightning callback in place of Ray's, which writes a checkpoint at every validation."""
 
-from typing import Any, Literal
+from importlib.util import find_spec
+from typing import TYPE_CHECKING, Any, Literal
 
 from tune_policies.errors import needs_extra
 from tune_policies.integrations._metrics import Names, Selection
@@ -8,7 +9,10 @@ from tune_policies.plugins.reporting import report
 from tune_policies.rules import arguments
 
 with needs_extra("lightning", "tune_policies.integrations.lightning"):
-    from lightning.pytorch import Callback, LightningModule, Trainer
+    if TYPE_CHECKING or find_spec("lightning") or not find_spec("pytorch_lightning"):
+        from lightning.pytorch import Callback, LightningModule, Trainer
+    else:  # The same library, installed under its older name alone.
+        from pytorch_lightning import Callback, LightningModule, Trainer
 
 __all__ = ["TuneReportCheckpointCallback"]
 
