@@ -27,7 +27,7 @@ from support.sweeps import (
     sweep,
     traced,
 )
-from support.trainables import CURVES, Replay, replay_function, replay_gated
+from support.trainables import CURVES, Climber, Replay, read_model, replay_function, replay_gated
 
 THREE_BEST = sorted((score for curve in CURVES for score in curve), reverse=True)[:3]
 
@@ -208,6 +208,50 @@ def test_empty_checkpoints_and_a_config_that_json_cannot_hold(tmp_path):
         }
         assert list(saved.download(tmp_path / "model").iterdir()) == []
     assert list(Path(results.experiment_path, "best").iterdir()) == []
+
+
+def test_an_actor_that_is_never_told_its_trials_id_is_ranked(tmp_path, said):
+    class OwnConfig(Replay):  # As RLlib's algorithms are made.
+        def __init__(self, config, **kwargs):
+            super().__init__({"curve": config["curve"]}, **kwargs)
+
+    results = sweep(tmp_path, [[1, 3, 2]], KeepBest("score", "max"), trainable=OwnConfig)
+    saved = best(results)
+    assert read_model(saved.path) == {"trial_id": "default", "iteration": 2}
+    assert (saved.score, saved.metrics["trial_id"]) == (3, results[0].metrics["trial_id"])
+    assert said() == []
+
+
+def test_what_a_class_stores_by_its_own_call_of_save_stays(tmp_path):
+    class SavesItself(Replay):
+        def step(self):
+            if self.iteration == 2:
+                self.save()
+            return super().step()
+
+    policy = KeepBest("score", "max", scope="experiment")
+    results = sweep(tmp_path, [[1, 0, 0, 2, 3]], policy, trainable=SavesItself)
+    assert iterations_on_disk(results[0].path) == [2, 5]
+    assert [saved.iteration for saved in ranking(results)] == [5]
+
+
+def test_a_warm_start_is_left_alone_and_a_save_that_tune_fails_to_register_is_kept(tmp_path):
+    class Failing(tune.Callback):
+        def on_checkpoint(self, **info):
+            raise RuntimeError("a planned failure")
+
+    script = {"config": {"rate": 1}, "stop": {"training_iteration": 3}, "verbose": 0}
+    first, second = tmp_path / "first", tmp_path / "second"
+    start = best(
+        tune.run(Climber, callbacks=[KeepBest("score", "max")], storage_path=str(first), **script)
+    )
+    callbacks = [KeepBest("score", "max"), Failing()]
+    analysis = tune.run(
+        Climber, callbacks=callbacks, restore=start.path, storage_path=str(second), **script
+    )
+    assert (start.score, best(analysis).score) == (2, 4)
+    assert_labelled(start)
+    assert_sound(tune.ResultGrid(analysis))
 
 
 def test_two_policies_share_checkpoints_and_the_first_owns_best(tmp_path):

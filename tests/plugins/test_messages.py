@@ -65,6 +65,13 @@ def test_an_unusable_script_fails_before_training(tmp_path, trace, trainable, po
     assert traced(trace, "step") == []
 
 
+def test_a_trial_cannot_take_the_folder_of_the_best(tmp_path, trace):
+    tuning, config = {"trial_dirname_creator": lambda trial: "Best"}, {"trace": str(trace)}
+    with pytest.raises(ValueError, match="Have trial_dirname_creator add the trial's id"):
+        sweep(tmp_path, [[1]], KeepBest("score", "max"), tuning=tuning, config=config)
+    assert traced(trace, "step") == []
+
+
 def test_a_ray_whose_private_parts_have_changed_is_refused(tmp_path, monkeypatch):
     monkeypatch.setitem(ray_private._NEEDED, "controller", "_storage.renamed")
     for plugin in (

@@ -2,9 +2,11 @@ import pytest
 from ray import tune
 from ray.tune.schedulers import (
     ASHAScheduler,
+    HyperBandForBOHB,
     HyperBandScheduler,
     MedianStoppingRule,
     PopulationBasedTraining,
+    ResourceChangingScheduler,
 )
 from ray.tune.search.optuna import OptunaSearch
 
@@ -91,6 +93,48 @@ def test_asha(tmp_path, trainable):
     scheduler = ASHAScheduler(max_t=12, grace_period=2, reduction_factor=2)
     results, _ = climb(tmp_path, trainable, tune.grid_search(RATES), scheduler=scheduler)
     assert min(result.metrics["training_iteration"] for result in results) < 12
+
+
+@pytest.mark.slow
+@both_kinds
+def test_pb2(tmp_path, trainable):
+    from ray.tune.schedulers.pb2 import PB2
+
+    scheduler = PB2(
+        time_attr="training_iteration",
+        perturbation_interval=4,
+        quantile_fraction=0.5,
+        hyperparam_bounds={"rate": [1, 9]},
+    )
+    climb(tmp_path, trainable, tune.grid_search([7.0, 5.0, 3.0, 1.0]), scheduler=scheduler)
+    assert scheduler._num_perturbations > 0
+
+
+@pytest.mark.slow
+@both_kinds
+def test_bohb(tmp_path, trainable):
+    class Searcher(OptunaSearch):  # BOHB's own needs a package that is no longer kept.
+        def on_pause(self, trial_id):
+            pass
+
+        on_unpause = on_pause
+
+    scheduler = HyperBandForBOHB(max_t=9)
+    tuning = {"scheduler": scheduler, "search_alg": Searcher(seed=0), "num_samples": 9}
+    climb(tmp_path, trainable, tune.uniform(1, 9), save_s=0.05, **tuning)
+    assert scheduler.state()["num_stopped"] > 0
+
+
+@pytest.mark.slow
+@both_kinds
+def test_changing_resources(tmp_path, trainable):
+    def allocate(controller, trial, result, scheduler):
+        return tune.PlacementGroupFactory([{"CPU": 1 if result["training_iteration"] < 6 else 0.5}])
+
+    scheduler = ResourceChangingScheduler(resources_allocation_function=allocate)
+    tuning = {"scheduler": scheduler, "reuse_actors": False}
+    results, _ = climb(tmp_path, trainable, tune.grid_search([7, 5]), **tuning)
+    assert [result.metrics["iterations_since_restore"] for result in results] == [6, 6]
 
 
 def test_a_function_under_any_other_scheduler_always_saves(tmp_path, trace):

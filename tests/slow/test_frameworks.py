@@ -1,6 +1,8 @@
 """With each real library: the model that best() names scores what its record says."""
 
 import random
+import subprocess
+import sys
 import tempfile
 from pathlib import Path
 
@@ -11,9 +13,9 @@ from ray import tune
 from ray.tune.schedulers import ASHAScheduler
 from ray.util.placement_group import PlacementGroup
 
-from tune_policies import KeepBest, best, report
+from tune_policies import GlobalThreshold, KeepBest, best, report
 
-from support.sweeps import sweep
+from support.sweeps import on_disk, sweep
 
 pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("ray_cluster")]
 
@@ -170,6 +172,15 @@ def test_lightning(tmp_path, on, every):
     assert_rescored(results, "val/loss", rescore)
 
 
+def test_lightning_under_its_older_name_alone():
+    script = (
+        "import sys; sys.modules['lightning'] = None; import pytorch_lightning as pl; "
+        "from tune_policies.integrations.lightning import TuneReportCheckpointCallback as Ours; "
+        "assert issubclass(Ours, pl.Callback)"
+    )
+    assert subprocess.run([sys.executable, "-c", script]).returncode == 0
+
+
 def test_xgboost(tmp_path):
     import xgboost
 
@@ -236,6 +247,29 @@ def test_transformers(tmp_path):
     assert any(result.metrics_dataframe["checkpoint_dir_name"].isna().any() for result in results)
     assert not list(tmp_path.glob("output/*/checkpoint-*"))
     assert_rescored(results, "objective", rescore)
+
+
+def test_rllib(tmp_path, said):
+    from ray.rllib.algorithms.ppo import PPO, PPOConfig
+
+    metric = "env_runners/episode_return_mean"
+    config = PPOConfig().environment("CartPole-v1").env_runners(num_env_runners=0)
+    config.training(train_batch_size_per_learner=128, num_epochs=1)
+    results = sweep(
+        tmp_path,
+        None,
+        KeepBest(metric, "max", scope="experiment"),
+        trainable=PPO,
+        config={**config.to_dict(), "seed": tune.grid_search([0, 1])},
+        tuning={"reuse_actors": False, "max_concurrent_trials": 2},
+        stop=GlobalThreshold(metric, 1000, mode="max") | {"training_iteration": 4},
+    )
+    saved = best(results)
+    assert saved.score == max(result.metrics_dataframe[metric].max() for result in results)
+    assert (on_disk(results.experiment_path), said()) == ({saved.path}, [])
+    algorithm = PPO.from_checkpoint(f"{results.experiment_path}/best")
+    assert (algorithm.iteration, algorithm.config.seed) == (saved.iteration, saved.config["seed"])
+    algorithm.stop()
 
 
 def train_with(make_callback, storage):

@@ -25,6 +25,8 @@ _UNSEEN_SAVES = 2
 # Where a folder that was there before cannot be listed, its numbers are assumed to end below this.
 _UNSEEN_HISTORY = 100_000
 _RESULT_STAMP = ("trial_id", "training_iteration", "time_total_s")
+# An actor that builds its own config, as RLlib's do, never learns its trial's id, and gives this.
+_NO_TRIAL_ID = "default"
 
 
 class Keeper:
@@ -51,6 +53,11 @@ class Keeper:
 
     def started(self, trial: Trial) -> None:
         folder = self._folder(trial)
+        if folder.lower() in (layout.BEST_DIR, layout.RECORDS):
+            raise ValueError(
+                f"A trial's folder cannot be named {folder!r}, which tune-policies uses. "
+                "Have trial_dirname_creator add the trial's id."
+            )
         self.trials[folder] = trial
         self._tune.take_over_retention(trial)
         is_new = folder not in self.book.ledgers
@@ -60,6 +67,8 @@ class Keeper:
         if is_new and folder in self._older_folders:
             self._inherit(folder)
         self._tune.skip_to(trial, self.book.ledgers[folder].next_number)
+        if (number := self._tune.next_number(trial)) > self.book.ledgers[folder].next_number:
+            self.book.amend(folder, next_number=number)
         latest = self._tune.latest(trial)
         self._saved_at_s[trial] = seconds_of(latest[1]) if latest else 0.0
         self._gates.pop(trial, None)
@@ -103,8 +112,11 @@ class Keeper:
         latest = self._tune.latest(trial)
         is_function = self._tune.is_function(trial.trainable_name)
         # A function's checkpoint came with its result, and may have been dropped since.
-        if latest is not None and not (is_function and latest[1].get("checkpoint_dir_name")):
-            self._admit_save(trial, *latest)
+        if latest is None or (is_function and latest[1].get("checkpoint_dir_name")):
+            return
+        if not is_function:
+            self._spare_skipped(latest[0])
+        self._admit_save(trial, *latest)
 
     def failed(self, trial: Trial) -> None:
         self._leave_gap(trial)
@@ -235,6 +247,8 @@ class Keeper:
     def _admit_save(self, trial: Trial, path: str, saved: Result) -> None:
         """Enter a class's checkpoint under the result that the actor stored with it."""
         last = self._tune.last_result(trial)
+        if saved.get("trial_id") == _NO_TRIAL_ID and saved.get("pid") == last.get("pid"):
+            saved = {**saved, "trial_id": trial.trial_id}
         is_last = all(saved.get(key) == last.get(key) for key in _RESULT_STAMP)
         if is_last or "training_iteration" not in saved:
             saved = {**saved, **last}  # The same result, with what the driver added to it.
@@ -253,6 +267,13 @@ class Keeper:
                 del self._leaders[reason]
                 self.book.dirty.add(layout.folder_of(self.winners.get(reason, path)))
                 self.winners[reason] = path
+
+    def _spare_skipped(self, path: str) -> None:
+        """Numbers that a class passed over are its own calls of save(), which Tune never sees."""
+        ledger = self.book.ledgers[layout.folder_of(path)]
+        number = layout.checkpoint_number(layout.name_of(path)) or 0
+        if own := set(map(layout.checkpoint_name, range(ledger.next_number, number))):
+            self.book.amend(ledger.folder, foreign=ledger.foreign | own)
 
     def _leave_gap(self, trial: Trial) -> None:
         """Keep the trial's next actor clear of any folder that its last may still be writing."""

@@ -52,6 +52,10 @@ def run_of_ledger(name: str) -> str | None:
     return match[1] if match else None
 
 
+def checkpoint_name(number: int) -> str:
+    return f"checkpoint_{number:06d}"
+
+
 def checkpoint_number(name: str) -> int | None:
     """The number in a name that Tune gives a checkpoint, else None."""
     match = CHECKPOINT.fullmatch(name)

@@ -1,0 +1,30 @@
+"""Older Rays hand a Trainer straight to the Tuner, and its workers store Tune's checkpoints."""
+
+import tempfile
+from pathlib import Path
+
+import pytest
+import ray.train
+
+from tune_policies import KeepBest, best
+
+from support.sweeps import on_disk, sweep
+
+pytestmark = pytest.mark.skipif(".v2." in ray.train.RunConfig.__module__, reason="Train is V2")
+
+
+def test_a_trainer_given_to_the_tuner_has_its_checkpoints_ranked(tmp_path, said):
+    from ray.train.data_parallel_trainer import DataParallelTrainer
+
+    def loop():
+        for score in (1, 5, 2):
+            with tempfile.TemporaryDirectory() as folder:
+                Path(folder, "score").write_text(str(score))
+                checkpoint = ray.train.Checkpoint.from_directory(folder)
+                ray.train.report({"score": score}, checkpoint=checkpoint)
+
+    trainer = DataParallelTrainer(loop, scaling_config=ray.train.ScalingConfig(num_workers=1))
+    results = sweep(tmp_path, None, KeepBest("score", "max", scope="experiment"), trainable=trainer)
+    saved = best(results)
+    assert (saved.score, Path(saved.path, "score").read_text()) == (5, "5")
+    assert (on_disk(results.experiment_path), said()) == ({saved.path}, [])
