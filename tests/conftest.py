@@ -5,7 +5,7 @@ import secrets
 import pytest
 from hypothesis import settings
 
-from support import loopback, s3
+from support import loopback, s3, shared_ray
 
 loopback.isolate()
 settings.register_profile("quick", derandomize=True, max_examples=150, deadline=None, database=None)
@@ -24,9 +24,15 @@ def ray_cluster():
     """One Ray for every test that runs Tune in this process."""
     import ray
 
-    ray.init(num_cpus=2, include_dashboard=False, log_to_driver=False, object_store_memory=10**8)
+    shared_ray.start()
     yield
     ray.shutdown()
+
+
+@pytest.fixture(autouse=True)
+def _with_every_cpu(request):
+    if "ray_cluster" in request.fixturenames:
+        shared_ray.settle()
 
 
 @pytest.fixture(scope="session")

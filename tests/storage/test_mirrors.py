@@ -12,24 +12,11 @@ from tune_policies.storage.locations import open_store, without_secrets
 from tune_policies.text import redact
 
 from support import s3
-from support.archives import BareRun, assert_whole
+from support.archives import AWKWARD, BareRun, assert_whole, tree
 from support.loopback import KEY, SECRET
 from support.waiting import until
 
 needs_real_server = pytest.mark.skipif(not s3.GIVEN, reason="moto accepts any secret")
-
-
-def tree(folder):
-    files = (file for file in folder.rglob("*") if file.is_file())
-    return {file.relative_to(folder).as_posix(): file.read_bytes() for file in files}
-
-
-AWKWARD = {
-    "deep/er/empty": b"",
-    "née à 1+1 = 50%?.bin": b"x",
-    "logs.gz": b"not gzip",
-    "[a]#b": b"y",
-}
 
 
 @pytest.mark.parametrize("kind", ["path", "file", "memory", "s3", "s3 with a slash", "s3 root"])

@@ -20,6 +20,17 @@ from support.waiting import until
 
 OBJECTIVE = Objective("score", "max")
 BEST_ONLY, PER_TRIAL = (TopK(1, "experiment"),), (TopK(1), Latest(1))
+AWKWARD = {
+    "deep/er/empty": b"",
+    "née à 1+1 = 50%?.bin": b"x",
+    "logs.gz": b"not gzip",
+    "[a]#b": b"y",
+}
+
+
+def tree(folder):
+    files = (file for file in folder.rglob("*") if file.is_file())
+    return {file.relative_to(folder).as_posix(): file.read_bytes() for file in files}
 
 
 class BareRun:

@@ -11,7 +11,7 @@ import time
 from contextlib import contextmanager
 from pathlib import Path
 
-from support import loopback, s3
+from support import loopback, s3, shared_ray
 from support.waiting import until
 
 
@@ -41,8 +41,7 @@ def driver(folder, snapshot_s="auto", **settings):
     finally:
         process.send_signal(signal.SIGKILL)
         process.wait()
-        # Ray ends a dead driver's actors, and so frees its CPUs.
-        until(lambda: ray.available_resources().get("CPU") == ray.cluster_resources()["CPU"])
+        shared_ray.settle()  # Ray ends a dead driver's actors, and so frees its CPUs.
 
 
 def restore(folder, options=None, **settings):
@@ -111,9 +110,8 @@ def round_with_stock_tune(folder, seed, num_to_keep):
 def main(rounds):
     loopback.isolate()
     import boto3
-    import ray
 
-    ray.init(num_cpus=2, include_dashboard=False, log_to_driver=False)
+    shared_ray.start()
     sound, stock = 0, {2: [], None: []}
     with s3.server() as server, tempfile.TemporaryDirectory() as scratch:
         os.environ["AWS_ENDPOINT_URL"] = server

@@ -1,14 +1,14 @@
-"""A folder on a pyarrow file system: Tune's own storage, or any fsspec scheme."""
+"""A folder on a pyarrow file system, which is how Tune reaches its own storage."""
 
 import os
 import posixpath
 import secrets
-from collections.abc import Mapping
 from contextlib import suppress
 from typing import IO, Any, cast
 
 from pyarrow import fs
 
+from tune_policies.storage.fsspec_store import FsspecStore, schemes_of
 from tune_policies.storage.local import TEMPORARY, LocalStore
 from tune_policies.storage.s3_settings import host_of, query_for
 from tune_policies.storage.store import Item, Progress, S3Object, Store, pump
@@ -23,25 +23,17 @@ def from_arrow(filesystem: Any, root: str) -> Store:
         return from_arrow(filesystem.base_fs, posixpath.join(filesystem.base_path, root))
     if isinstance(filesystem, fs.LocalFileSystem):
         return LocalStore(root)
-    wrapped = getattr(getattr(filesystem, "handler", None), "fs", None)
-    protocol = getattr(wrapped, "protocol", _OBJECT_STORES.get(filesystem.type_name))
-    scheme = protocol[0] if isinstance(protocol, tuple | list) else protocol
-    return ArrowStore(filesystem, root, f"{scheme or filesystem.type_name}://{root}")
-
-
-def from_fsspec(uri: str, options: Mapping[str, Any], shown: str) -> Store:
-    import fsspec
-
-    # A cached listing would hide what a running experiment has just written.
-    filesystem, root = fsspec.core.url_to_fs(uri, **{"use_listings_cache": False, **options})
-    return ArrowStore(fs.PyFileSystem(fs.FSSpecHandler(filesystem)), root, shown)
+    handler = getattr(filesystem, "handler", None)
+    if handler is not None and type(handler) is fs.FSSpecHandler:
+        return FsspecStore(handler.fs, root, f"{schemes_of(handler.fs)[0]}://{root}")
+    return ArrowStore(filesystem, root)
 
 
 class ArrowStore(Store):
-    def __init__(self, filesystem: Any, root: str, shown: str) -> None:
+    def __init__(self, filesystem: Any, root: str) -> None:
         self._fs = filesystem
         self.root = root.rstrip("/") or root
-        self._prefix = shown.partition("?")[0].rstrip("/").removesuffix(self.root.strip("/"))
+        self._scheme = _OBJECT_STORES.get(filesystem.type_name, filesystem.type_name)
         self._endpoint: str | None = None
         self._query = ""
         if isinstance(filesystem, fs.S3FileSystem):
@@ -56,7 +48,7 @@ class ArrowStore(Store):
             )
 
     def url(self, path: str = "") -> str:
-        return f"{self._prefix}{self._full(path).lstrip('/')}{self._query}"
+        return f"{self._scheme}://{self._full(path)}{self._query}"
 
     def open(self, path: str) -> IO[bytes]:
         return cast(IO[bytes], self._fs.open_input_file(self._full(path)))

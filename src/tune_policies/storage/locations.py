@@ -8,6 +8,7 @@ from urllib.parse import unquote
 
 from tune_policies.errors import StorageError
 from tune_policies.storage import s3_settings
+from tune_policies.storage.fsspec_store import FsspecStore
 from tune_policies.storage.local import LocalStore
 from tune_policies.storage.store import Store
 from tune_policies.text import cause, is_secret, redact
@@ -42,10 +43,11 @@ def open_store(location: str | os.PathLike[str], options: Options | None = None)
         from tune_policies.storage.s3 import S3Store
 
         return S3Store(s3_settings.parse(location, options))
-    from tune_policies.storage.arrow import from_fsspec
+    import fsspec
 
     try:
-        return from_fsspec(location, options, redact(location))
+        filesystem, root = fsspec.core.url_to_fs(location, **options, skip_instance_cache=True)
+        return FsspecStore(filesystem, root, redact(location))
     except Exception as error:
         raise StorageError(f"Cannot open {redact(location)}: {cause(error)}.") from None
 
