@@ -200,6 +200,28 @@ def test_xgboost(tmp_path):
     assert_rescored(under_asha(tmp_path, train, "error"), "error", rescore)
 
 
+def test_xgboosts_estimator_with_early_stopping(tmp_path):
+    import xgboost
+
+    from tune_policies.integrations.xgboost import TuneReportCheckpointCallback
+
+    x = np.random.default_rng(0).normal(size=(60, 3))
+
+    def train(config):
+        callbacks = [TuneReportCheckpointCallback({"error": "validation_0-rmse"})]
+        model = xgboost.XGBRegressor(n_estimators=4, early_stopping_rounds=2, callbacks=callbacks)
+        model.fit(x, x[:, 0], eval_set=[(x, x[:, 0])])
+        assert model.best_iteration == 3
+
+    def rescore(saved):
+        (model := xgboost.XGBRegressor()).load_model(Path(saved.path, "model.ubj"))
+        return np.sqrt(np.mean((model.predict(x) - x[:, 0]) ** 2))
+
+    results = sweep(tmp_path, None, KeepBest("error", "min"), trainable=train)
+    assert results.num_errors == 0
+    assert_rescored(results, "error", rescore)
+
+
 def test_transformers(tmp_path):
     import torch
     import transformers

@@ -1,6 +1,7 @@
 import pytest
 
-from support.kills import round_with_the_pack
+from support.kills import fetched, kill, restore, round_with_the_pack
+from support.sweeps import named_by, on_disk
 
 pytestmark = pytest.mark.slow
 
@@ -14,3 +15,13 @@ def test_killed_at_a_random_moment(ray_cluster, tmp_path, seed):
 def test_killed_at_a_random_moment_with_a_mirror(ray_cluster, tmp_path, bucket, seed):
     round_with_the_pack(tmp_path, seed, f"{bucket.uri}/models")
     assert len(bucket.generations()) == 1
+
+
+@pytest.mark.parametrize("tuning", ["pbt", "hyperband", "asha and optuna"])
+def test_killed_under_a_scheduler(ray_cluster, tmp_path, tuning):
+    owed = kill(tmp_path, 200, tuning=tuning)
+    before = fetched(tmp_path / "sweep", tmp_path / "after-kill") or 0
+    results = restore(tmp_path, scale=0.1)
+    assert fetched(tmp_path / "sweep", tmp_path / "after-restore") >= before >= (owed or 0)
+    assert results.num_errors == 0
+    assert named_by(results) <= on_disk(results.experiment_path)

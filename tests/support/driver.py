@@ -12,6 +12,7 @@ from pathlib import Path
 
 import ray
 from ray import tune
+from ray.tune.schedulers import ASHAScheduler, HyperBandScheduler, PopulationBasedTraining
 
 import tune_policies
 
@@ -72,11 +73,36 @@ def model(config):
         )
 
 
+def tuning(name):
+    """A scheduler or a searcher, by the name in the settings."""
+    from ray.tune.search.optuna import OptunaSearch
+
+    pbt = {
+        "time_attr": "training_iteration",
+        "perturbation_interval": 4,
+        "quantile_fraction": 0.5,
+        "custom_explore_fn": lambda config: {**config, "changed": True},
+    }
+    return {
+        None: dict,
+        "pbt": lambda: {"scheduler": PopulationBasedTraining(**pbt)},
+        "hyperband": lambda: {"scheduler": HyperBandScheduler(max_t=STEPS)},
+        "asha and optuna": lambda: {
+            "scheduler": ASHAScheduler(max_t=STEPS, grace_period=8),
+            "search_alg": OptunaSearch(),
+            "num_samples": 4,
+        },
+    }[name]()
+
+
 def run(folder):
     settings = json.loads((folder / "settings.json").read_text())
     trainable = model if settings.get("function") else Model
     storage = settings.get("storage", str(folder))
     space = {"number": tune.grid_search(range(settings.get("trials", 4))), "folder": str(folder)}
+    options = tuning(settings.get("tuning"))
+    if "search_alg" in options:
+        space["number"] = tune.randint(0, 1000)
     if "restore" in settings:
         options = {"param_space": space, **settings["restore"]}
         return tune.Tuner.restore(f"{storage}/sweep", trainable, **options).fit()
@@ -87,7 +113,13 @@ def run(folder):
     return tune.Tuner(
         trainable,
         param_space=space,
-        tune_config=tune.TuneConfig(reuse_actors=True, max_concurrent_trials=settings.get("slots")),
+        tune_config=tune.TuneConfig(
+            mode="max",
+            metric="score",
+            reuse_actors=True,
+            max_concurrent_trials=settings.get("slots"),
+            **options,
+        ),
         run_config=tune.RunConfig(
             name="sweep",
             storage_path=storage,

@@ -1,5 +1,6 @@
 """An XGBoost callback in place of Ray's, which leaves a trial that is stopped early no model."""
 
+from pathlib import Path
 from typing import Any
 
 from ray.tune import Checkpoint
@@ -15,6 +16,16 @@ with needs_extra("xgboost", "tune_policies.integrations.xgboost"):
 __all__ = ["TuneReportCheckpointCallback"]
 
 _MODEL = "model.ubj"
+
+
+def _save(model: Booster, file: Path) -> None:
+    """Without early stopping's mark, at which a loaded model would stop short of this round."""
+    marks = {name: model.attr(name) for name in ("best_iteration", "best_score")}
+    model.set_attr(**dict.fromkeys(marks))
+    try:
+        model.save_model(file)
+    finally:
+        model.set_attr(**marks)
 
 
 class TuneReportCheckpointCallback(TrainingCallback):
@@ -37,7 +48,7 @@ class TuneReportCheckpointCallback(TrainingCallback):
         }
         if isinstance(model, Booster):
             metrics = self._selection.pick(scores)
-            report(metrics, save=lambda folder: model.save_model(folder / self._filename))
+            report(metrics, save=lambda folder: _save(model, folder / self._filename))
         else:  # xgboost.cv has no one model, and gives each score as (mean, deviation).
             means = {key: s[0] if isinstance(s, tuple) else s for key, s in scores.items()}
             report(self._selection.pick(means))
