@@ -30,7 +30,9 @@ def assert_recovers(root, run_id, scratch, *mirrors, keep=BEST_ONLY):
     assert verify(LocalStore(root), lambda count: None).findings == []
 
 
-@pytest.mark.parametrize(("keep", "second"), [(BEST_ONLY, "b"), (PER_TRIAL, "a")])
+@pytest.mark.parametrize(
+    ("keep", "second"), [(BEST_ONLY, "b"), pytest.param(PER_TRIAL, "a", marks=pytest.mark.slow)]
+)
 def test_a_crash_at_every_file_operation(tmp_path, monkeypatch, keep, second):
     # For speed: a flush changes nothing that outlives only a process. Its order is tested below.
     monkeypatch.setattr(os, "fsync", lambda descriptor: None)
