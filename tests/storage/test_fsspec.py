@@ -1,5 +1,6 @@
 """Schemes other than S3, on real servers that have one connection and no lock."""
 
+import gc
 import os
 
 import fsspec
@@ -62,6 +63,12 @@ def test_a_lost_connection_is_not_taken_for_an_empty_folder(server):
     assert not isinstance(raised.value, FileNotFoundError)
     assert store.walk("checkpoint") == {"model": 1}
     assert store.url("checkpoint").endswith(f":{server.uri.rpartition(':')[2]}/checkpoint")
+
+
+def test_reading_leaves_no_connection_open(server):
+    assert open_store(server.uri).children() == []
+    gc.collect()
+    assert until(lambda: not server.connected())
 
 
 def test_a_wrong_password_fails_before_training(tmp_path, server):

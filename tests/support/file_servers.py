@@ -8,7 +8,7 @@ from contextlib import contextmanager
 
 from support.loopback import KEY, SECRET
 
-Served = namedtuple("Served", "uri hang_up")
+Served = namedtuple("Served", "uri hang_up connected")
 
 
 @contextmanager
@@ -40,7 +40,8 @@ def ftp(folder):
     thread = threading.Thread(target=serve)
     thread.start()
     try:
-        yield Served(f"ftp://{KEY}:{SECRET}@127.0.0.1:{server.address[1]}", hang_up)
+        uri = f"ftp://{KEY}:{SECRET}@127.0.0.1:{server.address[1]}"
+        yield Served(uri, hang_up, lambda: any(client.fileno() != -1 for client in clients))
     finally:
         done.set()
         thread.join()
@@ -84,7 +85,8 @@ def sftp(folder):
     thread = threading.Thread(target=loop.run_forever)
     thread.start()
     try:
-        yield Served(f"sftp://{KEY}:{SECRET}@127.0.0.1:{server.get_port()}", hang_up)
+        uri = f"sftp://{KEY}:{SECRET}@127.0.0.1:{server.get_port()}"
+        yield Served(uri, hang_up, lambda: not all(client.is_closed() for client in clients))
     finally:
         hang_up()
         loop.call_soon_threadsafe(loop.stop)

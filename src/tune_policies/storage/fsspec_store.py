@@ -6,6 +6,7 @@ file, and `rm` reads a path as a pattern.
 
 import posixpath
 import secrets
+import weakref
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
 from datetime import datetime
@@ -14,7 +15,7 @@ from typing import IO, Any, cast
 from tune_policies.errors import StorageError
 from tune_policies.storage.local import TEMPORARY
 from tune_policies.storage.store import Item, Progress, Store, each, pump
-from tune_policies.text import cause
+from tune_policies.text import cause, redact
 
 # These have no folders, and show a file only once it is whole.
 _OBJECT_STORES = {"s3", "gs", "gcs", "abfs"}
@@ -25,6 +26,13 @@ _ONE_AT_A_TIME = {"ftp", "sftp"}
 def schemes_of(filesystem: Any) -> list[str]:
     protocol = filesystem.protocol
     return [protocol] if isinstance(protocol, str) else list(protocol)
+
+
+def from_uri(uri: str, options: Mapping[str, Any]) -> Store:
+    import fsspec
+
+    filesystem, root = fsspec.core.url_to_fs(uri, **{**options, "skip_instance_cache": True})
+    return FsspecStore(_closing(filesystem), root, redact(uri))
 
 
 class FsspecStore(Store):
@@ -42,20 +50,21 @@ class FsspecStore(Store):
     def open(self, path: str) -> IO[bytes]:
         @contextmanager
         def opened() -> Iterator[IO[bytes]]:
+            # Not through `_client`: the caller's own errors pass through here.
             with self._connection() as fs, fs.open(self._full(path), "rb") as file:
                 yield file
 
         return cast(IO[bytes], opened())
 
     def read(self, path: str) -> bytes:
-        with self._connection() as fs:
+        with self._client() as fs:
             return bytes(fs.cat_file(self._full(path)))
 
     def write(self, path: str, data: bytes) -> None:
         folder = posixpath.dirname(path)
         temporary = posixpath.join(folder, secrets.token_hex(4) + TEMPORARY)
         self.make_folder(folder)
-        with self._connection() as fs:
+        with self._client() as fs:
             fs.pipe_file(self._full(temporary if self._has_folders else path), data)
             if self._has_folders:
                 fs.mv(self._full(temporary), self._full(path))
@@ -64,7 +73,7 @@ class FsspecStore(Store):
         self.make_folder(posixpath.dirname(path))
         with (
             source.open(name) as reader,
-            self._connection() as fs,
+            self._client() as fs,
             fs.open(self._full(path), "wb") as writer,
         ):
             pump(reader, writer.write, progress)
@@ -76,7 +85,7 @@ class FsspecStore(Store):
         return {name: info["size"] for name, info in self._tree(path) if not _is_folder(info)}
 
     def remove(self, path: str) -> None:
-        with suppress(FileNotFoundError), self._connection() as fs:
+        with suppress(FileNotFoundError), self._client() as fs:
             fs.rm_file(self._full(path))
 
     def remove_folder(self, path: str) -> None:
@@ -84,7 +93,7 @@ class FsspecStore(Store):
         each(self, self.remove, [inner for inner, is_folder in tree if not is_folder])
         if self._has_folders and self._exists(path):
             for folder in (*(inner for inner, is_folder in tree if is_folder), path):
-                with suppress(FileNotFoundError), self._connection() as fs:
+                with suppress(FileNotFoundError), self._client() as fs:
                     fs.rmdir(self._full(folder))
 
     def make_folder(self, path: str) -> None:
@@ -94,7 +103,7 @@ class FsspecStore(Store):
         if name:
             outer.make_folder("")
         try:
-            with self._connection() as fs:
+            with self._client() as fs:
                 fs.mkdir(self._full(path), create_parents=False)
         except OSError:
             if not self._exists(path):  # Else another thread has just made it.
@@ -110,14 +119,14 @@ class FsspecStore(Store):
         return PyFileSystem(FSSpecHandler(self._pattern)), self._full(path)
 
     def _exists(self, path: str) -> bool:
-        with suppress(FileNotFoundError), self._connection() as fs:
+        with suppress(FileNotFoundError), self._client() as fs:
             fs.info(self._full(path))
             return True
         return False
 
     def _list(self, path: str) -> list[tuple[str, Mapping[str, Any]]]:
         top, found = self._full(path), []
-        with suppress(FileNotFoundError, NotADirectoryError), self._connection() as fs:
+        with suppress(FileNotFoundError, NotADirectoryError), self._client() as fs:
             found = fs.ls(top, detail=True)
         # A listing may hold the folder itself.
         names = [info["name"].strip("/") for info in found]
@@ -136,6 +145,16 @@ class FsspecStore(Store):
             yield name, info
 
     @contextmanager
+    def _client(self) -> Iterator[Any]:
+        try:
+            with self._connection() as fs:
+                yield fs
+        except OSError:
+            raise
+        except Exception as error:
+            raise StorageError(cause(error)) from error
+
+    @contextmanager
     def _connection(self) -> Iterator[Any]:
         """One for each thread at a time: SFTP, FTP and their like have one socket and no lock."""
         fs = None
@@ -144,12 +163,10 @@ class FsspecStore(Store):
             yield fs
         except (FileNotFoundError, FileExistsError):
             raise
-        except Exception as error:
+        except Exception:
             # The server may have closed them all, as it does after hours with nothing to send.
             fs, self._idle[:] = None, []
-            if isinstance(error, OSError):
-                raise
-            raise StorageError(cause(error)) from error
+            raise
         finally:
             if fs is not None:
                 self._idle.append(fs)
@@ -159,13 +176,20 @@ class FsspecStore(Store):
             fs = self._idle.pop()
         except IndexError:
             options = {**self._pattern.storage_options, "skip_instance_cache": True}
-            fs = type(self._pattern)(*self._pattern.storage_args, **options)
+            fs = _closing(type(self._pattern)(*self._pattern.storage_args, **options))
         # A remembered listing would hide what a worker, or a running experiment, has just written.
         layer = fs
         while hasattr(layer, "invalidate_cache"):
             layer.invalidate_cache()
             layer = vars(layer).get("fs")
         return fs
+
+
+def _closing(filesystem: Any) -> Any:
+    """SFTP's connection has a thread of its own, which would keep it open for ever."""
+    if "sftp" in schemes_of(filesystem) and (client := vars(filesystem).get("client")):
+        weakref.finalize(filesystem, client.close)
+    return filesystem
 
 
 def _is_folder(info: Mapping[str, Any]) -> bool:

@@ -7,8 +7,7 @@ from typing import Any
 from urllib.parse import unquote
 
 from tune_policies.errors import StorageError
-from tune_policies.storage import s3_settings
-from tune_policies.storage.fsspec_store import FsspecStore
+from tune_policies.storage import fsspec_store, s3_settings
 from tune_policies.storage.local import LocalStore
 from tune_policies.storage.store import Store
 from tune_policies.text import cause, is_secret, redact
@@ -43,11 +42,8 @@ def open_store(location: str | os.PathLike[str], options: Options | None = None)
         from tune_policies.storage.s3 import S3Store
 
         return S3Store(s3_settings.parse(location, options))
-    import fsspec
-
     try:
-        filesystem, root = fsspec.core.url_to_fs(location, **options, skip_instance_cache=True)
-        return FsspecStore(filesystem, root, redact(location))
+        return fsspec_store.from_uri(location, options)
     except Exception as error:
         raise StorageError(f"Cannot open {redact(location)}: {cause(error)}.") from None
 
