@@ -135,7 +135,7 @@ class Tune:
         _require("controller", controller)
         _require("trial", Trial("probe", stub=True))
         run = next((f.f_locals for f in _frames("ray.tune.tune") if f.f_code.co_name == "run"), {})
-        if missing := {"experiments", "metric", "mode", "resume_config"} - run.keys():
+        if missing := {"experiments", "metric", "mode", "resume_config"}.difference(run):
             _unsupported(f"tune.run has no {min(missing)}")
         self._controller = controller
         self._scheduler = controller._scheduler_alg
