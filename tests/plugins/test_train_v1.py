@@ -5,12 +5,13 @@ from pathlib import Path
 
 import pytest
 import ray.train
+from ray.train.v2._internal.constants import is_v2_enabled
 
 from tune_policies import KeepBest, best
 
 from support.sweeps import on_disk, sweep
 
-pytestmark = pytest.mark.skipif(".v2." in ray.train.RunConfig.__module__, reason="Train is V2")
+pytestmark = pytest.mark.skipif(is_v2_enabled(), reason="Train is V2")
 
 
 def test_a_trainer_given_to_the_tuner_has_its_checkpoints_ranked(tmp_path, said):

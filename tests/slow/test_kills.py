@@ -1,3 +1,5 @@
+import os
+
 import pytest
 
 from support.kills import fetched, kill, restore, round_with_the_pack
@@ -15,6 +17,15 @@ def test_killed_at_a_random_moment(ray_cluster, tmp_path, seed):
 def test_killed_at_a_random_moment_with_a_mirror(ray_cluster, tmp_path, bucket, seed):
     round_with_the_pack(tmp_path, seed, f"{bucket.uri}/models")
     assert len(bucket.generations()) == 1
+
+
+def test_killed_with_the_experiment_on_s3(ray_cluster, tmp_path, bucket):
+    endpoint = os.environ["AWS_ENDPOINT_URL"].removeprefix("http://")
+    kill(tmp_path, 300, storage=f"{bucket.uri}?endpoint_override={endpoint}&scheme=http")
+    before = fetched(f"{bucket.uri}/sweep", tmp_path / "after-kill") or 0
+    assert restore(tmp_path, scale=0.1).num_errors == 0
+    assert fetched(f"{bucket.uri}/sweep", tmp_path / "after-restore") >= before
+    assert len([key for key in bucket.listing() if key.endswith("/model.json")]) == 1
 
 
 @pytest.mark.parametrize("tuning", ["pbt", "hyperband", "asha and optuna"])

@@ -105,7 +105,8 @@ def run(folder):
         space["number"] = tune.randint(0, 1000)
     if "restore" in settings:
         options = {"param_space": space, **settings["restore"]}
-        return tune.Tuner.restore(f"{storage}/sweep", trainable, **options).fit()
+        place, mark, query = storage.partition("?")
+        return tune.Tuner.restore(f"{place}/sweep{mark}{query}", trainable, **options).fit()
     keep = settings.get("stock", {"checkpoint_at_end": False})
     policy = {"scope": "experiment", "recovery_iterations": 5, **settings.get("policy", {})}
     plugins = [] if "stock" in settings else [tune_policies.KeepBest("score", "max", **policy)]
