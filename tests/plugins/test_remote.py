@@ -203,12 +203,14 @@ def test_an_experiment_on_s3_is_pruned_recorded_and_copied_on_the_server(tmp_pat
     assert set(sent) == {"CopyObject", "HeadObject", "GetObject"}
 
 
-def test_an_experiment_with_a_file_system_of_its_own(tmp_path):
-    filesystem = pyarrow.fs.PyFileSystem(
-        pyarrow.fs.FSSpecHandler(
-            fsspec.filesystem("dir", path=str(tmp_path), fs=fsspec.filesystem("file"))
-        )
-    )
+@pytest.mark.parametrize("own_handler", [False, True])
+def test_an_experiment_with_a_file_system_of_its_own(tmp_path, own_handler):
+    class Handler(pyarrow.fs.FSSpecHandler):
+        pass
+
+    inner = fsspec.filesystem("dir", path=str(tmp_path), fs=fsspec.filesystem("file"))
+    handler = Handler(inner) if own_handler else pyarrow.fs.FSSpecHandler(inner)
+    filesystem = pyarrow.fs.PyFileSystem(handler)
     policy = KeepBest("score", "max", scope="experiment", mirror=tmp_path / "mirror")
     results = sweep("runs", [[1, 5, 2], [3]], policy, storage_filesystem=filesystem)
     assert len(list(tmp_path.glob("runs/sweep/*/checkpoint_*"))) == 1
