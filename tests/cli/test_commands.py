@@ -34,7 +34,7 @@ def scores(rows):
     return [row["score"] for row in rows]
 
 
-@pytest.mark.parametrize("where", ["disk", "s3"])
+@pytest.mark.parametrize("where", ["disk", pytest.param("s3", marks=pytest.mark.slow)])
 def test_every_command_during_a_run_and_after_it(ray_cluster, tmp_path, cli, request, where):
     base = request.getfixturevalue("bucket").uri if where == "s3" else str(tmp_path)
     source, mirror = f"{base}/sweep", f"{base}/mirror"

@@ -53,6 +53,7 @@ def test_the_top_three_of_1440_real_results_cost_25_writes(tmp_path, trace, said
     assert stop_reason(results) is None
 
 
+@pytest.mark.slow
 def test_no_trials_best_is_missed_where_every_fifth_step_misses_twenty(tmp_path):
     results = sweep(tmp_path, CURVES, KeepBest("score", "max"), keep={"checkpoint_frequency": 5})
 

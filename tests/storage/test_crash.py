@@ -70,7 +70,8 @@ def test_a_crash_at_every_file_operation(tmp_path, monkeypatch, keep, second):
     assert {(1, 1), (2, 2)} <= outcomes
 
 
-@pytest.mark.parametrize("takes_effect", [False, pytest.param(True, marks=pytest.mark.slow)])
+@pytest.mark.slow
+@pytest.mark.parametrize("takes_effect", [False, True])
 def test_a_crash_at_every_s3_request(tmp_path, bucket, proxy, takes_effect):
     outcomes = set()
     for fatal in itertools.count():
