@@ -75,24 +75,23 @@ def model(config):
 
 def tuning(name):
     """A scheduler or a searcher, by the name in the settings."""
-    from ray.tune.search.optuna import OptunaSearch
+    if name == "pbt":
+        scheduler = PopulationBasedTraining(
+            time_attr="training_iteration",
+            perturbation_interval=4,
+            quantile_fraction=0.5,
+            custom_explore_fn=lambda config: {**config, "changed": True},
+        )
+        return {"scheduler": scheduler}
+    if name == "hyperband":
+        return {"scheduler": HyperBandScheduler(max_t=STEPS)}
+    if name == "asha and optuna":
+        from ray.tune.search.optuna import OptunaSearch
 
-    pbt = {
-        "time_attr": "training_iteration",
-        "perturbation_interval": 4,
-        "quantile_fraction": 0.5,
-        "custom_explore_fn": lambda config: {**config, "changed": True},
-    }
-    return {
-        None: dict,
-        "pbt": lambda: {"scheduler": PopulationBasedTraining(**pbt)},
-        "hyperband": lambda: {"scheduler": HyperBandScheduler(max_t=STEPS)},
-        "asha and optuna": lambda: {
-            "scheduler": ASHAScheduler(max_t=STEPS, grace_period=8),
-            "search_alg": OptunaSearch(),
-            "num_samples": 4,
-        },
-    }[name]()
+        scheduler = ASHAScheduler(max_t=STEPS, grace_period=8)
+        return {"scheduler": scheduler, "search_alg": OptunaSearch(), "num_samples": 4}
+    assert name is None, name
+    return {}
 
 
 def run(folder):
@@ -100,8 +99,8 @@ def run(folder):
     trainable = model if settings.get("function") else Model
     storage = settings.get("storage", str(folder))
     space = {"number": tune.grid_search(range(settings.get("trials", 4))), "folder": str(folder)}
-    options = tuning(settings.get("tuning"))
-    if "search_alg" in options:
+    chosen = tuning(settings.get("tuning"))
+    if "search_alg" in chosen:
         space["number"] = tune.randint(0, 1000)
     if "restore" in settings:
         options = {"param_space": space, **settings["restore"]}
@@ -119,7 +118,7 @@ def run(folder):
             metric="score",
             reuse_actors=True,
             max_concurrent_trials=settings.get("slots"),
-            **options,
+            **chosen,
         ),
         run_config=tune.RunConfig(
             name="sweep",
