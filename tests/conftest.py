@@ -22,11 +22,8 @@ def pytest_collection_modifyitems(items):
 @pytest.fixture(scope="session")
 def ray_cluster():
     """One Ray for every test that runs Tune in this process."""
-    import ray
-
-    shared_ray.start()
-    yield
-    ray.shutdown()
+    with shared_ray.running():
+        yield
 
 
 @pytest.fixture(autouse=True)

@@ -1,19 +1,24 @@
 import json
-import subprocess
-import sys
 
 import pytest
 
+from tune_policies.cli.main import main
+
 
 @pytest.fixture
-def cli():
-    """Runs the command as a real process, and checks its exit status."""
+def cli(capsys, caplog):
+    """Runs the command, checks its exit status, and gives what it printed or logged."""
 
     def run(*args, status=0):
-        command = [sys.executable, "-m", "tune_policies", *map(str, args)]
-        done = subprocess.run(command, capture_output=True, text=True)
-        assert "Traceback" not in done.stderr
-        assert done.returncode == status, done.stdout + done.stderr
-        return json.loads(done.stdout) if "--json" in args else done.stdout + done.stderr
+        capsys.readouterr()
+        caplog.clear()
+        try:
+            returned = main(list(map(str, args)))
+        except SystemExit as leaving:
+            returned = leaving.code
+        out, err = capsys.readouterr()
+        assert returned == status, out + err
+        logged = [r.getMessage() + "\n" for r in caplog.records if r.name == "tune_policies"]
+        return json.loads(out) if "--json" in args else out + err + "".join(logged)
 
     return run

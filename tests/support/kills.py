@@ -111,9 +111,8 @@ def main(rounds):
     loopback.isolate()
     import boto3
 
-    shared_ray.start()
     sound, stock = 0, {2: [], None: []}
-    with s3.server() as server, tempfile.TemporaryDirectory() as scratch:
+    with shared_ray.running(), s3.server() as server, tempfile.TemporaryDirectory() as scratch:
         os.environ["AWS_ENDPOINT_URL"] = server
         boto3.client("s3").create_bucket(Bucket=(bucket := f"kills-{os.getpid()}"))
         for seed in range(rounds):

@@ -1,12 +1,47 @@
 """The one Ray that the tests share."""
 
+import os
+import subprocess
+import sys
+from contextlib import contextmanager
+from pathlib import Path
+
+from support import fork_server
 from support.waiting import until
 
+_clusters = []
 
-def start():
+
+@contextmanager
+def running():
+    socket = os.environ[fork_server.SOCKET] = os.path.join(os.environ["HOME"], "fork")
+    command = [sys.executable, "-m", "support.fork_server"]
+    quiet = {"stdout": subprocess.DEVNULL, "stderr": subprocess.DEVNULL}
+    with subprocess.Popen(command, env={**os.environ, "OMP_NUM_THREADS": "1"}, **quiet) as server:
+        try:
+            until(Path(socket).exists)
+            _start()
+            yield
+        finally:
+            _stop()
+            server.kill()
+
+
+def _start():
+    import ray
+    from ray.cluster_utils import Cluster
+
+    node = {"num_cpus": 2, "include_dashboard": False, "object_store_memory": 10**8}
+    _clusters.append(Cluster(True, head_node_args={**node, "setup_worker_path": fork_server.__file__}))
+    ray.init(_clusters[0].address, log_to_driver=False)
+
+
+def _stop():
     import ray
 
-    ray.init(num_cpus=2, include_dashboard=False, log_to_driver=False, object_store_memory=10**8)
+    ray.shutdown()
+    while _clusters:
+        _clusters.pop().shutdown()
 
 
 def settle():
@@ -19,5 +54,5 @@ def settle():
     try:
         until(lambda: ray.available_resources().get("CPU") == 2, timeout=20)
     except AssertionError:
-        ray.shutdown()
-        start()
+        _stop()
+        _start()
