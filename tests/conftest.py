@@ -1,6 +1,8 @@
 import logging
 import os
 import secrets
+import subprocess
+from pathlib import Path
 
 import pytest
 from hypothesis import settings
@@ -70,3 +72,15 @@ def said(caplog):
 @pytest.fixture
 def trace(tmp_path):
     return tmp_path / "trace"
+
+
+@pytest.fixture(scope="session")
+def first_release(tmp_path_factory):
+    """The source of the first release, from this repository's history."""
+    folder = tmp_path_factory.mktemp("first-release")
+    command = ["git", "-C", Path(__file__).parents[1], "archive", "27e4168", "src"]
+    archive = subprocess.run(command, capture_output=True)
+    if archive.returncode:
+        pytest.skip("needs a clone with its history")
+    subprocess.run(["tar", "-x", "-C", folder], input=archive.stdout, check=True)
+    return folder / "src"

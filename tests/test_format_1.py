@@ -1,19 +1,25 @@
 """What format 1 stored must open in every later release. Never regenerate the fixture."""
 
+import json
+import os
 import pickle
 import shutil
+import subprocess
+import sys
 from pathlib import Path
 
 import pytest
 
-from tune_policies import StorageError, best, ranking, stop_reason
+from tune_policies import KeepBest, StorageError, best, ranking, stop_reason
 from tune_policies.storage.local import LocalStore
 from tune_policies.storage.reading import Reader
 from tune_policies.storage.store import no_progress
 from tune_policies.storage.verifying import verify
 
 from support.archives import PER_TRIAL, BareRun
-from support.sweeps import assert_labelled, iterations_on_disk, sweep
+from support.kills import driver, restore
+from support.sweeps import assert_labelled, assert_sound, iterations_on_disk, sweep
+from support.waiting import until
 
 
 @pytest.fixture
@@ -57,3 +63,56 @@ def test_a_plugin_pickled_by_a_later_release_is_refused(stored):
     newer = data.replace(b"format\x94K\x01", b"format\x94K\x63")
     with pytest.raises(StorageError, match="saved in format 99, which is newer"):
         pickle.loads(newer)
+
+
+@pytest.mark.parametrize("function", [False, pytest.param(True, marks=pytest.mark.slow)])
+def test_a_run_that_the_first_release_left_interrupted_is_restored_and_finished(
+    ray_cluster, first_release, tmp_path, function
+):
+    mirror = tmp_path / "mirror"
+    settings = {"trials": 2, "slots": 1, "hold": [[1, 13]], "peak": [0, 3], "peak_score": 7}
+    settings.update(function=function, threshold=8, policy={"mirror": str(mirror)})
+    with driver(tmp_path, 0.2, first_release, **settings):
+        until((tmp_path / "held-1").exists)
+        until(lambda: len(list(tmp_path.glob("sweep/*/checkpoint_*"))) == 2)
+        until(
+            lambda: '"iteration": 10' in next(tmp_path.glob("sweep/*_00001_*/*/kept*")).read_text()
+        )
+    assert b"plugins.callbacks" in (tmp_path / "sweep/tuner.pkl").read_bytes()
+
+    results = restore(tmp_path, peak=[1, 19], peak_score=8)
+    assert sorted(result.metrics["iterations_since_restore"] for result in results) == [9, 20]
+    assert (best(results).score, best(mirror).score) == (8, 8)
+    assert stop_reason(results).startswith("score reached 8")
+    assert_sound(results)
+
+
+def shape(value):
+    """The keys of a record and the types of their values, apart from the user's own data."""
+    if isinstance(value, list):
+        return [shape(value[0])] if value and isinstance(value[0], dict) else list
+    if isinstance(value, dict):
+        opaque = ("config", "metrics", "scores", "last_result", "stop_reason")
+        return {key: shape(inner) for key, inner in value.items() if key not in opaque}
+    return type(value)
+
+
+def test_written_records_have_the_keys_of_format_1_and_the_first_release_reads_them(
+    ray_cluster, first_release, stored, tmp_path
+):
+    sweep(tmp_path, [[1, 3, 2]], KeepBest("score", "max", mirror=tmp_path / "mirror"))
+    for pattern in (
+        "sweep/policies/best.json",
+        "sweep/policies/run.json",
+        "sweep/policies/best-dir.json",
+        "sweep/*/policies/best.json",
+        "sweep/*/policies/kept-*.json",
+        "mirror/policies/best.json",
+    ):
+        old, new = (json.loads(next(root.glob(pattern)).read_text()) for root in (stored, tmp_path))
+        assert new["format"] == 1
+        assert shape(old).items() <= shape(new).items()
+    environment = {**os.environ, "PYTHONPATH": str(first_release)}
+    for source in ("sweep", "mirror"):
+        command = [sys.executable, "-m", "tune_policies", "verify", tmp_path / source]
+        assert "all sound" in subprocess.check_output(command, env=environment, text=True)

@@ -5,6 +5,7 @@ steps score lower, so that an overwritten best shows.
 """
 
 import json
+import os
 import random
 import sys
 import time
@@ -134,5 +135,8 @@ def run(folder):
 if __name__ == "__main__":
     from support import driver  # So that workers import the trainables by name.
 
-    ray.init(log_to_driver=False)
+    # The workers run the same release of the package as this process.
+    other_release = {"env_vars": {"PYTHONPATH": os.environ["PYTHONPATH"]}}
+    is_other = os.pathsep in os.environ["PYTHONPATH"]
+    ray.init(log_to_driver=False, runtime_env=other_release if is_other else None)
     driver.run(Path(sys.argv[1]))

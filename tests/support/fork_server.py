@@ -39,8 +39,6 @@ def become_worker(launcher):
         sys.argv, environment = json.loads(stream.readline())
     os.environ.clear()
     os.environ.update(environment)
-    if reread := getattr(sys.modules["ray"]._config, "initialize", None):
-        reread("")  # Older Rays read the worker's job from the environment when imported.
     if numpy := sys.modules.get("numpy"):
         numpy.random.seed()
 

@@ -23,7 +23,7 @@ def configure(folder, **changes):
 
 
 @contextmanager
-def driver(folder, snapshot_s="auto", **settings):
+def driver(folder, snapshot_s="auto", release=None, **settings):
     """A driver process on the Ray that this process is connected to. Leaving kills it."""
     import ray
 
@@ -33,6 +33,8 @@ def driver(folder, snapshot_s="auto", **settings):
         "RAY_ADDRESS": ray.get_runtime_context().gcs_address,
         "TUNE_GLOBAL_CHECKPOINT_S": str(snapshot_s),
     }
+    if release is not None:
+        environment["PYTHONPATH"] = f"{release}{os.pathsep}{environment['PYTHONPATH']}"
     command = [sys.executable, "-m", "support.driver", str(folder)]
     with (folder / "driver.log").open("a") as log:
         process = subprocess.Popen(command, env=environment, stdout=log, stderr=log)

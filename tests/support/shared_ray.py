@@ -32,7 +32,10 @@ def _start():
     from ray.cluster_utils import Cluster
 
     node = {"num_cpus": 2, "include_dashboard": False, "object_store_memory": 10**8}
-    _clusters.append(Cluster(True, head_node_args={**node, "setup_worker_path": fork_server.__file__}))
+    if tuple(map(int, ray.__version__.split(".")[:2])) >= (2, 61):
+        # Older Rays read a worker's job from the environment when imported, so cannot be forked.
+        node["setup_worker_path"] = fork_server.__file__
+    _clusters.append(Cluster(True, head_node_args=node))
     ray.init(_clusters[0].address, log_to_driver=False)
 
 

@@ -3,7 +3,8 @@
 from typing import Any
 
 from tune_policies.errors import NewerFormatError
-from tune_policies.storage.codec import FORMAT
+
+FORMAT = 1  # Of the pickles. The records have a number of their own.
 
 
 class Stored:

@@ -45,11 +45,11 @@ def refresh(store: LocalStore, run: str, entry: Entry, progress: Progress, *, li
                 store.url(layout.BEST_DIR),
                 store.url(aside),
             )
-        codec.write(store, layout.BEST_DIR_MARKER, Marker(run, None)._asdict())
+        codec.write(store, layout.BEST_DIR_MARKER, {"run": run, "path": None})
         with suppress(FileNotFoundError):
             _rename(store, layout.BEST_DIR, f"{staging}/old")
         _rename(store, f"{staging}/new", layout.BEST_DIR)
-        codec.write(store, layout.BEST_DIR_MARKER, Marker(run, entry.path)._asdict())
+        codec.write(store, layout.BEST_DIR_MARKER, {"run": run, "path": entry.path})
     finally:
         _put_back(store, run)
         store.remove_folder(staging)

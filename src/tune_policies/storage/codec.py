@@ -4,7 +4,7 @@ import hashlib
 import json
 import re
 from collections.abc import Callable, Mapping
-from dataclasses import asdict, replace
+from dataclasses import replace
 from typing import Any, TypeVar
 
 from tune_policies.errors import NewerFormatError, RecordError
@@ -59,7 +59,7 @@ def read(store: Store, path: str, parse: Callable[[dict[str, Any]], _T]) -> _T |
 
 
 def write_best(store: Store, path: str, best: Best) -> None:
-    header = {"kind": best.kind, "run": best.run, **asdict(best.objective)}
+    header = {"kind": best.kind, "run": best.run, **_dump_objective(best.objective)}
     write(store, path, {**header, "score": best.entry.score(best.objective), **_dump(best.entry)})
 
 
@@ -76,7 +76,7 @@ def write_ledger(store: Store, ledger: Ledger) -> None:
     content = {
         "run": ledger.run,
         "trial_id": ledger.trial_id,
-        "objectives": [asdict(objective) for objective in ledger.objectives],
+        "objectives": list(map(_dump_objective, ledger.objectives)),
         "next_number": ledger.next_number,
         "foreign": sorted(ledger.foreign),
         "ended": ledger.ended,
@@ -108,7 +108,14 @@ def read_ledger(store: Store, folder: str, run: str) -> Ledger | None:
 
 
 def write_run(store: Store, path: str, run: Run) -> None:
-    write(store, path, asdict(run))
+    content = {
+        "id": run.id,
+        "objectives": list(map(_dump_objective, run.objectives)),
+        "state": run.state,
+        "stop_reason": run.stop_reason,
+        "counts": dict(run.counts),
+    }
+    write(store, path, content)
 
 
 def read_run(store: Store, path: str) -> Run | None:
@@ -125,7 +132,22 @@ def read_run(store: Store, path: str) -> Run | None:
 
 
 def _dump(entry: Entry) -> dict[str, Any]:
-    return {**vars(entry), "files": [vars(file) for file in entry.files]}
+    return {
+        "path": entry.path,
+        "trial_id": entry.trial_id,
+        "iteration": entry.iteration,
+        "sequence": entry.sequence,
+        "scores": entry.scores,
+        "config": entry.config,
+        "metrics": entry.metrics,
+        "requested": entry.requested,
+        "reasons": entry.reasons,
+        "files": [{"name": f.name, "size": f.size, "sha256": f.sha256} for f in entry.files],
+    }
+
+
+def _dump_objective(objective: Objective) -> dict[str, Any]:
+    return {"metric": objective.metric, "mode": objective.mode, "warmup": objective.warmup}
 
 
 def _entry(document: Mapping[str, Any]) -> Entry:
