@@ -11,10 +11,10 @@ from pathlib import Path
 import pytest
 
 from tune_policies import KeepBest, StorageError, best, ranking, stop_reason
-from tune_policies.storage.local import LocalStore
-from tune_policies.storage.reading import Reader
-from tune_policies.storage.store import no_progress
-from tune_policies.storage.verifying import verify
+from tune_policies.maintenance.verify import verify
+from tune_policies.reader.lookup import Reader
+from tune_policies.stores.local import LocalStore
+from tune_policies.stores.store import no_progress
 
 from support.archives import PER_TRIAL, BareRun
 from support.kills import driver, restore

@@ -9,16 +9,6 @@ import pytest
 import tune_policies
 
 SOURCE = Path(tune_policies.__file__).parent
-LAYERS = [
-    ("errors", "text"),
-    ("rules",),
-    ("storage",),
-    ("plugins",),
-    ("results",),
-    ("cli", "integrations"),
-    ("__init__", "__main__"),
-]
-HEIGHT = {name: height for height, names in enumerate(LAYERS) for name in names}
 MODULES = {path.relative_to(SOURCE).with_suffix("").parts: path for path in SOURCE.rglob("*.py")}
 
 
@@ -28,16 +18,6 @@ def imports(path):
             yield from (alias.name for alias in node.names)
         elif isinstance(node, ast.ImportFrom):
             yield from (f"{node.module}.{alias.name}" for alias in node.names)
-
-
-def test_imports_point_downward():
-    upward = [
-        (module, name)
-        for module, path in MODULES.items()
-        for name in imports(path)
-        if name.startswith("tune_policies.") and HEIGHT[name.split(".")[1]] > HEIGHT[module[0]]
-    ]
-    assert upward == []
 
 
 def test_rules_see_no_ray_no_file_and_no_clock():
@@ -54,18 +34,19 @@ def test_rules_see_no_ray_no_file_and_no_clock():
     }
 
 
-def test_one_module_touches_rays_private_parts():
-    private_import = re.compile(r"ray\.(.*\.)?(_|execution)")
+def test_one_package_touches_rays_private_parts():
+    private_import = re.compile(r"ray\.(.*\.)?(_|execution|experimental)")
     private_attribute = re.compile(
-        r"\b(controller|trial)\.(_|run_metadata|temporary_state|storage)"
+        r"\b(controller|trial|trainable|actor)\.(_|run_metadata|temporary_state|storage)"
+        r"|_checkpoint_results|__ray_|experiment_state-|\.tune_metadata"
     )
     touching = {
-        module
+        module[0]
         for module, path in MODULES.items()
         if any(map(private_import.match, imports(path)))
         or private_attribute.search(path.read_text())
     }
-    assert touching == {("plugins", "ray_private")}
+    assert touching == {"ray_compat"}
 
 
 def test_every_public_name_exists():

@@ -4,10 +4,10 @@ from importlib import import_module
 from typing import TYPE_CHECKING
 
 from tune_policies.errors import NoCheckpointError, StorageError, TrainableError
+from tune_policies.reader.saved import SavedCheckpoint
 from tune_policies.results import best, ranking, stop_reason
 from tune_policies.rules.keep import Candidate, KeepRule, Latest, TopK
 from tune_policies.rules.save import Every, OnImprovement, SaveRule, Step
-from tune_policies.storage.saved import SavedCheckpoint
 
 __all__ = [
     "Candidate",

@@ -5,9 +5,9 @@ from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any, TypeAlias
 
 from tune_policies.errors import NoCheckpointError
-from tune_policies.storage.locations import open_store
-from tune_policies.storage.reading import Reader, explain_no_records, is_tunes
-from tune_policies.storage.saved import SavedCheckpoint
+from tune_policies.reader.lookup import Reader, explain_no_records, is_tunes
+from tune_policies.reader.saved import SavedCheckpoint
+from tune_policies.stores.locations import open_store
 
 if TYPE_CHECKING:
     from ray.tune import ExperimentAnalysis, Result, ResultGrid
@@ -51,8 +51,8 @@ def stop_reason(source: Source, *, storage_options: Mapping[str, Any] | None = N
 def _reader(source: Source, options: Mapping[str, Any] | None) -> Reader:
     if isinstance(source, str | os.PathLike):
         return Reader(open_store(source, options))
-    from tune_policies.plugins.ray_private import locate
-    from tune_policies.storage.arrow import from_arrow
+    from tune_policies.ray_compat.ray_private import locate
+    from tune_policies.stores.arrow import from_arrow
 
     filesystem, path, run = locate(source)
     return Reader(from_arrow(filesystem, path), run)

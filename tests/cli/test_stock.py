@@ -11,7 +11,7 @@ import pytest
 from ray import tune
 
 from tune_policies import best
-from tune_policies.storage.inert import Pickled
+from tune_policies.ray_compat.safe_pickle import Pickled
 
 from support.sweeps import iterations_on_disk, named_by, on_disk, sweep
 from support.trainables import Replay, read_model, replay_function

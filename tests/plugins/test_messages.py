@@ -13,7 +13,7 @@ from tune_policies import (
     TopK,
     best,
 )
-from tune_policies.plugins import ray_private
+from tune_policies.ray_compat import ray_private
 
 from support.sweeps import iterations_on_disk, sweep, traced
 from support.trainables import Replay, replay_function, take_step, write_model

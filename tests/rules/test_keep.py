@@ -3,10 +3,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from tune_policies import Candidate, Every, Latest, OnImprovement, TopK
+from tune_policies.retention.index import Book
 from tune_policies.rules.plan import Plan
 from tune_policies.rules.scores import Objective
 from tune_policies.rules.script import Script
-from tune_policies.storage.book import Book
 
 HISTORY = [("a", 3), ("b", 5), ("a", 5), ("a", None), ("b", 1), ("a", 4)]
 

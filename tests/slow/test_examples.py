@@ -45,7 +45,7 @@ def test_the_picture_is_drawn(run, tmp_path):
 
 
 def test_the_benchmark_runs(run, bucket):
-    output = run("benchmark", "--small", "--repeats=1", "--s3", bucket.uri, own_ray=True)
+    output = run("../benchmarks", "--small", "--repeats=1", "--s3", bucket.uri, own_ray=True)
     parts = re.findall(r"^## (\w+)", output, re.MULTILINE)
     assert parts == ["sweep", "wait", "trials", "driver", "upload"]
     assert re.search(r"^\| trial, function \|.*\| no \| 0 \|$", output, re.MULTILINE)

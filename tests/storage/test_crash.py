@@ -7,8 +7,8 @@ import threading
 import pytest
 
 from tune_policies import best, ranking
-from tune_policies.storage.local import LocalStore
-from tune_policies.storage.verifying import verify
+from tune_policies.maintenance.verify import verify
+from tune_policies.stores.local import LocalStore
 
 from support.archives import BEST_ONLY, PER_TRIAL, BareRun, assert_whole
 from support.faults import injected

@@ -8,8 +8,8 @@ import pyarrow.fs
 import pytest
 
 from tune_policies import StorageError, best
-from tune_policies.storage.arrow import from_arrow
-from tune_policies.storage.locations import open_store
+from tune_policies.stores.arrow import from_arrow
+from tune_policies.stores.locations import open_store
 
 from support import file_servers
 from support.archives import AWKWARD, BareRun, tree

@@ -7,9 +7,10 @@ import threading
 import pytest
 
 from tune_policies import StorageError, best
-from tune_policies.storage import background, s3_settings
-from tune_policies.storage.locations import open_store, without_secrets
+from tune_policies.stores import s3_settings
+from tune_policies.stores.locations import open_store, without_secrets
 from tune_policies.text import redact
+from tune_policies.writer import background
 
 from support import s3
 from support.archives import AWKWARD, BareRun, assert_whole, tree

@@ -9,7 +9,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from tune_policies import NoCheckpointError, StorageError, best, ranking, stop_reason
-from tune_policies.storage.plain import from_json, plain, to_json
+from tune_policies.records.plain import from_json, plain, to_json
 
 from support.archives import PER_TRIAL, BareRun, assert_whole, forge
 

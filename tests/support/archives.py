@@ -4,17 +4,17 @@ import json
 from pathlib import Path
 
 from tune_policies import Latest, TopK
+from tune_policies.maintenance.recovery import strays, survey
+from tune_policies.records import codec, layout
+from tune_policies.records.types import Run
+from tune_policies.retention.index import Book, Change
 from tune_policies.rules.plan import Plan
 from tune_policies.rules.scores import Objective
 from tune_policies.rules.script import Script
-from tune_policies.storage import codec, layout
-from tune_policies.storage.archive import Archive
-from tune_policies.storage.book import Book, Change
-from tune_policies.storage.local import LocalStore
-from tune_policies.storage.locations import open_store
-from tune_policies.storage.mirror import Mirror
-from tune_policies.storage.records import Run
-from tune_policies.storage.survey import strays, survey
+from tune_policies.stores.local import LocalStore
+from tune_policies.stores.locations import open_store
+from tune_policies.writer.mirror import Mirror
+from tune_policies.writer.writer import Archive
 
 from support.waiting import until
 

@@ -6,9 +6,9 @@ from pathlib import Path
 from ray import tune
 
 from tune_policies import best, ranking
-from tune_policies.storage import layout
-from tune_policies.storage.local import LocalStore
-from tune_policies.storage.reading import Reader, entries_of
+from tune_policies.reader.lookup import Reader, entries_of
+from tune_policies.records import layout
+from tune_policies.stores.local import LocalStore
 
 from support.trainables import Replay, read_model
 

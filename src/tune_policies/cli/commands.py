@@ -6,16 +6,17 @@ from dataclasses import fields
 from typing import Any, NamedTuple
 
 from tune_policies.cli.terminal import progress_bar, table
+from tune_policies.maintenance import prune as pruning
+from tune_policies.maintenance import verify as verifying
+from tune_policies.reader.listing import Catalog, find_best, read_catalog
+from tune_policies.reader.lookup import Reader
+from tune_policies.reader.saved import Origin, SavedCheckpoint, download
+from tune_policies.records.types import Entry, Run, ranked
 from tune_policies.rules.keep import TopK
-from tune_policies.storage import pruning, verifying
-from tune_policies.storage.catalog import Catalog, find_best, read_catalog
-from tune_policies.storage.inventory import Inventory
-from tune_policies.storage.locations import open_store
-from tune_policies.storage.mirror import Mirror
-from tune_policies.storage.reading import Reader
-from tune_policies.storage.records import Entry, Run, ranked
-from tune_policies.storage.saved import Origin, SavedCheckpoint, download
+from tune_policies.stores.locations import open_store
 from tune_policies.text import size
+from tune_policies.writer.file_cache import Inventory
+from tune_policies.writer.mirror import Mirror
 
 _CONFIG_WIDTH = 400  # A framework's config, such as RLlib's, would fill several screens.
 

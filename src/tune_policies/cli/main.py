@@ -11,7 +11,7 @@ from typing import NoReturn
 
 from tune_policies.cli import commands
 from tune_policies.errors import NoCheckpointError
-from tune_policies.storage.plain import to_json
+from tune_policies.records.plain import to_json
 from tune_policies.text import cause, log, printable, redact
 
 _FAILURE, _WRONG_USE, _INTERRUPTED = 1, 2, 130

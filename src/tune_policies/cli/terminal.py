@@ -6,7 +6,7 @@ import unicodedata
 from collections.abc import Collection, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 
-from tune_policies.storage.store import Progress
+from tune_policies.stores.store import Progress
 from tune_policies.text import printable, size
 
 _BAR = 24

@@ -13,8 +13,8 @@ import ray
 from ray import tune
 
 from tune_policies.errors import needs_extra
-from tune_policies.plugins import ray_private
 from tune_policies.plugins.reporting import should_save, without_tensors
+from tune_policies.ray_compat import ray_private
 from tune_policies.text import cause
 
 with needs_extra("train", "tune_policies.integrations.ray_train"):

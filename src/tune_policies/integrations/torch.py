@@ -8,8 +8,8 @@ from pathlib import Path
 from typing import Any
 
 from tune_policies.errors import needs_extra
+from tune_policies.reader.saved import SavedCheckpoint
 from tune_policies.results import Source, best
-from tune_policies.storage.saved import SavedCheckpoint
 
 with needs_extra("torch", "tune_policies.integrations.torch"):
     import numpy
@@ -66,7 +66,7 @@ class State:
         """In a function: load Tune's checkpoint, if any. Returns how many reports lie behind it."""
         from ray import tune
 
-        from tune_policies.plugins import ray_private
+        from tune_policies.ray_compat import ray_private
 
         checkpoint = tune.get_checkpoint() if ray_private.in_function_trainable() else None
         if checkpoint is None:

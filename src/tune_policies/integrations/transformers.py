@@ -6,8 +6,8 @@ from pathlib import Path
 from typing import Any
 
 from tune_policies.errors import needs_extra
-from tune_policies.plugins import ray_private
 from tune_policies.plugins.reporting import should_save
+from tune_policies.ray_compat import ray_private
 
 with needs_extra("transformers", "tune_policies.integrations.transformers"):
     from transformers import (

@@ -9,10 +9,10 @@ from typing import Any, TypeAlias
 
 from ray.tune import Callback
 
-from tune_policies.plugins import ray_private
+from tune_policies.driver.session import Session, session_of
+from tune_policies.driver.setup import Policy
 from tune_policies.plugins.pickles import Stored
-from tune_policies.plugins.session import Session, session_of
-from tune_policies.plugins.setup import Policy
+from tune_policies.ray_compat import ray_private
 from tune_policies.rules import arguments
 from tune_policies.rules.arguments import Mode, Scope
 from tune_policies.rules.keep import KeepRule, Latest, TopK
@@ -21,7 +21,7 @@ from tune_policies.rules.save import Every, OnImprovement, SaveRule
 from tune_policies.rules.scores import Objective
 from tune_policies.rules.script import Script
 from tune_policies.rules.union import AnyOf, members
-from tune_policies.storage.locations import open_store, scheme_of, without_secrets
+from tune_policies.stores.locations import open_store, scheme_of, without_secrets
 from tune_policies.text import redact
 
 Location: TypeAlias = str | os.PathLike[str]

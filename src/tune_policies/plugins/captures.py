@@ -13,7 +13,7 @@ from typing import Any
 import ray
 from ray import cloudpickle
 
-from tune_policies.plugins import ray_private
+from tune_policies.ray_compat import ray_private
 
 # A path goes no deeper than an object of these libraries: their insides are not the user's to fix.
 _OPAQUE = {

@@ -8,8 +8,8 @@ from typing import Any
 from ray.tune import Trainable
 
 from tune_policies.errors import TrainableError
-from tune_policies.plugins import ray_private
 from tune_policies.plugins.captures import Weight, culprit, weigh
+from tune_policies.ray_compat import ray_private
 from tune_policies.text import cause, printable, size
 
 _SIZE_LIMIT = 10**8  # Ray refuses to ship a larger function or class.

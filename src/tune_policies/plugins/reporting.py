@@ -7,7 +7,7 @@ from typing import Any
 
 from ray import tune
 
-from tune_policies.plugins import ray_private
+from tune_policies.ray_compat import ray_private
 
 
 def should_save(metrics: Mapping[str, Any]) -> bool:

@@ -9,9 +9,9 @@ from typing import Any, TypeAlias
 
 from ray.tune import Stopper
 
-from tune_policies.plugins import ray_private
+from tune_policies.driver.session import Session, session_of
 from tune_policies.plugins.pickles import Stored
-from tune_policies.plugins.session import Session, session_of
+from tune_policies.ray_compat import ray_private
 from tune_policies.rules import arguments
 from tune_policies.rules.arguments import Mode
 from tune_policies.rules.scores import Objective, as_number, find, iteration_of

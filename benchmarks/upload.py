@@ -1,0 +1,50 @@
+"""One checkpoint of 1 GB to S3, beside plain boto3."""
+
+import os
+
+from measure import in_turn, measured, resident_bytes, table
+
+from tune_policies.records.types import Entry
+from tune_policies.rules.scores import Objective
+from tune_policies.stores.local import LocalStore
+from tune_policies.stores.locations import open_store
+from tune_policies.stores.store import no_progress
+from tune_policies.writer.file_cache import Inventory
+from tune_policies.writer.mirror import Mirror
+
+
+def run(scratch, settings):
+    if not settings.s3:
+        print("Skipped: give --s3.")
+        return
+    import boto3
+
+    path, objective = "trial/checkpoint_000000", Objective("accuracy", "max")
+    file = scratch / path / "weights"
+    file.parent.mkdir(parents=True)
+    with file.open("wb") as weights:
+        for _ in range(1 if settings.small else 100):
+            weights.write(os.urandom(10**7))
+    client, destination = boto3.client("s3"), open_store(settings.s3)
+    _, bucket, key = destination.s3_object("upload/plain")
+
+    def mirror():
+        entry = Entry.label(path, "trial", {"accuracy": 1}, [objective], sequence=0)
+        copy = Mirror(destination.at("upload"), "benchmark", objective)
+        copy.publish(Inventory(LocalStore(scratch)), entry, no_progress)
+
+    def once(send):
+        with measured(resident_bytes) as found:
+            send()
+        destination.remove_folder("upload")
+        return found
+
+    contenders = {"mirror": mirror, "boto3": lambda: client.upload_file(str(file), bucket, key)}
+    peak = once(mirror)["peak"]  # Later runs would reuse the memory that the first one took.
+    medians = in_turn(contenders, settings.repeats, once)
+    base = medians["boto3"]["seconds"]
+    table(
+        ["upload", "seconds", "ratio"],
+        [[name, one["time"], f"{one['seconds'] / base:.2f}"] for name, one in medians.items()],
+    )
+    print(f"\nThe mirror added {peak / 1e6:.0f} MB to the process's memory.")

@@ -1,0 +1,1 @@
+"""Handles Tune's events on the driver."""

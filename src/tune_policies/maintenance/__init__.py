@@ -1,0 +1,1 @@
+"""Prunes, verifies and recovers an experiment."""

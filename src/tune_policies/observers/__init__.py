@@ -1,0 +1,1 @@
+"""Turns plain events into log lines and plots."""

@@ -1,0 +1,1 @@
+"""What is stored: its types, paths and JSON."""

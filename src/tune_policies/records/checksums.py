@@ -1,0 +1,43 @@
+"""Comparing files with their records."""
+
+import hashlib
+from collections.abc import Iterable
+
+from tune_policies.records.types import File
+from tune_policies.stores.store import Progress, Store, each, no_progress, pump
+
+
+def sha256(store: Store, path: str, progress: Progress = no_progress) -> str:
+    digest = hashlib.sha256()
+    with store.open(path) as file:
+        pump(file, digest.update, progress)
+    return digest.hexdigest()
+
+
+def list_files(store: Store, path: str) -> tuple[File, ...]:
+    return tuple(File(name, size) for name, size in sorted(store.walk(path).items()))
+
+
+def flaws(
+    store: Store, path: str, files: Iterable[File], hashing: Progress | None = None
+) -> list[str]:
+    """How a folder differs from its record, by size, and by hash too if `hashing` is given."""
+    try:
+        found = store.walk(path)
+    except FileNotFoundError:
+        return ["the folder is missing"]
+
+    def flaw(file: File) -> str | None:
+        if file.name not in found:
+            return f"{file.name} is missing"
+        if found[file.name] != file.size:
+            return f"{file.name} has {found[file.name]} bytes, not {file.size}"
+        if hashing is None or file.sha256 is None:
+            return None
+        try:
+            same = sha256(store.at(path), file.name, hashing) == file.sha256
+        except FileNotFoundError:
+            return f"{file.name} is missing"
+        return None if same else f"{file.name} does not match its checksum"
+
+    return list(filter(None, each(store, flaw, files) if hashing else map(flaw, files)))

@@ -1,0 +1,91 @@
+"""The names of things on storage."""
+
+import hashlib
+import re
+import secrets
+import time
+from collections.abc import Iterable
+
+from tune_policies.stores.store import Store
+
+RECORDS = "policies"
+BEST_DIR = "best"
+BEST = f"{RECORDS}/best.json"
+BEST_DIR_MARKER = f"{RECORDS}/best-dir.json"
+RUN = f"{RECORDS}/run.json"
+RUNS = f"{RECORDS}/runs"
+
+RUN_ID = re.compile(r"[0-9a-z-]+")
+CHECKPOINT = re.compile(r"checkpoint_(\d{6,})")
+
+
+def new_run_id() -> str:
+    return f"{time.strftime('%Y%m%d', time.gmtime())}-{secrets.token_hex(4)}"
+
+
+def stand_in_run_id(store: Store) -> str:
+    """The id for a ranking that no run made, such as that of an experiment of Tune alone."""
+    return f"tune-{tag(store.url())}"
+
+
+def tag(metric: str) -> str:
+    """Stands for a metric in a file name, where the user's own text could be anything."""
+    return hashlib.sha256(metric.encode(errors="backslashreplace")).hexdigest()[:8]
+
+
+def best_record(metric: str | None = None) -> str:
+    """The record of the first policy's best, or of a later policy's by its metric."""
+    return BEST if metric is None else f"{RECORDS}/best-{tag(metric)}.json"
+
+
+def of_run(run: str, record: str) -> str:
+    """A run's own copy of a record, which a later run leaves alone."""
+    return f"{RUNS}/{run}/{record.removeprefix(f'{RECORDS}/')}"
+
+
+def ledger(run: str) -> str:
+    return f"{RECORDS}/kept-{run}.json"
+
+
+def run_of_ledger(name: str) -> str | None:
+    match = re.fullmatch(rf"kept-({RUN_ID.pattern})\.json", name)
+    return match[1] if match else None
+
+
+def checkpoint_name(number: int) -> str:
+    return f"checkpoint_{number:06d}"
+
+
+def checkpoint_number(name: str) -> int | None:
+    """The number in a name that Tune gives a checkpoint, else None."""
+    match = CHECKPOINT.fullmatch(name)
+    return int(match[1]) if match else None
+
+
+def number_after(names: Iterable[str]) -> int:
+    """The first checkpoint number above those in use."""
+    return max((n + 1 for n in map(checkpoint_number, names) if n is not None), default=0)
+
+
+def checkpoints_in(store: Store, folder: str) -> set[str]:
+    items = store.children(folder)
+    return {i.name for i in items if i.is_folder and checkpoint_number(i.name) is not None}
+
+
+def trial_folders(store: Store) -> list[str]:
+    """Every folder of an experiment that could be a trial's."""
+    items = store.children()
+    return sorted(item.name for item in items if item.is_folder and item.name != RECORDS)
+
+
+def folder_of(path: str) -> str:
+    """The trial folder of a checkpoint's path in its experiment."""
+    return path.rpartition("/")[0]
+
+
+def name_of(path: str) -> str:
+    return path.rpartition("/")[2]
+
+
+def join(folder: str, name: str) -> str:
+    return f"{folder}/{name}" if folder else name

@@ -1,0 +1,1 @@
+"""Decides which checkpoints stay, without I/O."""

@@ -1,1 +1,0 @@
-"""Records, reading and background copies. Nothing here imports Ray until asked to."""

@@ -1,0 +1,1 @@
+"""Access to local disks, S3, fsspec and Arrow file systems."""

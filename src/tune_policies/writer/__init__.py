@@ -1,0 +1,1 @@
+"""Records, copies and deletes checkpoints in the background."""
