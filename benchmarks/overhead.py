@@ -53,7 +53,7 @@ def many_trials(scratch, settings):
 
 
 class Probe(tune.Callback):
-    """In a real run, fills the book with other trials, and repeats a result that saves nothing."""
+    """In a real run, fills the index with other trials, and repeats a result that saves nothing."""
 
     def __init__(self, trials, calls):
         self.trials, self.calls = trials, calls
@@ -62,11 +62,11 @@ class Probe(tune.Callback):
         if result["training_iteration"] != 2:
             return
         session = session_of(find_controller())
-        book = session._keeper.book
+        index = session._keeper.index
         others = {f"other{n}": f"other{n}/checkpoint_000000" for n in range(self.trials - 1)}
         for folder, path in others.items():
-            book.admit(path, folder, {"accuracy": 0.1, "training_iteration": 1})
-        book.review(session._keeper._holds)
+            index.admit(path, folder, {"accuracy": 0.1, "training_iteration": 1})
+        index.review(session._keeper._holds)
 
         def repeat():
             for _ in range(self.calls):
@@ -82,9 +82,9 @@ class Probe(tune.Callback):
         self.growth = tracemalloc.get_traced_memory()[0]
         tracemalloc.stop()
         for folder, path in others.items():
-            book.forget(folder, [path])
-            book.amend(folder, ended=True)
-        book.review(session._keeper._holds)
+            index.forget(folder, [path])
+            index.amend(folder, ended=True)
+        index.review(session._keeper._holds)
 
 
 def driver_time(scratch, settings):

@@ -9,7 +9,7 @@ from tune_policies.rules.scores import Objective
 from tune_policies.stores.local import LocalStore
 from tune_policies.stores.locations import open_store
 from tune_policies.stores.store import no_progress
-from tune_policies.writer.file_cache import Inventory
+from tune_policies.writer.file_cache import FileCache
 from tune_policies.writer.mirror import Mirror
 
 
@@ -31,7 +31,7 @@ def run(scratch, settings):
     def mirror():
         entry = Entry.label(path, "trial", {"accuracy": 1}, [objective], sequence=0)
         copy = Mirror(destination.at("upload"), "benchmark", objective)
-        copy.publish(Inventory(LocalStore(scratch)), entry, no_progress)
+        copy.publish(FileCache(LocalStore(scratch)), entry, no_progress)
 
     def once(send):
         with measured(resident_bytes) as found:

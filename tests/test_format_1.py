@@ -16,7 +16,7 @@ from tune_policies.reader.lookup import Reader
 from tune_policies.stores.local import LocalStore
 from tune_policies.stores.store import no_progress
 
-from support.archives import PER_TRIAL, BareRun
+from support.bare_run import PER_TRIAL, BareRun
 from support.kills import driver, restore
 from support.sweeps import assert_labelled, assert_sound, iterations_on_disk, sweep
 from support.waiting import until

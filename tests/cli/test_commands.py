@@ -11,7 +11,7 @@ from ray import tune
 
 from tune_policies import NoCheckpointError, SavedCheckpoint, best
 
-from support.archives import PER_TRIAL, BareRun
+from support.bare_run import PER_TRIAL, BareRun
 from support.kills import driver
 from support.sweeps import assert_sound, named_by, on_disk
 from support.trainables import read_model
@@ -24,8 +24,8 @@ def root(tmp_path):
     for trial, score in [("a", 3), ("b", 5), ("a", 1), ("b", 4)]:
         run.save(trial, score)
     for folder in "ab":
-        run.book.amend(folder, ended=True)
-    run.archive.submit(run.book.review(lambda ledger: ()))
+        run.index.amend(folder, ended=True)
+    run.writer.submit(run.index.review(lambda manifest: ()))
     run.close()
     return run.root
 

@@ -19,7 +19,7 @@ PEAK = {"peak": [0, 3], "peak_score": 7}
 
 def recorded(folder):
     reader = Reader(LocalStore(folder / "sweep"))
-    return (record := reader.record()) and reader.ledgers(record)
+    return (record := reader.record()) and reader.manifests(record)
 
 
 def kill_when_held(folder, number, **settings):
@@ -28,9 +28,9 @@ def kill_when_held(folder, number, **settings):
         until((folder / f"held-{number}").exists)
         until(
             lambda: any(
-                e.iteration >= 10 and not ledger.ended
-                for ledger in recorded(folder) or ()
-                for e in ledger.entries
+                e.iteration >= 10 and not manifest.ended
+                for manifest in recorded(folder) or ()
+                for e in manifest.entries
             )
         )
 

@@ -3,7 +3,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from tune_policies import Candidate, Every, Latest, OnImprovement, TopK
-from tune_policies.retention.index import Book
+from tune_policies.retention.index import CheckpointIndex
 from tune_policies.rules.plan import Plan
 from tune_policies.rules.scores import Objective
 from tune_policies.rules.script import Script
@@ -98,14 +98,14 @@ def brute_force(history, top, mode):
 def replay(history, mode, save, keep):
     """Save what the rules want and drop what they do not. Returns what was written and kept."""
     plan = Plan(Objective("score", mode), save, keep)
-    book, written = Book("run", [plan], Script()), set()
+    index, written = CheckpointIndex("run", [plan], Script()), set()
     for n, (trial, score) in enumerate(history):
         result = {"score": score, "training_iteration": n}
-        if plan.wants(trial, n, result, book.standings[0].bar(trial), 0):
+        if plan.wants(trial, n, result, index.standings[0].bar(trial), 0):
             written.add(n)
-            book.admit(f"{trial}/checkpoint_{n:06d}", trial, result, requested=True)
-            book.review(lambda ledger: ())
-    return written, {e.iteration for ledger in book.ledgers.values() for e in ledger.entries}
+            index.admit(f"{trial}/checkpoint_{n:06d}", trial, result, requested=True)
+            index.review(lambda manifest: ())
+    return written, {e.iteration for manifest in index.manifests.values() for e in manifest.entries}
 
 
 @given(histories, st.lists(tops, min_size=1, max_size=2), modes)
@@ -139,24 +139,24 @@ def test_the_kept_best_is_within_min_delta_of_the_true_best(history, min_delta, 
 
 def test_when_a_member_is_deleted_from_outside_the_next_takes_its_place():
     plan = Plan(Objective("score", "max"), (), (TopK(1, "experiment"), Latest()))
-    book = Book("run", [plan], Script())
+    index = CheckpointIndex("run", [plan], Script())
     for trial, score in [("a", 1), ("b", 2)]:
-        book.admit(f"{trial}/checkpoint_000000", trial, {"score": score})
-    book.forget("b", ["b/checkpoint_000000"])
-    assert (book.best(plan.objective).trial_id, book.standings[0].bar("a")) == ("a", 1)
+        index.admit(f"{trial}/checkpoint_000000", trial, {"score": score})
+    index.forget("b", ["b/checkpoint_000000"])
+    assert (index.best(plan.objective).trial_id, index.standings[0].bar("a")) == ("a", 1)
 
 
 def test_a_step_that_is_done_again_with_another_score_is_ranked():
-    book = Book("run", [Plan(Objective("score", "max"), (), (TopK(1),))], Script())
+    index = CheckpointIndex("run", [Plan(Objective("score", "max"), (), (TopK(1),))], Script())
     for number, score in enumerate([1, 5]):
         result = {"score": score, "training_iteration": 1, "time_total_s": 1}
-        book.admit(f"a/checkpoint_00000{number}", "a", result)
-    assert book.review(lambda ledger: ()).dropped == ["a/checkpoint_000000"]
+        index.admit(f"a/checkpoint_00000{number}", "a", result)
+    assert index.review(lambda manifest: ()).dropped == ["a/checkpoint_000000"]
 
 
 def test_two_saves_of_one_result_take_one_place():
-    book = Book("run", [Plan(Objective("score", "max"), (), (TopK(2),))], Script())
+    index = CheckpointIndex("run", [Plan(Objective("score", "max"), (), (TopK(2),))], Script())
     for number, (iteration, score) in enumerate([(1, 1), (2, 5), (2, 5)]):
         result = {"score": score, "training_iteration": iteration, "time_total_s": iteration}
-        book.admit(f"a/checkpoint_00000{number}", "a", result)
-    assert book.review(lambda ledger: ()).dropped == ["a/checkpoint_000002"]
+        index.admit(f"a/checkpoint_00000{number}", "a", result)
+    assert index.review(lambda manifest: ()).dropped == ["a/checkpoint_000002"]

@@ -10,7 +10,7 @@ from tune_policies import best, ranking
 from tune_policies.maintenance.verify import verify
 from tune_policies.stores.local import LocalStore
 
-from support.archives import BEST_ONLY, PER_TRIAL, BareRun, assert_whole
+from support.bare_run import BEST_ONLY, PER_TRIAL, BareRun, assert_whole
 from support.faults import injected
 from support.waiting import until
 
@@ -41,8 +41,8 @@ def test_a_crash_at_every_file_operation(tmp_path, monkeypatch, keep, second):
         root, mirror = tmp_path / f"{fatal}/run", tmp_path / f"{fatal}/mirror"
         run = BareRun(root, mirror, keep=keep)
         run.save("a", 1)
-        run.book.open(second, second)
-        run.archive.submit(run.book.review(lambda ledger: ()))
+        run.index.open(second, second)
+        run.writer.submit(run.index.review(lambda manifest: ()))
         until(lambda run=run: run.idle)
         checkpoint, count, dead = run.write(second, 2), itertools.count(), threading.Event()
 

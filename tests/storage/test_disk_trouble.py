@@ -7,7 +7,7 @@ import pytest
 
 from tune_policies import best
 
-from support.archives import PER_TRIAL, BareRun, assert_whole
+from support.bare_run import PER_TRIAL, BareRun, assert_whole
 from support.faults import held_open, injected
 from support.waiting import until
 

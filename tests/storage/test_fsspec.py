@@ -12,7 +12,7 @@ from tune_policies.stores.arrow import from_arrow
 from tune_policies.stores.locations import open_store
 
 from support import file_servers
-from support.archives import AWKWARD, BareRun, tree
+from support.bare_run import AWKWARD, BareRun, tree
 from support.loopback import KEY, SECRET
 from support.waiting import until
 

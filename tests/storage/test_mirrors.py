@@ -13,7 +13,7 @@ from tune_policies.text import redact
 from tune_policies.writer import background
 
 from support import s3
-from support.archives import AWKWARD, BareRun, assert_whole, tree
+from support.bare_run import AWKWARD, BareRun, assert_whole, tree
 from support.loopback import KEY, SECRET
 from support.waiting import until
 
@@ -100,7 +100,7 @@ def test_through_a_fault_the_old_copy_reads_and_then_the_last_arrives(
     run.save("a", 2)
     proxy.faulted.wait(60)
     if fault != "hang":
-        until(lambda: any(f.worker.error for f in run.archive.mirrors.values()))
+        until(lambda: any(f.worker.error for f in run.writer.mirrors.values()))
     assert best(bucket.uri).score == (2 if fault == "half a delete" else 1)
     run.save("a", 3)
     until(lambda: best(run.root).score == 3)

@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 from tune_policies import NoCheckpointError, StorageError, best, ranking, stop_reason
 from tune_policies.records.plain import from_json, plain, to_json
 
-from support.archives import PER_TRIAL, BareRun, assert_whole, forge
+from support.bare_run import PER_TRIAL, BareRun, assert_whole, forge
 
 
 @pytest.fixture
@@ -65,13 +65,13 @@ def test_a_damaged_record_is_named_and_a_restart_writes_it_again(run, damage):
     assert best(run.root).score == 5
 
 
-def test_nothing_is_deleted_on_the_word_of_an_edited_ledger(run, said):
-    [ledger] = run.root.glob("a/policies/kept-*.json")
-    ledger.write_text(json.dumps({**json.loads(ledger.read_text()), "checkpoints": []}))
+def test_nothing_is_deleted_on_the_word_of_an_edited_manifest(run, said):
+    [manifest] = run.root.glob("a/policies/kept-*.json")
+    manifest.write_text(json.dumps({**json.loads(manifest.read_text()), "checkpoints": []}))
     before = set(run.root.glob("*/checkpoint_*"))
     BareRun(run.root, keep=PER_TRIAL, run_id=run.id).resume().close()
     assert set(run.root.glob("*/checkpoint_*")) == before
-    assert str(ledger) in said()[0]
+    assert str(manifest) in said()[0]
 
 
 def test_a_record_that_an_editor_only_reformatted_still_reads(run):
@@ -108,8 +108,8 @@ def test_a_path_that_leads_outside_is_refused_on_delete(tmp_path, run, path):
     precious = [tmp_path / "precious", run.root / "a/precious", tmp_path / "mirror/precious"]
     for folder in precious:
         folder.mkdir()
-    [ledger] = run.root.glob("a/policies/kept-*.json")
-    forge(ledger, lambda d: d["checkpoints"][0].update(path=path, files=[], scores={"score": -9}))
+    [manifest] = run.root.glob("a/policies/kept-*.json")
+    forge(manifest, lambda d: d["checkpoints"][0].update(path=path, files=[], scores={"score": -9}))
     for record in (tmp_path / "mirror").glob("policies/**/best.json"):
         forge(record, lambda d: d.update(path=path, files=[]))
 

@@ -80,7 +80,7 @@ def assert_sound(results, errors=0):
     assert_labelled(best(results), Path(path, "best"))
 
     reader = Reader(LocalStore(path))
-    kept = {f"{path}/{entry.path}" for entry in entries_of(reader.ledgers(reader.record()))}
+    kept = {f"{path}/{entry.path}" for entry in entries_of(reader.manifests(reader.record()))}
     assert on_disk(path) == kept
     assert named_by(results) == kept
     assert named_by(tune.ResultGrid(tune.ExperimentAnalysis(path))) == kept

@@ -8,14 +8,14 @@ from typing import Any, NamedTuple
 from tune_policies.cli.terminal import progress_bar, table
 from tune_policies.maintenance import prune as pruning
 from tune_policies.maintenance import verify as verifying
-from tune_policies.reader.listing import Catalog, find_best, read_catalog
+from tune_policies.reader.listing import Listing, find_best, read_listing
 from tune_policies.reader.lookup import Reader
 from tune_policies.reader.saved import Origin, SavedCheckpoint, download
 from tune_policies.records.types import Entry, Run, ranked
 from tune_policies.rules.keep import TopK
 from tune_policies.stores.locations import open_store
 from tune_policies.text import size
-from tune_policies.writer.file_cache import Inventory
+from tune_policies.writer.file_cache import FileCache
 from tune_policies.writer.mirror import Mirror
 
 _CONFIG_WIDTH = 400  # A framework's config, such as RLlib's, would fill several screens.
@@ -44,17 +44,17 @@ def best(args: Namespace) -> Answer:
 
 
 def ls(args: Namespace) -> Answer:
-    catalog = read_catalog(open_store(args.source), args.metric, args.mode)
+    listing = read_listing(open_store(args.source), args.metric, args.mode)
     if args.metric is not None:
-        catalog.require_scores()
-    entries = _best_first(catalog, catalog.with_files(catalog.entries))
+        listing.require_scores()
+    entries = _best_first(listing, listing.with_files(listing.entries))
     rows = [
-        (*_cells(catalog, entry), ", ".join(entry.reasons) or "kept by Tune") for entry in entries
+        (*_cells(listing, entry), ", ".join(entry.reasons) or "kept by Tune") for entry in entries
     ]
-    total = f"{_count(entries)}, {size(sum(e.size for e in entries))}, in {catalog.store.url()}"
+    total = f"{_count(entries)}, {size(sum(e.size for e in entries))}, in {listing.store.url()}"
     return Answer(
-        [_listed(catalog, entry) for entry in entries],
-        [*table([(*_heading(catalog), "kept because"), *rows], right=(0, 2, 3)), total],
+        [_listed(listing, entry) for entry in entries],
+        [*table([(*_heading(listing), "kept because"), *rows], right=(0, 2, 3)), total],
     )
 
 
@@ -78,11 +78,11 @@ def mirror(args: Namespace) -> Answer:
     copy = Mirror(destination, run_id, origin.objective, first=not beside)
     copy.prepare()
     while True:
-        inventory = Inventory(origin.store)
-        inventory.learn(origin.entry)
+        file_cache = FileCache(origin.store)
+        file_cache.learn(origin.entry)
         try:
             with progress_bar("Mirroring", origin.entry.size) as progress:
-                copy.publish(inventory, origin.entry, progress)
+                copy.publish(file_cache, origin.entry, progress)
             break
         except OSError:
             current = origin.reread() if origin.reread else origin.entry
@@ -117,16 +117,16 @@ def verify(args: Namespace) -> Answer:
 
 
 def prune(args: Namespace) -> Answer:
-    catalog = read_catalog(open_store(args.source), args.metric, args.mode)
-    planned = _best_first(catalog, pruning.plan(catalog, TopK(args.keep, args.scope)))
+    listing = read_listing(open_store(args.source), args.metric, args.mode)
+    planned = _best_first(listing, pruning.plan(listing, TopK(args.keep, args.scope)))
     going = [entry for entry in planned if not entry.reasons]
     freed = sum(entry.size for entry in going)
     if args.delete:
         with progress_bar("Deleting", freed) as progress:
-            pruning.carry_out(catalog, planned, lambda entry: progress(entry.size))
+            pruning.carry_out(listing, planned, lambda entry: progress(entry.size))
     outside = f"not in the top {args.keep} of the {args.scope}"
     rows = [
-        ("keep" if e.reasons else "delete", *_cells(catalog, e), ", ".join(e.reasons) or outside)
+        ("keep" if e.reasons else "delete", *_cells(listing, e), ", ".join(e.reasons) or outside)
         for e in planned
     ]
     if args.delete:
@@ -137,10 +137,10 @@ def prune(args: Namespace) -> Answer:
     data = {
         "deleted": args.delete,
         "bytes_freed": freed,
-        "keep": [_listed(catalog, entry) for entry in planned if entry.reasons],
-        "delete": [{**_listed(catalog, entry), "reasons": [outside]} for entry in going],
+        "keep": [_listed(listing, entry) for entry in planned if entry.reasons],
+        "delete": [{**_listed(listing, entry), "reasons": [outside]} for entry in going],
     }
-    return Answer(data, [*table([("", *_heading(catalog), "why"), *rows], right=(1, 3, 4)), total])
+    return Answer(data, [*table([("", *_heading(listing), "why"), *rows], right=(1, 3, 4)), total])
 
 
 def _stopped(run: Run) -> str:
@@ -165,17 +165,17 @@ def _brief(origin: Origin) -> str:
     )
 
 
-def _best_first(catalog: Catalog, entries: list[Entry]) -> list[Entry]:
-    unscored = [entry for entry in entries if entry.score(catalog.objective) is None]
-    return ranked(entries, catalog.objective) + unscored
+def _best_first(listing: Listing, entries: list[Entry]) -> list[Entry]:
+    unscored = [entry for entry in entries if entry.score(listing.objective) is None]
+    return ranked(entries, listing.objective) + unscored
 
 
-def _heading(catalog: Catalog) -> tuple[str, ...]:
-    return catalog.objective.metric, "trial", "iteration", "size", "checkpoint"
+def _heading(listing: Listing) -> tuple[str, ...]:
+    return listing.objective.metric, "trial", "iteration", "size", "checkpoint"
 
 
-def _cells(catalog: Catalog, entry: Entry) -> tuple[object, ...]:
-    score = entry.score(catalog.objective)
+def _cells(listing: Listing, entry: Entry) -> tuple[object, ...]:
+    score = entry.score(listing.objective)
     return (
         "-" if score is None else f"{score:.6g}",
         entry.trial_id,
@@ -185,15 +185,15 @@ def _cells(catalog: Catalog, entry: Entry) -> tuple[object, ...]:
     )
 
 
-def _listed(catalog: Catalog, entry: Entry) -> dict[str, Any]:
+def _listed(listing: Listing, entry: Entry) -> dict[str, Any]:
     return {
-        "score": entry.score(catalog.objective),
-        "metric": catalog.objective.metric,
+        "score": entry.score(listing.objective),
+        "metric": listing.objective.metric,
         "trial_id": entry.trial_id,
         "iteration": entry.iteration or None,
         "size": entry.size,
         "reasons": list(entry.reasons),
-        "path": catalog.store.url(entry.path),
+        "path": listing.store.url(entry.path),
     }
 
 

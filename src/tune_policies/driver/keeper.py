@@ -1,17 +1,17 @@
-"""Keeping the book in step with Tune's trials, and Tune's lists in step with the book."""
+"""Keeping the index in step with Tune's trials, and Tune's lists in step with the index."""
 
 from collections.abc import Iterable, Iterator, Sequence
 
 from ray.tune.experiment import Trial
 
 from tune_policies.driver.saves import Saves
-from tune_policies.maintenance.recovery import strays
+from tune_policies.maintenance.recovery import orphans
 from tune_policies.observers.warnings import MissWatch
 from tune_policies.ray_compat.ray_private import Tune
 from tune_policies.records import layout
 from tune_policies.records.plain import plain
-from tune_policies.records.types import BORROWED, RESUME_POINT, Ledger
-from tune_policies.retention.index import Book, Change
+from tune_policies.records.types import BORROWED, RESUME_POINT, Manifest
+from tune_policies.retention.index import Change, CheckpointIndex
 from tune_policies.rules.gate import Gate
 from tune_policies.rules.plan import Plan
 from tune_policies.rules.scores import Result, iteration_of, seconds_of
@@ -33,7 +33,7 @@ class Keeper:
     def __init__(
         self, tune: Tune, store: Store, run: str, plans: Sequence[Plan], misses: MissWatch
     ) -> None:
-        self.book = Book(run, plans, tune.script)
+        self.index = CheckpointIndex(run, plans, tune.script)
         self.trials: dict[str, Trial] = {}  # By folder.
         self.winners: dict[str, str] = {}  # The path that each stopper's reason holds.
         self.written = 0
@@ -60,15 +60,15 @@ class Keeper:
             )
         self.trials[folder] = trial
         self._tune.take_over_retention(trial)
-        is_new = folder not in self.book.ledgers
-        if self.book.open(folder, trial.trial_id).ended:
-            self.book.amend(folder, ended=False, last_result=None, trial_id=trial.trial_id)
+        is_new = folder not in self.index.manifests
+        if self.index.open(folder, trial.trial_id).ended:
+            self.index.amend(folder, ended=False, last_result=None, trial_id=trial.trial_id)
         self._sweepable.add(folder)
         if is_new and folder in self._older_folders:
             self._inherit(folder)
-        self._tune.skip_to(trial, self.book.ledgers[folder].next_number)
-        if (number := self._tune.next_number(trial)) > self.book.ledgers[folder].next_number:
-            self.book.amend(folder, next_number=number)
+        self._tune.skip_to(trial, self.index.manifests[folder].next_number)
+        if (number := self._tune.next_number(trial)) > self.index.manifests[folder].next_number:
+            self.index.amend(folder, next_number=number)
         latest = self._tune.latest(trial)
         self._saved_at_s[trial] = seconds_of(latest[1]) if latest else 0.0
         self._gates.pop(trial, None)
@@ -78,7 +78,7 @@ class Keeper:
         unsaved_s = seconds_of(result) - self._saved_at_s.get(trial, 0.0)
         self._active.append(trial)
         wanted = False
-        for plan, standings in zip(self._plans, self.book.standings, strict=True):
+        for plan, standings in zip(self._plans, self.index.standings, strict=True):
             try:
                 if not plan.wants(
                     trial.trial_id, iteration, result, standings.bar(folder), unsaved_s
@@ -124,11 +124,11 @@ class Keeper:
 
     def touch(self, trial: Trial) -> None:
         if (folder := self._tune.folder(trial)) is not None:
-            self.book.dirty.add(folder)
+            self.index.dirty.add(folder)
 
     def update_gate(self, trial: Trial, marks: tuple[Mark, ...]) -> None:
         folder = self._folder(trial)
-        bars = [standings.bar(folder) for standings in self.book.standings]
+        bars = [standings.bar(folder) for standings in self.index.standings]
         gate = Gate(
             trial.trial_id,
             tuple(zip(self._plans, bars, strict=True)),
@@ -150,20 +150,20 @@ class Keeper:
         self._active.clear()
         if self._saves:
             self._rescue(0)
-        return self.review() if self.book.dirty else None
+        return self.review() if self.index.dirty else None
 
     def finish(self) -> Change:
         """When the last trial has ended, and before Tune's last snapshot."""
         self._rescue(patience())
-        self.book.dirty.update(self.book.ledgers)
-        for folder, ledger in list(self.book.ledgers.items()):
-            if folder not in self.trials and not ledger.ended:
-                self.book.amend(folder, ended=True)
-        holding = [folder for folder, ledger in self.book.ledgers.items() if ledger.entries]
+        self.index.dirty.update(self.index.manifests)
+        for folder, manifest in list(self.index.manifests.items()):
+            if folder not in self.trials and not manifest.ended:
+                self.index.amend(folder, ended=True)
+        holding = [folder for folder, manifest in self.index.manifests.items() if manifest.entries]
         for folder, present in self._list(holding):
-            entries = self.book.ledgers[folder].entries
+            entries = self.index.manifests[folder].entries
             if gone := [e.path for e in entries if layout.name_of(e.path) not in present]:
-                self.book.forget(folder, gone)
+                self.index.forget(folder, gone)
         return self.review()
 
     def interrupt(self) -> Change:
@@ -172,10 +172,10 @@ class Keeper:
         Tune has by now marked as ended the trials that a restore will resume.
         """
         self._rescue(0)
-        return self.book.review(
-            lambda ledger: [
+        return self.index.review(
+            lambda manifest: [
                 (entry.path, why)
-                for entry in ledger.entries
+                for entry in manifest.entries
                 for why in entry.reasons or [RESUME_POINT]
             ]
         )
@@ -183,20 +183,22 @@ class Keeper:
     def leftovers(self) -> list[str]:
         """Once the actors are gone: what they wrote that the driver never heard of."""
         found = self._list(sorted(self._sweepable))
-        paths = [p for f, present in found for p in strays(f, present, self.book.ledgers.get(f))]
+        paths = [
+            p for f, present in found for p in orphans(f, present, self.index.manifests.get(f))
+        ]
         return [path for path in paths if path not in self._lent]
 
     def review(self) -> Change:
-        book = self.book
+        index = self.index
         borrowers = self._borrowers() if self._tune.lends else {}
-        for folder in book.dirty & book.ledgers.keys():
+        for folder in index.dirty & index.manifests.keys():
             trial = self.trials.get(folder)
-            if trial and trial.status == Trial.TERMINATED and not book.ledgers[folder].ended:
-                book.amend(folder, ended=True, last_result=plain(self._tune.last_result(trial)))
+            if trial and trial.status == Trial.TERMINATED and not index.manifests[folder].ended:
+                index.amend(folder, ended=True, last_result=plain(self._tune.last_result(trial)))
                 for memory in (self._saved_at_s, self._requested, self._gates):
                     memory.pop(trial, None)
-        folders = set(book.dirty)
-        change = book.review(self._holds)
+        folders = set(index.dirty)
+        change = index.review(self._holds)
         for folder in folders & self.trials.keys():
             self.sync(self.trials[folder])
         for path in borrowers.keys() & change.dropped:
@@ -205,10 +207,10 @@ class Keeper:
         return change
 
     def sync(self, trial: Trial, *, own: bool = False) -> None:
-        """Make Tune's results for a trial name what the book keeps. `own` ends any borrowing."""
+        """Make Tune's results for a trial name what the index keeps. `own` ends any borrowing."""
         folder = self._folder(trial)
-        ledger = self.book.ledgers.get(folder)
-        entries = ledger.entries if ledger else ()
+        manifest = self.index.manifests.get(folder)
+        entries = manifest.entries if manifest else ()
         self._tune.set_checkpoints(trial, entries)
         latest = self._tune.latest(trial)
         if own or latest is None or layout.folder_of(latest[0]) == folder:
@@ -225,14 +227,14 @@ class Keeper:
                 if keeps_last or trial.status != Trial.TERMINATED:
                     lent.add(latest[0])
             lent.update(filter(None, [self._tune.restoring(trial)]))
-        self.book.dirty.update(map(layout.folder_of, lent ^ self._lent))
+        self.index.dirty.update(map(layout.folder_of, lent ^ self._lent))
         self._lent = lent
         return borrowers
 
-    def _holds(self, ledger: Ledger) -> Iterator[tuple[str, str]]:
-        if ledger.entries and not ledger.ended:
-            yield ledger.entries[-1].path, RESUME_POINT
-            trial = self.trials.get(ledger.folder)
+    def _holds(self, manifest: Manifest) -> Iterator[tuple[str, str]]:
+        if manifest.entries and not manifest.ended:
+            yield manifest.entries[-1].path, RESUME_POINT
+            trial = self.trials.get(manifest.folder)
             if trial and (restoring := self._tune.restoring(trial)):
                 yield restoring, RESUME_POINT
         yield from ((path, BORROWED) for path in self._lent)
@@ -258,38 +260,38 @@ class Keeper:
     def _admit(self, trial: Trial, path: str, result: Result) -> None:
         iteration = iteration_of(result)
         requested = self._requested.get(trial) == iteration
-        if not self.book.admit(path, trial.trial_id, result, requested=requested):
+        if not self.index.admit(path, trial.trial_id, result, requested=requested):
             return
         self.written += 1
         self._saved_at_s[trial] = seconds_of(result)
         for reason, leader in list(self._leaders.items()):
             if leader == (trial, iteration):
                 del self._leaders[reason]
-                self.book.dirty.add(layout.folder_of(self.winners.get(reason, path)))
+                self.index.dirty.add(layout.folder_of(self.winners.get(reason, path)))
                 self.winners[reason] = path
 
     def _spare_skipped(self, path: str) -> None:
         """Numbers that a class passed over are its own calls of save(), which Tune never sees."""
-        ledger = self.book.ledgers[layout.folder_of(path)]
+        manifest = self.index.manifests[layout.folder_of(path)]
         number = layout.checkpoint_number(layout.name_of(path)) or 0
-        if own := set(map(layout.checkpoint_name, range(ledger.next_number, number))):
-            self.book.amend(ledger.folder, foreign=ledger.foreign | own)
+        if own := set(map(layout.checkpoint_name, range(manifest.next_number, number))):
+            self.index.amend(manifest.folder, foreign=manifest.foreign | own)
 
     def _leave_gap(self, trial: Trial) -> None:
         """Keep the trial's next actor clear of any folder that its last may still be writing."""
-        ledger = self.book.ledgers.get(self._tune.folder(trial) or "")
-        if ledger is not None:
-            used = max(ledger.next_number, self._tune.next_number(trial))
-            self.book.amend(ledger.folder, next_number=used + _UNSEEN_SAVES)
+        manifest = self.index.manifests.get(self._tune.folder(trial) or "")
+        if manifest is not None:
+            used = max(manifest.next_number, self._tune.next_number(trial))
+            self.index.amend(manifest.folder, next_number=used + _UNSEEN_SAVES)
 
     def _inherit(self, folder: str) -> None:
         """Another run has used this folder's name. Its checkpoints stay as they are."""
         for _, present in self._list([folder]):
             foreign = frozenset(present)
-            self.book.amend(folder, foreign=foreign, next_number=layout.number_after(foreign))
+            self.index.amend(folder, foreign=foreign, next_number=layout.number_after(foreign))
             return
         self._sweepable.discard(folder)
-        self.book.amend(folder, next_number=_UNSEEN_HISTORY)
+        self.index.amend(folder, next_number=_UNSEEN_HISTORY)
 
     def _list(self, folders: Sequence[str]) -> Iterable[tuple[str, set[str]]]:
         """The checkpoints in each folder, or nothing at all if storage fails."""

@@ -5,82 +5,82 @@ from dataclasses import replace
 from ray.tune.experiment import Trial
 
 from tune_policies.driver.keeper import Keeper
-from tune_policies.maintenance.recovery import Found, strays, survey
+from tune_policies.maintenance.recovery import Found, orphans, scan
 from tune_policies.ray_compat.ray_private import Tune
 from tune_policies.records import layout
 from tune_policies.records.plain import plain
 from tune_policies.records.types import WINNER
 from tune_policies.retention.index import Change
 from tune_policies.text import log
-from tune_policies.writer.writer import Archive
+from tune_policies.writer.writer import Writer
 
 
 class Restore:
     def __init__(self, tune: Tune, keeper: Keeper) -> None:
-        self._tune, self._keeper, self._book = tune, keeper, keeper.book
+        self._tune, self._keeper, self._index = tune, keeper, keeper.index
         self._unclaimed: dict[str, str] = {}  # Folders of trials that the snapshot lacks, by id.
 
-    def load(self, archive: Archive) -> None:
-        """Fill the book from storage, and correct Tune's trials by it. Nothing has started yet."""
-        tune, book = self._tune, self._book
+    def load(self, writer: Writer) -> None:
+        """Fill the index from storage, and correct Tune's trials by it. Nothing has started yet."""
+        tune, index = self._tune, self._index
         tune.forget_decisions()
         trials = {folder: trial for trial in tune.trials if (folder := tune.folder(trial))}
         found = {
             folder: there
-            for folder, there in survey(archive.store, book.run, book.objectives).items()
-            if there.stored or there.ledger.entries or folder in trials
+            for folder, there in scan(writer.store, index.run, index.objectives).items()
+            if there.stored or there.manifest.entries or folder in trials
         }
         for there in found.values():
-            self._enter(there, archive)
+            self._enter(there, writer)
         leftovers = []
         for folder, there in found.items():
             if folder in trials:
                 self._adopt(trials[folder], there)
             else:
-                self._unclaimed[there.ledger.trial_id] = folder
-            leftovers += strays(folder, there.present, book.ledgers[folder])
+                self._unclaimed[there.manifest.trial_id] = folder
+            leftovers += orphans(folder, there.present, index.manifests[folder])
         for folder, trial in trials.items():
             self._correct(trial, folder)
         change = self._keeper.review()
-        archive.submit(replace(change, dropped=[*change.dropped, *leftovers]))
+        writer.submit(replace(change, dropped=[*change.dropped, *leftovers]))
         self._announce(change, len(leftovers))
 
     def claim(self) -> None:
         """Give a trial that the searcher makes a second time its folder and checkpoints back."""
         while trials := self._tune.new_trials():
             for trial in trials:
-                ledger = self._book.ledgers.get(self._unclaimed.pop(trial.trial_id, ""))
-                if ledger is None:
+                manifest = self._index.manifests.get(self._unclaimed.pop(trial.trial_id, ""))
+                if manifest is None:
                     continue
-                configs = [entry.config for entry in ledger.entries]
-                configs.append((ledger.last_result or {}).get("config", {}))
+                configs = [entry.config for entry in manifest.entries]
+                configs.append((manifest.last_result or {}).get("config", {}))
                 # A searcher may draw other values for the same id. That is another trial.
                 if plain(trial.config) in configs:
-                    self._tune.assign_folder(trial, ledger.folder)
-                    self._correct(trial, ledger.folder)
+                    self._tune.assign_folder(trial, manifest.folder)
+                    self._correct(trial, manifest.folder)
                 else:
-                    self._book.amend(ledger.folder, ended=True)
+                    self._index.amend(manifest.folder, ended=True)
 
-    def _enter(self, there: Found, archive: Archive) -> None:
+    def _enter(self, there: Found, writer: Writer) -> None:
         if there.stored is not None:
-            archive.recorder.learn(there.stored)
+            writer.recorder.learn(there.stored)
         # The extra number is for a worker that has outlived its driver and is still saving.
         after = layout.number_after(there.present) + bool(there.present)
-        self._book.put(replace(there.ledger, next_number=max(there.ledger.next_number, after)))
-        for entry in there.ledger.entries:
+        self._index.put(replace(there.manifest, next_number=max(there.manifest.next_number, after)))
+        for entry in there.manifest.entries:
             for reason in entry.reasons:
                 if reason.startswith(WINNER):
                     self._keeper.winners[reason] = entry.path
 
     def _adopt(self, trial: Trial, there: Found) -> None:
         """Enter what Tune registered but the records had not reached."""
-        folder = there.ledger.folder
-        self._book.amend(folder, trial_id=trial.trial_id)
+        folder = there.manifest.folder
+        self._index.amend(folder, trial_id=trial.trial_id)
         for path, result in self._tune.registered(trial):
             name = layout.name_of(path)
-            is_newer = (layout.checkpoint_number(name) or 0) >= there.ledger.next_number
+            is_newer = (layout.checkpoint_number(name) or 0) >= there.manifest.next_number
             if is_newer and name in there.present and layout.folder_of(path) == folder:
-                self._book.admit(path, trial.trial_id, result)
+                self._index.admit(path, trial.trial_id, result)
 
     def _correct(self, trial: Trial, folder: str) -> None:
         """Point a trial at its newest whole checkpoint, or end it if it has ended since."""
@@ -88,29 +88,29 @@ class Restore:
         keeper.trials[folder] = trial
         keeper.touch(trial)
         tune.take_over_retention(trial)
-        ledger = self._book.ledgers.get(folder)
-        newest = ledger.entries[-1] if ledger and ledger.entries else None
+        manifest = self._index.manifests.get(folder)
+        newest = manifest.entries[-1] if manifest and manifest.entries else None
         latest = tune.latest(trial)
         keeper.sync(trial, own=True)
 
-        borrowed = latest and layout.folder_of(latest[0]) != folder and self._book.entry(latest[0])
+        borrowed = latest and layout.folder_of(latest[0]) != folder and self._index.entry(latest[0])
         number = layout.checkpoint_number(layout.name_of(newest.path)) if newest else None
         if borrowed and (number is None or number < tune.next_number(trial)):
             tune.set_latest(trial, borrowed)
 
-        if ledger is None or trial.status != Trial.PENDING:
+        if manifest is None or trial.status != Trial.PENDING:
             return
         # From its final checkpoint a trial would train past its end.
-        final = ledger.last_result if ledger.ended else None
+        final = manifest.last_result if manifest.ended else None
         if newest is not None and newest.metrics.get("done"):
             final = final or newest.metrics
         if final and not tune.resumes_finished:
             tune.finish(trial, final)
         else:
-            self._book.amend(folder, ended=False, last_result=None)
+            self._index.amend(folder, ended=False, last_result=None)
 
     def _announce(self, change: Change, cleared: int) -> None:
-        kept = sum(len(ledger.entries) for ledger in self._book.ledgers.values())
+        kept = sum(len(manifest.entries) for manifest in self._index.manifests.values())
         bests = [f"{goal.metric} {entry.score(goal):.6g}" for goal, entry in change.bests]
         log.info(
             "Restored: %d checkpoints are kept, %d unfinished ones cleared. Best so far: %s.",

@@ -16,7 +16,7 @@ from tune_policies.driver import setup
 from tune_policies.driver.keeper import Keeper
 from tune_policies.driver.restore import Restore
 from tune_policies.observers import summary
-from tune_policies.observers.tensorboard import Board
+from tune_policies.observers.tensorboard import TensorBoardRun
 from tune_policies.observers.warnings import MetricWatch, MissWatch
 from tune_policies.ray_compat import ray_private
 from tune_policies.ray_compat.ray_private import Tune
@@ -26,7 +26,7 @@ from tune_policies.rules.scores import Result
 from tune_policies.rules.stop import StopRule
 from tune_policies.stores.arrow import from_arrow
 from tune_policies.text import log, show_log
-from tune_policies.writer.writer import Archive
+from tune_policies.writer.writer import Writer
 
 _HEARTBEAT_S = 10.0
 _STEP_GRACE_S = 1.0  # A trial whose step ends this soon after the stop still gets its cleanup().
@@ -45,14 +45,14 @@ class Session(Callback):
         self.run, carries_on = setup.identify(tune, store, policies)
         self.stop_reason = self.run.stop_reason
         self._tune = tune
-        self._archive = Archive(
+        self._writer = Writer(
             store,
             self.run,
             mirrors=setup.prepare_mirrors(store, self.run, policies),
             best_dir=bool(policies) and policies[0].best_dir,
             trial_dirs=bool(policies) and policies[0].best_dir and policies[0].plan.ranks_trials,
         )
-        self._board = Board(tune.staging_path)
+        self._board = TensorBoardRun(tune.staging_path)
         self._misses = MissWatch()
         self._watches = {
             p.plan.objective.metric: MetricWatch(p.name, p.plan.objective.metric) for p in policies
@@ -70,12 +70,12 @@ class Session(Callback):
         if policies:
             plans = [policy.plan for policy in policies]
             self._keeper = Keeper(tune, store, self.run.id, plans, self._misses)
-            self._archive.recorder.write_run(self.run)
+            self._writer.recorder.write_run(self.run)
             for policy in policies:
                 summary.opening(policy)
             if carries_on:
                 self._restore = Restore(tune, self._keeper)
-                self._restore.load(self._archive)
+                self._restore.load(self._writer)
         if self.stop_reason is not None:
             log.info("The experiment had already stopped: %s.", self.stop_reason)
             tune.drop_waiting()
@@ -179,7 +179,7 @@ class Session(Callback):
         self._tune.release_stuck()
         change = self._keeper.step() if self._keeper else None
         if change is not None:
-            self._archive.submit(change)
+            self._writer.submit(change)
         if self.stop_reason is not None:
             self._tune.kill_busy(_STEP_GRACE_S)
             self._record_stop()
@@ -189,29 +189,29 @@ class Session(Callback):
             self._heartbeat = time.monotonic()
             self._record_run()
             self._plot()
-        elif change is not None and any(ledger.entries for ledger in change.ledgers):
+        elif change is not None and any(manifest.entries for manifest in change.manifests):
             self._plot()
 
     def on_experiment_end(self, trials: list[Trial], **info: Any) -> None:
         keeper = self._keeper
         if keeper is not None:
             if not self._finished:
-                self._archive.submit(keeper.interrupt())
-            self._archive.submit(Change(dropped=keeper.leftovers()))
+                self._writer.submit(keeper.interrupt())
+            self._writer.submit(Change(dropped=keeper.leftovers()))
         self._record_run(state="finished" if self._finished else "interrupted")
-        given_up = self._archive.close()
+        given_up = self._writer.close()
         self._plot(self._why())
         if not given_up:
-            self._board.upload(self._archive.store)
+            self._board.upload(self._writer.store)
 
         self._conclude()
         if keeper is not None:
-            for objective in keeper.book.objectives:
-                self._misses.compare(objective, keeper.book.best(objective))
-            summary.closing(keeper.book, self._archive, self._counts(), self._why())
+            for objective in keeper.index.objectives:
+                self._misses.compare(objective, keeper.index.best(objective))
+            summary.closing(keeper.index, self._writer, self._counts(), self._why())
         elif self.stop_reason is not None:
             log.info("Stopped because %s.", self.stop_reason)
-        summary.unfinished(keeper.book if keeper else None, self._archive, given_up)
+        summary.unfinished(keeper.index if keeper else None, self._writer, given_up)
 
     def _update_gate(self, keeper: Keeper, trial: Trial) -> None:
         # Stoppers join in the first step. Until then there is no gate, and a function saves.
@@ -227,12 +227,12 @@ class Session(Callback):
 
     def _record_run(self, **changes: Any) -> None:
         self.run = replace(self.run, counts=self._counts(), **changes)
-        self._archive.submit(Change(), self.run)
+        self._writer.submit(Change(), self.run)
 
     def _finish(self) -> None:
         self._finished = True
         if self._keeper is not None:
-            self._archive.submit(self._keeper.finish())
+            self._writer.submit(self._keeper.finish())
 
     def _conclude(self) -> None:
         for watch in self._watches.values():
@@ -256,14 +256,14 @@ class Session(Callback):
     def _plot(self, why: str | None = None) -> None:
         counts, scalars = self._counts(), {}
         if self._keeper is not None:
-            book, lags = self._keeper.book, [f.lag_s for f in self._archive.mirrors.values()]
-            for goal in book.objectives:
-                if (best := book.best(goal)) is not None:
-                    tag = "best_score" if goal == book.objectives[0] else f"best/{goal.metric}"
+            index, lags = self._keeper.index, [f.lag_s for f in self._writer.mirrors.values()]
+            for goal in index.objectives:
+                if (best := index.best(goal)) is not None:
+                    tag = "best_score" if goal == index.objectives[0] else f"best/{goal.metric}"
                     scalars[tag] = best.score(goal) or 0.0
             scalars["checkpoints_written"] = counts["written"]
             scalars["checkpoints_skipped"] = counts["skipped"]
-            scalars["bytes_kept"] = self._archive.inventory.total_size
+            scalars["bytes_kept"] = self._writer.file_cache.total_size
             scalars.update({"mirror_lag_seconds": max(lags)} if lags else {})
         if scalars or why:
             self._board.add(counts["results"], scalars, why)

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from tune_policies.errors import NoCheckpointError, StorageError
 from tune_policies.reader.lookup import Reader, explain_no_records
 from tune_policies.records import codec, layout
-from tune_policies.records.checksums import flaws
+from tune_policies.records.checksums import mismatches
 from tune_policies.records.types import Entry, File
 from tune_policies.stores.local import LocalStore
 from tune_policies.stores.store import Progress, Store
@@ -87,8 +87,8 @@ class _Checker:
         url = store.url(path)
         report.checked[url] = all(file.sha256 for file in entry.files)
         if (url, entry.files) not in self._sound:
-            found = flaws(store, path, entry.files, self._progress)
-            report.findings += [f"{url}: {flaw}." for flaw in found]
+            found = mismatches(store, path, entry.files, self._progress)
+            report.findings += [f"{url}: {mismatch}." for mismatch in found]
             if not found:
                 self._sound.add((url, entry.files))
 
@@ -103,9 +103,9 @@ def _records(store: Store) -> Iterator[str]:
 
 def _entries(store: Store, record: str) -> tuple[Entry, ...]:
     name = layout.name_of(record)
-    if run := layout.run_of_ledger(name):
-        ledger = codec.read_ledger(store, "", run)
-        return ledger.entries if ledger else ()
+    if run := layout.run_of_manifest(name):
+        manifest = codec.read_manifest(store, "", run)
+        return manifest.entries if manifest else ()
     if name.startswith("best") and record != layout.BEST_DIR_MARKER:
         best = codec.read_best(store, record)
         return (best.entry,) if best else ()

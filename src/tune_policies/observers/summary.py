@@ -4,12 +4,12 @@ import shlex
 from collections.abc import Mapping
 
 from tune_policies.driver.setup import Policy
-from tune_policies.retention.index import Book
+from tune_policies.retention.index import CheckpointIndex
 from tune_policies.rules.keep import Latest, TopK
 from tune_policies.rules.save import Every, OnImprovement
 from tune_policies.text import cause, log
-from tune_policies.writer.background import Worker
-from tune_policies.writer.writer import Archive
+from tune_policies.writer.background import Task
+from tune_policies.writer.writer import Writer
 
 
 def _phrase(rule: object) -> str:
@@ -42,9 +42,9 @@ def opening(policy: Policy) -> None:
     )
 
 
-def closing(book: Book, archive: Archive, counts: Mapping[str, int], why: str) -> None:
-    for objective in book.objectives:
-        if (entry := book.best(objective)) is None:
+def closing(index: CheckpointIndex, writer: Writer, counts: Mapping[str, int], why: str) -> None:
+    for objective in index.objectives:
+        if (entry := index.best(objective)) is None:
             log.info("No checkpoint has a score for %s.", objective.metric)
             continue
         log.info(
@@ -53,39 +53,39 @@ def closing(book: Book, archive: Archive, counts: Mapping[str, int], why: str) -
             entry.score(objective),
             entry.trial_id,
             entry.iteration,
-            archive.store.url(entry.path),
+            writer.store.url(entry.path),
         )
     log.info(
         "Checkpoints: %d written, %d skipped, %d kept. Stopped because %s.",
         counts["written"],
         counts["skipped"],
-        sum(len(ledger.entries) for ledger in book.ledgers.values()),
+        sum(len(manifest.entries) for manifest in index.manifests.values()),
         why,
     )
 
 
-def unfinished(book: Book | None, archive: Archive, workers: list[Worker]) -> None:
+def unfinished(index: CheckpointIndex | None, writer: Writer, workers: list[Task]) -> None:
     """One loud message for each piece of work that had to be given up."""
-    mirrors = {follower.worker: mirror for mirror, follower in archive.mirrors.items()}
+    mirrors = {follower.worker: mirror for mirror, follower in writer.mirrors.items()}
     for worker in workers:
         why = cause(worker.error) if worker.error else "it made no progress"
         mirror = mirrors.get(worker)
-        entry = book.best(mirror.objective) if book and mirror else None
+        entry = index.best(mirror.objective) if index and mirror else None
         if (
-            not book
+            not index
             or not mirror
             or not entry
             or (mirror.arrived and mirror.arrived.path == entry.path)
         ):
             log.error("Gave up trying to %s: %s. Restoring the run tries again.", worker.task, why)
             continue
-        command = ["tune-policies", "mirror", archive.store.url(), mirror.store.url()]
-        if mirror.objective != book.objectives[0]:
+        command = ["tune-policies", "mirror", writer.store.url(), mirror.store.url()]
+        if mirror.objective != index.objectives[0]:
             command += ["--metric", mirror.objective.metric]
         log.error(
             "THE BEST CHECKPOINT DID NOT REACH %s: %s. It is in %s. To send it later, run: %s",
             mirror.store.url(),
             why,
-            archive.store.url(entry.path),
+            writer.store.url(entry.path),
             shlex.join(command),
         )

@@ -12,7 +12,7 @@ from tune_policies.stores.store import Store
 from tune_policies.text import cause, log, printable
 
 
-class Board:
+class TensorBoardRun:
     """Writes beside Tune's own logs in its staging folder, which Tune copies to storage."""
 
     def __init__(self, staging_path: str) -> None:

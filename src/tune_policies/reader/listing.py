@@ -9,30 +9,30 @@ from tune_policies.reader.lookup import (
     entries_of,
     explain_no_records,
     is_tunes,
-    read_ledgers,
+    read_manifests,
 )
 from tune_policies.reader.plain_tune import read_stock
 from tune_policies.reader.saved import Origin
 from tune_policies.records import codec, layout
 from tune_policies.records.checksums import list_files
-from tune_policies.records.types import Entry, Kind, Ledger, Run, ranked
+from tune_policies.records.types import Entry, Kind, Manifest, Run, ranked
 from tune_policies.rules.arguments import Mode
 from tune_policies.rules.scores import Objective, keys, suggest
 from tune_policies.stores.store import Store, each
 
 
 @dataclass(frozen=True)
-class Catalog:
+class Listing:
     store: Store
     kind: Kind
     objective: Objective
-    ledgers: list[Ledger]
+    manifests: list[Manifest]
     run: Run | None
     is_stock: bool
 
     @property
     def entries(self) -> list[Entry]:
-        return entries_of(self.ledgers)
+        return entries_of(self.manifests)
 
     def with_files(self, entries: list[Entry]) -> list[Entry]:
         """Tune's own files give no sizes. A checkpoint that has just gone is left out."""
@@ -63,21 +63,21 @@ class Catalog:
         )
 
 
-def read_catalog(store: Store, metric: str | None, mode: Mode | None) -> Catalog:
+def read_listing(store: Store, metric: str | None, mode: Mode | None) -> Listing:
     reader = Reader(store)
     best, run = reader.record(), reader.run_record()
     if best is not None:
         run = Reader(store, best.run).run_record()
-        ledgers, kind = reader.ledgers(best), best.kind
+        manifests, kind = reader.manifests(best), best.kind
         if kind == "mirror":
             best = reader.record(layout.best_record(metric)) or best
             entry = replace(best.entry, reasons=(f"best {best.objective.metric}",))
-            ledgers = [
-                Ledger(run=best.run, folder="", trial_id="", objectives=(), entries=(entry,))
+            manifests = [
+                Manifest(run=best.run, folder="", trial_id="", objectives=(), entries=(entry,))
             ]
         watched = (*(run.objectives if run and kind != "mirror" else ()), best.objective)
     elif run is not None and run.objectives and codec.read_run(store, layout.RUN):
-        ledgers, kind = read_ledgers(store, run.id, layout.trial_folders(store)), "experiment"
+        manifests, kind = read_manifests(store, run.id, layout.trial_folders(store)), "experiment"
         watched = run.objectives
     elif metric is not None and mode is not None and is_tunes(store):
         return _stock(store, Objective(metric, mode), run)
@@ -94,7 +94,7 @@ def read_catalog(store: Store, metric: str | None, mode: Mode | None) -> Catalog
                 f"{metric!r}, give --mode too."
             )
         objective = Objective(metric, mode)
-    return Catalog(store, kind, objective, ledgers, run, is_stock=False)
+    return Listing(store, kind, objective, manifests, run, is_stock=False)
 
 
 def find_best(store: Store, metric: str | None, mode: Mode | None) -> tuple[Origin, str]:
@@ -107,20 +107,20 @@ def find_best(store: Store, metric: str | None, mode: Mode | None) -> tuple[Orig
     except NoCheckpointError:
         if mode is None:
             raise
-    catalog = read_catalog(store, metric, mode)
-    for entry in catalog.require_scores():
-        for listed in catalog.with_files([entry]):
-            scores = {**listed.scores, catalog.objective.metric: listed.score(catalog.objective)}
-            origin = Origin(catalog.store, catalog.objective, replace(listed, scores=scores))
-            return origin, layout.stand_in_run_id(catalog.store)
+    listing = read_listing(store, metric, mode)
+    for entry in listing.require_scores():
+        for listed in listing.with_files([entry]):
+            scores = {**listed.scores, listing.objective.metric: listed.score(listing.objective)}
+            origin = Origin(listing.store, listing.objective, replace(listed, scores=scores))
+            return origin, layout.stand_in_run_id(listing.store)
     raise NoCheckpointError(f"{store.url()} holds no checkpoint.")
 
 
-def _stock(store: Store, objective: Objective, run: Run | None) -> Catalog:
+def _stock(store: Store, objective: Objective, run: Run | None) -> Listing:
     names = {item.name for item in store.children()}
     is_trial = "result.json" in names or any(map(layout.CHECKPOINT.fullmatch, names))
     if is_trial and not snapshot.snapshots(store):
         experiment, folder = store.split()
-        ledgers = read_stock(experiment, objective, only=folder)
-        return Catalog(experiment, "trial", objective, ledgers, run, is_stock=True)
-    return Catalog(store, "experiment", objective, read_stock(store, objective), run, is_stock=True)
+        manifests = read_stock(experiment, objective, only=folder)
+        return Listing(experiment, "trial", objective, manifests, run, is_stock=True)
+    return Listing(store, "experiment", objective, read_stock(store, objective), run, is_stock=True)

@@ -7,8 +7,8 @@ from tune_policies.errors import NoCheckpointError, StorageError
 from tune_policies.ray_compat import snapshot
 from tune_policies.reader.saved import Origin
 from tune_policies.records import codec, layout
-from tune_policies.records.checksums import flaws
-from tune_policies.records.types import Best, Entry, Ledger, Run, ranked
+from tune_policies.records.checksums import mismatches
+from tune_policies.records.types import Best, Entry, Manifest, Run, ranked
 from tune_policies.rules.scores import Objective
 from tune_policies.stores.store import Store, each
 
@@ -32,7 +32,7 @@ class Reader:
         """The best checkpoint, seen to be there."""
         best = self._best(metric)
         for _ in range(_ATTEMPTS):
-            found = flaws(self.store, best.entry.path, best.entry.files)
+            found = mismatches(self.store, best.entry.path, best.entry.files)
             if not found:
                 return Origin(
                     self.store, best.objective, best.entry, lambda: self._best(metric).entry
@@ -49,17 +49,17 @@ class Reader:
     def ranking(self, metric: str | None = None) -> list[Origin]:
         best = self._best(metric)
         entries = {best.entry.path: best.entry}
-        entries.update((e.path, e) for ledger in self.ledgers(best) for e in ledger.entries)
+        entries.update((e.path, e) for manifest in self.manifests(best) for e in manifest.entries)
         return [
             Origin(self.store, best.objective, entry)
             for entry in ranked(entries.values(), best.objective)
         ]
 
-    def ledgers(self, best: Best) -> list[Ledger]:
+    def manifests(self, best: Best) -> list[Manifest]:
         if best.kind == "mirror":
             return []
         folders = [""] if best.kind == "trial" else layout.trial_folders(self.store)
-        return read_ledgers(self.store, best.run, folders)
+        return read_manifests(self.store, best.run, folders)
 
     def run_record(self) -> Run | None:
         """The record of the run: a trial's is in the folder above."""
@@ -75,7 +75,7 @@ class Reader:
 
     def _trials_run(self) -> str | None:
         names = [item.name for item in self.store.children(layout.RECORDS)]
-        return max(filter(None, map(layout.run_of_ledger, names)), default=None)
+        return max(filter(None, map(layout.run_of_manifest, names)), default=None)
 
     def _best(self, metric: str | None) -> Best:
         first = self.record()
@@ -84,10 +84,10 @@ class Reader:
         if metric is not None and (other := self.record(layout.best_record(metric))):
             return other
         if metric is not None and (run := self._trials_run()):
-            for ledger in read_ledgers(self.store, first.run if first else run, [""]):
-                for objective in (goal for goal in ledger.objectives if goal.metric == metric):
-                    for entry in ranked(ledger.entries, objective):
-                        return Best(ledger.run, "trial", objective, entry)
+            for manifest in read_manifests(self.store, first.run if first else run, [""]):
+                for objective in (goal for goal in manifest.objectives if goal.metric == metric):
+                    for entry in ranked(manifest.entries, objective):
+                        return Best(manifest.run, "trial", objective, entry)
         run_record = self.run_record()
         if first is None and run_record is None:
             raise NoCheckpointError(explain_no_records(self.store))
@@ -95,13 +95,13 @@ class Reader:
         raise NoCheckpointError(_explain_no_best(self.store, metric, watched))
 
 
-def read_ledgers(store: Store, run: str, folders: Sequence[str]) -> list[Ledger]:
-    found = each(store, lambda folder: codec.read_ledger(store, folder, run), folders)
-    return [ledger for ledger in found if ledger is not None]
+def read_manifests(store: Store, run: str, folders: Sequence[str]) -> list[Manifest]:
+    found = each(store, lambda folder: codec.read_manifest(store, folder, run), folders)
+    return [manifest for manifest in found if manifest is not None]
 
 
-def entries_of(ledgers: Sequence[Ledger]) -> list[Entry]:
-    return [entry for ledger in ledgers for entry in ledger.entries]
+def entries_of(manifests: Sequence[Manifest]) -> list[Entry]:
+    return [entry for manifest in manifests for entry in manifest.entries]
 
 
 def is_tunes(store: Store, folder: str = "") -> bool:

@@ -13,14 +13,14 @@ from tune_policies.errors import StorageError
 from tune_policies.ray_compat import snapshot
 from tune_policies.ray_compat.snapshot import SnapshotTrial
 from tune_policies.records import layout
-from tune_policies.records.types import RESUME_POINT, Entry, Ledger
+from tune_policies.records.types import RESUME_POINT, Entry, Manifest
 from tune_policies.rules.scores import Objective, as_number
 from tune_policies.stores.store import Store, each
 from tune_policies.text import log
 
 
-def read_stock(store: Store, objective: Objective, only: str | None = None) -> list[Ledger]:
-    """A ledger for each trial, or for the one in the folder `only`. Entries have no files yet."""
+def read_stock(store: Store, objective: Objective, only: str | None = None) -> list[Manifest]:
+    """A manifest for each trial, or for the one in the folder `only`. Entries have no files yet."""
     trials: dict[str, SnapshotTrial] = {}
     for item in snapshot.snapshots(store):
         try:
@@ -30,7 +30,7 @@ def read_stock(store: Store, objective: Objective, only: str | None = None) -> l
     needed = {trial.latest for trial in trials.values() if not trial.ended}
     run = layout.stand_in_run_id(store)
 
-    def read(folder: str) -> Ledger:
+    def read(folder: str) -> Manifest:
         trial = trials.get(folder)
         names = sorted(layout.checkpoints_in(store, folder), key=lambda name: (len(name), name))
         paths = [layout.join(folder, name) for name in names]
@@ -43,7 +43,7 @@ def read_stock(store: Store, objective: Objective, only: str | None = None) -> l
             trial_id = trial.trial_id if trial else str(result.get("trial_id", folder))
             entry = Entry.label(path, trial_id, result, [objective], sequence=0)
             entries.append(replace(entry, reasons=(RESUME_POINT,) if path in needed else ()))
-        return Ledger(
+        return Manifest(
             run=run,
             folder=folder,
             trial_id=trial.trial_id if trial else folder,
@@ -55,14 +55,14 @@ def read_stock(store: Store, objective: Objective, only: str | None = None) -> l
     return _in_order_of_time(each(store, read, [only] if only else layout.trial_folders(store)))
 
 
-def _in_order_of_time(ledgers: list[Ledger]) -> list[Ledger]:
-    entries = [entry for ledger in ledgers for entry in ledger.entries]
+def _in_order_of_time(manifests: list[Manifest]) -> list[Manifest]:
+    entries = [entry for manifest in manifests for entry in manifest.entries]
     entries.sort(key=lambda entry: as_number(entry.metrics.get("timestamp")) or 0)
     numbered = {entry.path: replace(entry, sequence=n) for n, entry in enumerate(entries)}
     return [
-        replace(ledger, entries=tuple(numbered[entry.path] for entry in ledger.entries))
-        for ledger in ledgers
-        if ledger.entries
+        replace(manifest, entries=tuple(numbered[entry.path] for entry in manifest.entries))
+        for manifest in manifests
+        if manifest.entries
     ]
 
 

@@ -8,11 +8,11 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from tune_policies.errors import NoCheckpointError, StorageError
-from tune_policies.records.checksums import flaws
+from tune_policies.records.checksums import mismatches
 from tune_policies.records.types import Entry, File
 from tune_policies.rules.arguments import Mode
 from tune_policies.rules.scores import Objective
-from tune_policies.stores.local import LocalStore, patiently
+from tune_policies.stores.local import LocalStore, retrying
 from tune_policies.stores.store import Progress, Store, each, no_progress
 from tune_policies.text import cause, log
 
@@ -113,10 +113,10 @@ def _fetch(origin: Origin, staging: LocalStore, progress: Progress) -> None:
             raise StorageError(f"{file.name} is missing") from None
 
     each(source, fetch, origin.entry.files)
-    if found := flaws(staging, "", origin.entry.files, no_progress):
+    if found := mismatches(staging, "", origin.entry.files, no_progress):
         raise StorageError(found[0])
 
 
 def _move(store: LocalStore, old: str, new: str) -> None:
     store.path(new).parent.mkdir(parents=True, exist_ok=True)
-    patiently(lambda: os.replace(store.path(old), store.path(new)))
+    retrying(lambda: os.replace(store.path(old), store.path(new)))

@@ -18,7 +18,7 @@ def list_files(store: Store, path: str) -> tuple[File, ...]:
     return tuple(File(name, size) for name, size in sorted(store.walk(path).items()))
 
 
-def flaws(
+def mismatches(
     store: Store, path: str, files: Iterable[File], hashing: Progress | None = None
 ) -> list[str]:
     """How a folder differs from its record, by size, and by hash too if `hashing` is given."""
@@ -27,7 +27,7 @@ def flaws(
     except FileNotFoundError:
         return ["the folder is missing"]
 
-    def flaw(file: File) -> str | None:
+    def mismatch(file: File) -> str | None:
         if file.name not in found:
             return f"{file.name} is missing"
         if found[file.name] != file.size:
@@ -40,4 +40,4 @@ def flaws(
             return f"{file.name} is missing"
         return None if same else f"{file.name} does not match its checksum"
 
-    return list(filter(None, each(store, flaw, files) if hashing else map(flaw, files)))
+    return list(filter(None, each(store, mismatch, files) if hashing else map(mismatch, files)))

@@ -10,7 +10,7 @@ from typing import Any, TypeVar
 from tune_policies.errors import NewerFormatError, RecordError
 from tune_policies.records import layout
 from tune_policies.records.plain import from_json, to_json
-from tune_policies.records.types import Best, Entry, File, Ledger, Run
+from tune_policies.records.types import Best, Entry, File, Manifest, Run
 from tune_policies.rules import arguments
 from tune_policies.rules.scores import Objective
 from tune_policies.stores.store import Store
@@ -72,27 +72,27 @@ def read_best(store: Store, path: str) -> Best | None:
     return read(store, path, parse)
 
 
-def write_ledger(store: Store, ledger: Ledger) -> None:
+def write_manifest(store: Store, manifest: Manifest) -> None:
     content = {
-        "run": ledger.run,
-        "trial_id": ledger.trial_id,
-        "objectives": list(map(_dump_objective, ledger.objectives)),
-        "next_number": ledger.next_number,
-        "foreign": sorted(ledger.foreign),
-        "ended": ledger.ended,
-        "last_result": ledger.last_result,
-        "checkpoints": [_dump(replace(e, path=layout.name_of(e.path))) for e in ledger.entries],
+        "run": manifest.run,
+        "trial_id": manifest.trial_id,
+        "objectives": list(map(_dump_objective, manifest.objectives)),
+        "next_number": manifest.next_number,
+        "foreign": sorted(manifest.foreign),
+        "ended": manifest.ended,
+        "last_result": manifest.last_result,
+        "checkpoints": [_dump(replace(e, path=layout.name_of(e.path))) for e in manifest.entries],
     }
-    write(store, layout.join(ledger.folder, layout.ledger(ledger.run)), content)
+    write(store, layout.join(manifest.folder, layout.manifest(manifest.run)), content)
 
 
-def read_ledger(store: Store, folder: str, run: str) -> Ledger | None:
-    def parse(document: dict[str, Any]) -> Ledger:
+def read_manifest(store: Store, folder: str, run: str) -> Manifest | None:
+    def parse(document: dict[str, Any]) -> Manifest:
         entries = [_entry(item) for item in document["checkpoints"]]
         for entry in entries:
             if layout.checkpoint_number(entry.path) is None:
                 raise ValueError(f"{entry.path!r} is not one of Tune's checkpoint folders")
-        return Ledger(
+        return Manifest(
             run=run,
             folder=folder,
             trial_id=_typed(document["trial_id"], str),
@@ -104,7 +104,7 @@ def read_ledger(store: Store, folder: str, run: str) -> Ledger | None:
             last_result=document["last_result"],
         )
 
-    return read(store, layout.join(folder, layout.ledger(run)), parse)
+    return read(store, layout.join(folder, layout.manifest(run)), parse)
 
 
 def write_run(store: Store, path: str, run: Run) -> None:

@@ -43,11 +43,11 @@ def of_run(run: str, record: str) -> str:
     return f"{RUNS}/{run}/{record.removeprefix(f'{RECORDS}/')}"
 
 
-def ledger(run: str) -> str:
+def manifest(run: str) -> str:
     return f"{RECORDS}/kept-{run}.json"
 
 
-def run_of_ledger(name: str) -> str | None:
+def run_of_manifest(name: str) -> str | None:
     match = re.fullmatch(rf"kept-({RUN_ID.pattern})\.json", name)
     return match[1] if match else None
 

@@ -97,7 +97,7 @@ def ranked(entries: Iterable[Entry], objective: Objective) -> list[Entry]:
 
 
 @dataclass(frozen=True, kw_only=True)
-class Ledger:
+class Manifest:
     """What one run keeps in one trial's folder. Its entries are oldest first."""
 
     run: str

@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from tune_policies.records import layout
-from tune_policies.records.types import Entry, Ledger, ranked
+from tune_policies.records.types import Entry, Manifest, ranked
 from tune_policies.rules.keep import Candidate, KeepRule
 from tune_policies.rules.plan import Plan
 from tune_policies.rules.scores import Objective, Result
@@ -13,23 +13,23 @@ from tune_policies.rules.script import Script
 from tune_policies.rules.standings import Standings
 from tune_policies.text import Once, cause
 
-Holds = Callable[[Ledger], Iterable[tuple[str, str]]]  # Paths that must stay, each with a reason.
+Holds = Callable[[Manifest], Iterable[tuple[str, str]]]  # Paths that must stay, each with a reason.
 
 
 @dataclass(frozen=True)
 class Change:
     """What storage must now record, and what it may delete once it has."""
 
-    ledgers: Sequence[Ledger] = ()
+    manifests: Sequence[Manifest] = ()
     bests: Sequence[tuple[Objective, Entry]] = ()
     dropped: Sequence[str] = ()
 
 
-class Book:
+class CheckpointIndex:
     def __init__(self, run: str, plans: Sequence[Plan], script: Script) -> None:
         self.run = run
         self.objectives = tuple(dict.fromkeys(plan.objective for plan in plans))
-        self.ledgers: dict[str, Ledger] = {}
+        self.manifests: dict[str, Manifest] = {}
         self.dirty: set[str] = set()  # Folders to look at in the next review.
         self.standings = [Standings(p.objective, p.keep, self._rule_failed) for p in plans]
         self._plans, self._script = plans, script
@@ -37,60 +37,64 @@ class Book:
         self._sequence = 0
         self._once = Once()
 
-    def open(self, folder: str, trial_id: str) -> Ledger:
-        if folder not in self.ledgers:
+    def open(self, folder: str, trial_id: str) -> Manifest:
+        if folder not in self.manifests:
             self.put(
-                Ledger(run=self.run, folder=folder, trial_id=trial_id, objectives=self.objectives)
+                Manifest(run=self.run, folder=folder, trial_id=trial_id, objectives=self.objectives)
             )
-        return self.ledgers[folder]
+        return self.manifests[folder]
 
     def amend(self, folder: str, **changes: Any) -> None:
-        """Change a ledger in anything but its entries."""
-        self.ledgers[folder] = replace(self.ledgers[folder], **changes)
+        """Change a manifest in anything but its entries."""
+        self.manifests[folder] = replace(self.manifests[folder], **changes)
         self._edited.add(folder)
         self.dirty.add(folder)
 
-    def put(self, ledger: Ledger) -> None:
-        """Take a ledger whole, and ask the keep rules about it."""
-        entries = tuple(sorted(ledger.entries, key=lambda entry: (len(entry.path), entry.path)))
-        had_bests, was_empty = self._has_bests(), ledger.folder not in self.ledgers
-        self.ledgers[ledger.folder] = ledger
+    def put(self, manifest: Manifest) -> None:
+        """Take a manifest whole, and ask the keep rules about it."""
+        entries = tuple(sorted(manifest.entries, key=lambda entry: (len(entry.path), entry.path)))
+        had_bests, was_empty = self._has_bests(), manifest.folder not in self.manifests
+        self.manifests[manifest.folder] = manifest
         self.amend(
-            ledger.folder,
+            manifest.folder,
             entries=entries,
             objectives=self.objectives,
             next_number=max(
-                ledger.next_number, layout.number_after(layout.name_of(e.path) for e in entries)
+                manifest.next_number, layout.number_after(layout.name_of(e.path) for e in entries)
             ),
         )
         if was_empty and not entries:
             return
         self._sequence = max([self._sequence, *(entry.sequence + 1 for entry in entries)])
         for plan, standings in zip(self._plans, self.standings, strict=True):
-            self.dirty |= standings.update(ledger.folder, _candidates(entries, plan.objective))
+            self.dirty |= standings.update(manifest.folder, _candidates(entries, plan.objective))
         if had_bests != self._has_bests():
-            self.dirty.update(self.ledgers)
+            self.dirty.update(self.manifests)
 
     def admit(self, path: str, trial_id: str, result: Result, *, requested: bool = False) -> bool:
         """Enter a stored checkpoint under its own result. A known one is never relabelled."""
-        ledger = self.open(layout.folder_of(path), trial_id)
-        if any(entry.path == path for entry in ledger.entries):
+        manifest = self.open(layout.folder_of(path), trial_id)
+        if any(entry.path == path for entry in manifest.entries):
             return False
         entry = Entry.label(path, trial_id, result, self.objectives, self._sequence)
         # A scheduler and Tune may each save the same step, which must not take two places.
-        if "time_total_s" in result and any(map(entry.same_result, ledger.entries)):
+        if "time_total_s" in result and any(map(entry.same_result, manifest.entries)):
             entry = replace(entry, scores=dict.fromkeys(entry.scores))
-        self.put(replace(ledger, entries=(*ledger.entries, replace(entry, requested=requested))))
+        self.put(
+            replace(manifest, entries=(*manifest.entries, replace(entry, requested=requested)))
+        )
         return True
 
     def forget(self, folder: str, paths: Collection[str]) -> None:
         """Strike out checkpoints that someone else has deleted."""
-        ledger = self.ledgers[folder]
-        self.put(replace(ledger, entries=tuple(e for e in ledger.entries if e.path not in paths)))
+        manifest = self.manifests[folder]
+        self.put(
+            replace(manifest, entries=tuple(e for e in manifest.entries if e.path not in paths))
+        )
 
     def entry(self, path: str) -> Entry | None:
-        ledger = self.ledgers.get(layout.folder_of(path))
-        return next((e for e in ledger.entries if e.path == path), None) if ledger else None
+        manifest = self.manifests.get(layout.folder_of(path))
+        return next((e for e in manifest.entries if e.path == path), None) if manifest else None
 
     def best(self, objective: Objective) -> Entry | None:
         leaders = (standings.best for standings in self.standings)
@@ -99,9 +103,9 @@ class Book:
 
     def review(self, holds: Holds) -> Change:
         """Settle why each checkpoint in a dirty folder stays, and drop those with no reason."""
-        ledgers, dropped = [], []
-        for folder in sorted(self.dirty & self.ledgers.keys()):
-            before = self.ledgers[folder]
+        manifests, dropped = [], []
+        for folder in sorted(self.dirty & self.manifests.keys()):
+            before = self.manifests[folder]
             reasons = self._reasons(before, holds)
             kept = tuple(
                 entry if entry.reasons == why else replace(entry, reasons=why)
@@ -110,28 +114,30 @@ class Book:
             )
             if kept == before.entries and folder not in self._edited:
                 continue
-            self.ledgers[folder] = after = replace(before, entries=kept)
-            ledgers.append(after)
+            self.manifests[folder] = after = replace(before, entries=kept)
+            manifests.append(after)
             if len(kept) < len(before.entries):
                 dropped += [path for path, why in reasons.items() if not why]
                 for plan, standings in zip(self._plans, self.standings, strict=True):
                     standings.replace(folder, _candidates(kept, plan.objective))
             if after.is_spent:
-                del self.ledgers[folder]
+                del self.manifests[folder]
         self.dirty.clear()
         self._edited.clear()
         bests = [(goal, entry) for goal in self.objectives if (entry := self.best(goal))]
-        return Change(ledgers, bests, dropped)
+        return Change(manifests, bests, dropped)
 
-    def _reasons(self, ledger: Ledger, holds: Holds) -> Mapping[str, tuple[str, ...]]:
+    def _reasons(self, manifest: Manifest, holds: Holds) -> Mapping[str, tuple[str, ...]]:
         reasons = {
             entry.path: [why for one in self.standings for why in one.reasons(entry.path)]
-            for entry in ledger.entries
+            for entry in manifest.entries
         }
-        scripts = [entry for entry in ledger.entries if not entry.requested]
+        scripts = [entry for entry in manifest.entries if not entry.requested]
         held = [*self._script.keep(_candidates(scripts, self.objectives[0])).items()]
-        held += holds(ledger)
-        held += [(layout.join(ledger.folder, name), "not this run's") for name in ledger.foreign]
+        held += holds(manifest)
+        held += [
+            (layout.join(manifest.folder, name), "not this run's") for name in manifest.foreign
+        ]
         if self._script.num_to_keep is None and not self._has_bests():
             # A misspelt metric must not cost the script the checkpoints that it saved itself.
             held += [(entry.path, "nothing has a score yet") for entry in scripts]

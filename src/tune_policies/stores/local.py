@@ -25,7 +25,7 @@ def is_held_open(error: BaseException) -> bool:
     return getattr(error, "winerror", None) in (5, 32)
 
 
-def patiently(action: Callable[[], _T]) -> _T:
+def retrying(action: Callable[[], _T]) -> _T:
     """Outwait a program that holds a file for a moment. Longer waits are the caller's."""
     for pause in (0.01, 0.05, 0.2):
         try:
@@ -87,7 +87,7 @@ class LocalStore(Store):
 
     def open(self, path: str) -> IO[bytes]:
         try:
-            return patiently(lambda: self.path(path).open("rb"))
+            return retrying(lambda: self.path(path).open("rb"))
         except NotADirectoryError as error:
             raise FileNotFoundError(self.url(path)) from error
 
@@ -98,7 +98,7 @@ class LocalStore(Store):
         try:
             temporary.write_bytes(data)
             _sync(temporary)
-            patiently(lambda: os.replace(temporary, target))
+            retrying(lambda: os.replace(temporary, target))
         except OSError:
             with suppress(OSError):
                 temporary.unlink()
@@ -130,7 +130,7 @@ class LocalStore(Store):
 
     def remove(self, path: str) -> None:
         target = self.path(path)
-        patiently(lambda: target.unlink(missing_ok=True))
+        retrying(lambda: target.unlink(missing_ok=True))
         with suppress(OSError):  # As on S3, a folder goes with its last file.
             target.parent.rmdir()
 
@@ -139,7 +139,7 @@ class LocalStore(Store):
         if target.is_symlink():
             target.unlink()
         elif target.exists():
-            patiently(lambda: shutil.rmtree(target))
+            retrying(lambda: shutil.rmtree(target))
 
     def make_folder(self, path: str) -> None:
         self._make(self.path(path))

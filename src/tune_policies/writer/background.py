@@ -36,12 +36,12 @@ def patience() -> float:
         arguments.refuse("tune-policies", _PATIENCE, "a number of seconds", text)
 
 
-class Crew:
+class TaskGroup:
     """Workers that wake each other, and so must be waited for together."""
 
     def __init__(self) -> None:
         self.changed = threading.Condition()
-        self.workers: list[Worker] = []
+        self.workers: list[Task] = []
         self.closing = False
         self._patience = patience()
 
@@ -62,7 +62,7 @@ class Crew:
                 self.changed.wait(0.05)
 
 
-class Worker:
+class Task:
     """Runs `step` off the caller's thread whenever woken, and again after a failure.
 
     `step` does whatever is outstanding. It may return seconds after which it wants another turn.
@@ -71,13 +71,17 @@ class Worker:
     """
 
     def __init__(
-        self, crew: Crew, task: str, step: Callable[[], float | None], longest_rest_s: float = 0
+        self,
+        tasks: TaskGroup,
+        task: str,
+        step: Callable[[], float | None],
+        longest_rest_s: float = 0,
     ) -> None:
         self.task = task
         self.error: Exception | None = None
         self.abandoned = False
         self.expected = 0
-        self._crew, self._step = crew, step
+        self._tasks, self._step = tasks, step
         self._once = Once()
         self._longest_rest_s, self._rested_at = longest_rest_s, 0.0
         self._running = False
@@ -85,20 +89,20 @@ class Worker:
         self._failures = 0
         self._advanced = time.monotonic()
         self._moved = self._most_moved = 0
-        crew.workers.append(self)
+        tasks.workers.append(self)
 
     @property
     def busy(self) -> bool:
         return self._running and not self.abandoned
 
     def wake(self) -> None:
-        with self._crew.changed:
+        with self._tasks.changed:
             if self._due is None or not self._failures:
                 self._due = 0.0
             if not self._running and not self.abandoned:
                 self._running, self._advanced = True, time.monotonic()
                 threading.Thread(target=self._loop, name="tune-policies", daemon=True).start()
-            self._crew.changed.notify_all()
+            self._tasks.changed.notify_all()
 
     def hurry(self) -> None:
         self._failures, self._advanced = 0, time.monotonic()
@@ -143,10 +147,10 @@ class Worker:
                 self.error, self._failures, self._most_moved = None, 0, 0
                 now = self._advanced = time.monotonic()
                 self._rested_at = now + min((now - started) * _REST_FACTOR, self._longest_rest_s)
-            with self._crew.changed:
+            with self._tasks.changed:
                 if pause is not None and (self._due is None or self._failures):
                     # A step's own wish to wait lapses at the end of the run.
-                    hurried = self._crew.closing and not self._failures
+                    hurried = self._tasks.closing and not self._failures
                     self._due = 0.0 if hurried else time.monotonic() + pause
 
     def _failed(self, error: Exception) -> float:
@@ -159,19 +163,19 @@ class Worker:
                 self.task,
                 cause(error),
             )
-        longest = 1.0 if self._crew.closing else _LONGEST_PAUSE_S
+        longest = 1.0 if self._tasks.closing else _LONGEST_PAUSE_S
         return min(0.05 * 2.0 ** min(self._failures, 10), longest)
 
     def _await_turn(self) -> bool:
-        with self._crew.changed:
+        with self._tasks.changed:
             while self._due is not None and not self.abandoned:
-                due = self._due if self._crew.closing else max(self._due, self._rested_at)
+                due = self._due if self._tasks.closing else max(self._due, self._rested_at)
                 if (wait := due - time.monotonic()) <= 0:
                     self._due = None
                     return True
-                self._crew.changed.wait(wait)
+                self._tasks.changed.wait(wait)
             self._running = False
-            self._crew.changed.notify_all()
+            self._tasks.changed.notify_all()
             return False
 
 
@@ -180,12 +184,12 @@ class Follower(Generic[_T]):
 
     def __init__(
         self,
-        crew: Crew,
+        tasks: TaskGroup,
         task: str,
-        deliver: Callable[[_T, Worker], None],
+        deliver: Callable[[_T, Task], None],
         released: Callable[[], None],
     ) -> None:
-        self.worker = Worker(crew, task, self._step, _LONGEST_COPY_REST_S)
+        self.worker = Task(tasks, task, self._step, _LONGEST_COPY_REST_S)
         self._deliver, self._released = deliver, released
         self._lock = threading.Lock()
         self._next: _T | None = None

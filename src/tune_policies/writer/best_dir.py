@@ -10,9 +10,9 @@ from typing import NamedTuple
 
 from tune_policies.errors import RecordError
 from tune_policies.records import codec, layout
-from tune_policies.records.checksums import flaws
+from tune_policies.records.checksums import mismatches
 from tune_policies.records.types import Entry
-from tune_policies.stores.local import LocalStore, patiently
+from tune_policies.stores.local import LocalStore, retrying
 from tune_policies.stores.store import Progress
 from tune_policies.text import log
 
@@ -33,7 +33,7 @@ def refresh(store: LocalStore, run: str, entry: Entry, progress: Progress, *, li
     marker, staging = _trusted_marker(store), _staging(run)
     _put_back(store, run)
     store.remove_folder(staging)
-    if marker == (run, entry.path) and not flaws(store, layout.BEST_DIR, entry.files):
+    if marker == (run, entry.path) and not mismatches(store, layout.BEST_DIR, entry.files):
         return
     try:
         _stage(store, f"{staging}/new", entry, progress, link)
@@ -96,4 +96,4 @@ def _stage(store: LocalStore, folder: str, entry: Entry, progress: Progress, lin
 
 
 def _rename(store: LocalStore, old: str, new: str) -> None:
-    patiently(lambda: os.rename(store.path(old), store.path(new)))
+    retrying(lambda: os.rename(store.path(old), store.path(new)))

@@ -8,7 +8,7 @@ from tune_policies.records.types import Entry, File
 from tune_policies.stores.store import Progress, Store, each
 
 
-class Inventory:
+class FileCache:
     """Shared by the background threads of one experiment."""
 
     def __init__(self, store: Store) -> None:

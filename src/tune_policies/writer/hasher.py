@@ -6,51 +6,51 @@ from collections.abc import Callable
 from dataclasses import replace
 
 from tune_policies.records import layout
-from tune_policies.records.types import Ledger
+from tune_policies.records.types import Manifest
 from tune_policies.stores.local import LocalStore
 from tune_policies.writer import best_dir
-from tune_policies.writer.background import Crew, Worker
-from tune_policies.writer.file_cache import Inventory
+from tune_policies.writer.background import Task, TaskGroup
+from tune_policies.writer.file_cache import FileCache
 from tune_policies.writer.recorder import collecting, trial_best
 
 # A trial that is improving soon drops its checkpoint, so hashing waits for it to settle.
 _SETTLE_S = 10.0
 
 
-class Sealer:
+class Hasher:
     """Works on local disks only: elsewhere there is no `best/`, and a hash costs a download."""
 
     def __init__(
         self,
-        crew: Crew,
-        inventory: Inventory,
+        tasks: TaskGroup,
+        file_cache: FileCache,
         *,
         trial_dirs: bool,
         hashed: Callable[[str], None],
         released: Callable[[], None],
     ) -> None:
-        self._crew, self._inventory, self._trial_dirs = crew, inventory, trial_dirs
+        self._tasks, self._file_cache, self._trial_dirs = tasks, file_cache, trial_dirs
         self._hashed, self._released = hashed, released
-        self._worker = Worker(crew, "write the trials' best/ folders and checksums", self._step)
+        self._worker = Task(tasks, "write the trials' best/ folders and checksums", self._step)
         self._lock = threading.Lock()
-        self._to_link: dict[str, Ledger] = {}
-        self._to_hash: dict[str, tuple[float, Ledger]] = {}
-        self._current: Ledger | None = None
+        self._to_link: dict[str, Manifest] = {}
+        self._to_hash: dict[str, tuple[float, Manifest]] = {}
+        self._current: Manifest | None = None
 
-    def offer(self, ledger: Ledger) -> None:
-        """Take a ledger that has just been recorded."""
-        if self._inventory.store.local is None:
+    def offer(self, manifest: Manifest) -> None:
+        """Take a manifest that has just been recorded."""
+        if self._file_cache.store.local is None:
             return
         with self._lock:
-            self._to_link.pop(ledger.folder, None)
-            self._to_hash.pop(ledger.folder, None)
-            if not ledger.entries:
+            self._to_link.pop(manifest.folder, None)
+            self._to_hash.pop(manifest.folder, None)
+            if not manifest.entries:
                 return
             if self._trial_dirs:
-                self._to_link[ledger.folder] = ledger
-            if not all(map(self._inventory.is_hashed, ledger.entries)):
-                due = time.monotonic() + (0 if ledger.ended else _SETTLE_S)
-                self._to_hash[ledger.folder] = (due, ledger)
+                self._to_link[manifest.folder] = manifest
+            if not all(map(self._file_cache.is_hashed, manifest.entries)):
+                due = time.monotonic() + (0 if manifest.ended else _SETTLE_S)
+                self._to_hash[manifest.folder] = (due, manifest)
         self._worker.wake()
 
     def in_use(self) -> list[str]:
@@ -65,7 +65,7 @@ class Sealer:
         with self._lock:
             waiting = sorted((due, folder) for folder, (due, _) in self._to_hash.items())
         for due, folder in waiting:
-            if due <= time.monotonic() or self._crew.closing:
+            if due <= time.monotonic() or self._tasks.closing:
                 with collecting(errors):
                     self._work(folder, link=False)
                 if self._to_link and not errors:
@@ -79,36 +79,36 @@ class Sealer:
     def _work(self, folder: str, *, link: bool) -> None:
         with self._lock:
             hashing = self._to_hash.get(folder)
-            ledger = self._current = self._to_link.get(folder) if link else hashing and hashing[1]
-        if ledger is None:
+            manifest = self._current = self._to_link.get(folder) if link else hashing and hashing[1]
+        if manifest is None:
             return
         try:
-            (self._link if link else self._hash)(ledger)
+            (self._link if link else self._hash)(manifest)
         except FileNotFoundError:
             # Someone else deleted it. The driver finds out at the end; there is nothing to retry.
-            if all(self._is_there(entry.path) for entry in ledger.entries):
+            if all(self._is_there(entry.path) for entry in manifest.entries):
                 raise
         finally:
             with self._lock:
                 self._current = None
             self._released()
         with self._lock:
-            if link and self._to_link.get(folder) is ledger:
+            if link and self._to_link.get(folder) is manifest:
                 del self._to_link[folder]
             if not link and self._to_hash.get(folder) is hashing:
                 del self._to_hash[folder]
 
     def _is_there(self, path: str) -> bool:
-        present = layout.checkpoints_in(self._inventory.store, layout.folder_of(path))
+        present = layout.checkpoints_in(self._file_cache.store, layout.folder_of(path))
         return layout.name_of(path) in present
 
-    def _link(self, ledger: Ledger) -> None:
-        trial = self._inventory.store.at(ledger.folder)
-        listed = replace(ledger, entries=tuple(map(self._inventory.listed, ledger.entries)))
+    def _link(self, manifest: Manifest) -> None:
+        trial = self._file_cache.store.at(manifest.folder)
+        listed = replace(manifest, entries=tuple(map(self._file_cache.listed, manifest.entries)))
         if isinstance(trial, LocalStore) and (best := trial_best(listed)):
-            best_dir.refresh(trial, ledger.run, best, self._worker.progress, link=True)
+            best_dir.refresh(trial, manifest.run, best, self._worker.progress, link=True)
 
-    def _hash(self, ledger: Ledger) -> None:
-        for entry in ledger.entries:
-            self._inventory.hashed(entry, self._worker.progress)
-        self._hashed(ledger.folder)
+    def _hash(self, manifest: Manifest) -> None:
+        for entry in manifest.entries:
+            self._file_cache.hashed(entry, self._worker.progress)
+        self._hashed(manifest.folder)

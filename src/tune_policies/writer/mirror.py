@@ -6,14 +6,14 @@ from dataclasses import replace
 
 from tune_policies.errors import NewerFormatError, RecordError, StorageError
 from tune_policies.records import codec, layout
-from tune_policies.records.checksums import flaws
+from tune_policies.records.checksums import mismatches
 from tune_policies.records.types import Best, Entry, File, Run
 from tune_policies.rules.scores import Objective, beats
 from tune_policies.stores.local import LocalStore
 from tune_policies.stores.store import CHUNK, Progress, Store, each
 from tune_policies.text import cause, log
 from tune_policies.writer import best_dir
-from tune_policies.writer.file_cache import Inventory
+from tune_policies.writer.file_cache import FileCache
 
 # A file this large is sent in parts, on threads of its own, and so waits its turn.
 _LARGE = 4 * CHUNK
@@ -80,7 +80,7 @@ class Mirror:
                 current.run,
             )
 
-    def publish(self, source: Inventory, entry: Entry, progress: Progress) -> None:
+    def publish(self, source: FileCache, entry: Entry, progress: Progress) -> None:
         """Make the mirror's record name a whole copy of `entry`. After a failure, call again."""
         if self.arrived is not None and self.arrived.path == entry.path:
             return
@@ -125,7 +125,7 @@ class Mirror:
             there is not None and beats(there, here, self.objective.mode)
         )
 
-    def _upload(self, source: Inventory, entry: Entry, progress: Progress) -> Entry:
+    def _upload(self, source: FileCache, entry: Entry, progress: Progress) -> Entry:
         entry = source.listed(entry)
         if self._attempt is None or self._attempt[0] != entry.path:
             name = self._generation_prefix + secrets.token_hex(4)
@@ -150,7 +150,7 @@ class Mirror:
                     send(file)
             copy = replace(hashing.result(), path=generation)
         self.store.flush(generation)
-        if found := flaws(self.store, generation, copy.files):
+        if found := mismatches(self.store, generation, copy.files):
             sent.clear()
             raise StorageError(f"the copy is not whole: {found[0]}")
         self._may_have_uploads = had_uploads
@@ -158,7 +158,7 @@ class Mirror:
 
     def _is_whole(self, entry: Entry) -> bool:
         ours = layout.folder_of(entry.path) == self._home
-        return ours and not flaws(self.store, entry.path, entry.files)
+        return ours and not mismatches(self.store, entry.path, entry.files)
 
     def _read(self, record: str) -> Best | None:
         try:

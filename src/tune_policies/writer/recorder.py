@@ -6,12 +6,12 @@ from dataclasses import replace
 
 from tune_policies.errors import RecordError
 from tune_policies.records import codec, layout
-from tune_policies.records.types import Best, Entry, Ledger, Run, ranked
+from tune_policies.records.types import Best, Entry, Manifest, Run, ranked
 from tune_policies.rules.scores import Objective
 from tune_policies.stores.local import LocalStore
 from tune_policies.stores.store import Progress
 from tune_policies.writer import best_dir
-from tune_policies.writer.file_cache import Inventory
+from tune_policies.writer.file_cache import FileCache
 
 
 @contextmanager
@@ -23,9 +23,9 @@ def collecting(errors: list[Exception]) -> Iterator[None]:
         errors.append(error)
 
 
-def trial_best(ledger: Ledger) -> Entry | None:
+def trial_best(manifest: Manifest) -> Entry | None:
     """A trial's best by the first policy, with its path in the trial's own folder."""
-    for entry in ranked(ledger.entries, ledger.objectives[0]):
+    for entry in ranked(manifest.entries, manifest.objectives[0]):
         return replace(entry, path=layout.name_of(entry.path))
     return None
 
@@ -33,23 +33,23 @@ def trial_best(ledger: Ledger) -> Entry | None:
 class Recorder:
     """Writes only what differs from what it last wrote. One thread uses it at a time."""
 
-    def __init__(self, inventory: Inventory, run: str, objectives: Sequence[Objective]) -> None:
-        self._store, self._inventory = inventory.store, inventory
+    def __init__(self, file_cache: FileCache, run: str, objectives: Sequence[Objective]) -> None:
+        self._store, self._file_cache = file_cache.store, file_cache
         self._run, self._objectives = run, objectives
-        self.ledgers: dict[str, Ledger] = {}  # As they stand on storage.
+        self.manifests: dict[str, Manifest] = {}  # As they stand on storage.
         self.bests: dict[Objective, Entry] = {}
         self._trial_bests: dict[str, Entry | None] = {}
         self._run_record: Run | None = None
 
-    def learn(self, ledger: Ledger) -> None:
-        """Take a ledger that is on storage already."""
-        self.ledgers[ledger.folder] = ledger
-        for entry in ledger.entries:
-            self._inventory.learn(entry)
+    def learn(self, manifest: Manifest) -> None:
+        """Take a manifest that is on storage already."""
+        self.manifests[manifest.folder] = manifest
+        for entry in manifest.entries:
+            self._file_cache.learn(entry)
 
     def commit(
         self,
-        ledgers: Sequence[Ledger],
+        manifests: Sequence[Manifest],
         bests: Sequence[tuple[Objective, Entry]],
         progress: Progress,
     ) -> None:
@@ -60,18 +60,18 @@ class Recorder:
         errors: list[Exception] = []
         for objective, entry in bests:
             with collecting(errors):
-                self._write_best(objective, self._inventory.listed(entry))
+                self._write_best(objective, self._file_cache.listed(entry))
         listed = []
-        for ledger in ledgers:
+        for manifest in manifests:
             with collecting(errors):
-                listed.append(self._add(ledger, last=ledger is ledgers[-1] and not errors))
+                listed.append(self._add(manifest, last=manifest is manifests[-1] and not errors))
             progress(1)
         if errors:
             raise errors[0]
-        for ledger in listed:
+        for manifest in listed:
             with collecting(errors):
-                self._write_trial_best(ledger)
-                self._write_ledger(ledger)
+                self._write_trial_best(manifest)
+                self._write_manifest(manifest)
             progress(1)
         if errors:
             raise errors[0]
@@ -83,32 +83,32 @@ class Recorder:
             self._run_record = run
 
     def retire(self, folder: str) -> None:
-        """Remove the ledger of a trial that has ended with nothing."""
-        self._store.remove(layout.join(folder, layout.ledger(self._run)))
-        self.ledgers.pop(folder, None)
+        """Remove the manifest of a trial that has ended with nothing."""
+        self._store.remove(layout.join(folder, layout.manifest(self._run)))
+        self.manifests.pop(folder, None)
         self._trial_bests.pop(folder, None)
 
-    def _add(self, ledger: Ledger, *, last: bool) -> Ledger:
-        """Record a ledger's new entries beside its old ones. Returns it with its files."""
-        written = self.ledgers.get(ledger.folder)
+    def _add(self, manifest: Manifest, *, last: bool) -> Manifest:
+        """Record a manifest's new entries beside its old ones. Returns it with its files."""
+        written = self.manifests.get(manifest.folder)
         old = {entry.path: entry for entry in written.entries} if written else {}
-        entries = ledger.entries
+        entries = manifest.entries
         if written and written.ended and entries:
             # `tune-policies prune` may have been here since.
-            present = layout.checkpoints_in(self._store, ledger.folder)
+            present = layout.checkpoints_in(self._store, manifest.folder)
             entries = tuple(e for e in entries if layout.name_of(e.path) in present)
-        ledger = replace(ledger, entries=tuple(map(self._inventory.listed, entries)))
-        new = {entry.path: entry for entry in ledger.entries}
+        manifest = replace(manifest, entries=tuple(map(self._file_cache.listed, entries)))
+        new = {entry.path: entry for entry in manifest.entries}
         if new.keys() - old.keys():
-            # Once every other addition is recorded, this ledger can lose its old entries too.
-            both = replace(ledger, entries=tuple({**old, **new}.values()))
-            self._write_ledger(ledger if last else both)
-        return ledger
+            # Once every other addition is recorded, this manifest can lose its old entries too.
+            both = replace(manifest, entries=tuple({**old, **new}.values()))
+            self._write_manifest(manifest if last else both)
+        return manifest
 
-    def _write_ledger(self, ledger: Ledger) -> None:
-        if ledger != self.ledgers.get(ledger.folder):
-            codec.write_ledger(self._store, ledger)
-            self.ledgers[ledger.folder] = ledger
+    def _write_manifest(self, manifest: Manifest) -> None:
+        if manifest != self.manifests.get(manifest.folder):
+            codec.write_manifest(self._store, manifest)
+            self.manifests[manifest.folder] = manifest
 
     def _write_best(self, objective: Objective, entry: Entry) -> None:
         entry = replace(entry, reasons=())
@@ -120,16 +120,16 @@ class Recorder:
             codec.write_best(self._store, layout.of_run(self._run, record), best)
             self.bests[objective] = entry
 
-    def _write_trial_best(self, ledger: Ledger) -> None:
-        best, trial = trial_best(ledger), self._store.at(ledger.folder)
+    def _write_trial_best(self, manifest: Manifest) -> None:
+        best, trial = trial_best(manifest), self._store.at(manifest.folder)
         best = best and replace(best, reasons=())
-        if ledger.folder not in self.ledgers and best is None:
-            self._trial_bests[ledger.folder] = None
-        if self._trial_bests.get(ledger.folder, False) == best:
+        if manifest.folder not in self.manifests and best is None:
+            self._trial_bests[manifest.folder] = None
+        if self._trial_bests.get(manifest.folder, False) == best:
             return
         if best is not None:
             codec.write_best(
-                trial, layout.BEST, Best(self._run, "trial", ledger.objectives[0], best)
+                trial, layout.BEST, Best(self._run, "trial", manifest.objectives[0], best)
             )
         else:
             if isinstance(trial, LocalStore):
@@ -138,4 +138,4 @@ class Recorder:
                 record = codec.read_best(trial, layout.BEST)
                 if record is not None and record.run == self._run:
                     trial.remove(layout.BEST)
-        self._trial_bests[ledger.folder] = best
+        self._trial_bests[manifest.folder] = best

@@ -4,17 +4,17 @@ import json
 from pathlib import Path
 
 from tune_policies import Latest, TopK
-from tune_policies.maintenance.recovery import strays, survey
+from tune_policies.maintenance.recovery import orphans, scan
 from tune_policies.records import codec, layout
 from tune_policies.records.types import Run
-from tune_policies.retention.index import Book, Change
+from tune_policies.retention.index import Change, CheckpointIndex
 from tune_policies.rules.plan import Plan
 from tune_policies.rules.scores import Objective
 from tune_policies.rules.script import Script
 from tune_policies.stores.local import LocalStore
 from tune_policies.stores.locations import open_store
 from tune_policies.writer.mirror import Mirror
-from tune_policies.writer.writer import Archive
+from tune_policies.writer.writer import Writer
 
 from support.waiting import until
 
@@ -37,11 +37,11 @@ class BareRun:
     def __init__(self, root, *mirrors, keep=BEST_ONLY, run_id=None, options=None):
         self.root, self.id = Path(root), run_id or layout.new_run_id()
         self.store, self.run = LocalStore(root), Run(id=self.id, objectives=(OBJECTIVE,))
-        self.book = Book(self.id, [Plan(OBJECTIVE, (), keep)], Script())
+        self.index = CheckpointIndex(self.id, [Plan(OBJECTIVE, (), keep)], Script())
         copies = [Mirror(open_store(place, options), self.id, OBJECTIVE) for place in mirrors]
         for copy in copies:
             copy.prepare()
-        self.archive = Archive(
+        self.writer = Writer(
             self.store, self.run, mirrors=copies, best_dir=True, trial_dirs=keep == PER_TRIAL
         )
         self._count = 0
@@ -56,8 +56,8 @@ class BareRun:
         return path, trial, {"score": score, "training_iteration": self._count}
 
     def enter(self, *checkpoint):
-        self.book.admit(*checkpoint)
-        self.archive.submit(self.book.review(lambda ledger: ()))
+        self.index.admit(*checkpoint)
+        self.writer.submit(self.index.review(lambda manifest: ()))
 
     def save(self, trial, score, files=None):
         checkpoint = self.write(trial, score, files)
@@ -66,37 +66,37 @@ class BareRun:
 
     def resume(self):
         leftovers = []
-        for folder, found in survey(self.store, self.id, [OBJECTIVE]).items():
+        for folder, found in scan(self.store, self.id, [OBJECTIVE]).items():
             if found.stored:
-                self.archive.recorder.learn(found.stored)
-            self.book.put(found.ledger)
-            leftovers += strays(folder, found.present, found.ledger)
-        self.archive.submit(self.book.review(lambda ledger: ()))
-        self.archive.submit(Change(dropped=leftovers))
+                self.writer.recorder.learn(found.stored)
+            self.index.put(found.manifest)
+            leftovers += orphans(folder, found.present, found.manifest)
+        self.writer.submit(self.index.review(lambda manifest: ()))
+        self.writer.submit(Change(dropped=leftovers))
         self._count = 100
         return self
 
     def close(self):
         finished = Run(id=self.id, objectives=(OBJECTIVE,), state="finished")
-        self.archive.submit(Change(), finished)
-        return self.archive.close()
+        self.writer.submit(Change(), finished)
+        return self.writer.close()
 
     def die(self):
         """Stop every thread where it is, with no more retries."""
-        workers = self.archive._crew.workers
-        with self.archive._crew.changed:
+        workers = self.writer._tasks.workers
+        with self.writer._tasks.changed:
             for worker in workers:
                 worker.abandoned = True
-            self.archive._crew.changed.notify_all()
+            self.writer._tasks.changed.notify_all()
         until(lambda: not any(worker._running for worker in workers))
 
     @property
     def idle(self):
         """Nothing is left but hashes that wait for their trial to settle."""
-        with self.archive._crew.changed:
-            sealer = self.archive._sealer
-            busy = [w for w in self.archive._crew.workers if w.busy and w is not sealer._worker]
-            return not busy and not sealer._to_link
+        with self.writer._tasks.changed:
+            hasher = self.writer._hasher
+            busy = [w for w in self.writer._tasks.workers if w.busy and w is not hasher._worker]
+            return not busy and not hasher._to_link
 
 
 def assert_whole(saved, folder):
