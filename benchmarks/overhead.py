@@ -10,10 +10,10 @@ import tracemalloc
 from measure import in_turn, measured, table
 from ray import tune
 from replay import CURVES, fit, replay
+from tune_policies.ray_compat.ray_private import find_controller
 
 from tune_policies import KeepBest
 from tune_policies.driver.session import session_of
-from tune_policies.ray_compat.ray_private import find_controller
 
 
 def many_trials(scratch, settings):

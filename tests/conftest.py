@@ -1,3 +1,4 @@
+import json
 import logging
 import os
 import secrets
@@ -84,3 +85,24 @@ def first_release(tmp_path_factory):
         pytest.skip("needs a clone with its history")
     subprocess.run(["tar", "-x", "-C", folder], input=archive.stdout, check=True)
     return folder / "src"
+
+
+@pytest.fixture
+def cli(capsys, caplog):
+    """Runs the command, checks its exit status, and gives what it printed or logged."""
+
+    from tune_policies.cli.main import main
+
+    def run(*args, status=0):
+        capsys.readouterr()
+        caplog.clear()
+        try:
+            returned = main(list(map(str, args)))
+        except SystemExit as leaving:
+            returned = leaving.code
+        out, err = capsys.readouterr()
+        assert returned == status, out + err
+        logged = [r.getMessage() + "\n" for r in caplog.records if r.name == "tune_policies"]
+        return json.loads(out) if "--json" in args else out + err + "".join(logged)
+
+    return run

@@ -28,6 +28,10 @@ def test_rules_see_no_ray_no_file_and_no_clock():
         "collections",
         "dataclasses",
         "difflib",
+        "bisect",
+        "heapq",
+        "json",
+        "re",
         "math",
         "numbers",
         "typing",
@@ -53,7 +57,10 @@ def test_every_public_name_exists():
     assert all(hasattr(tune_policies, name) for name in tune_policies.__all__)
 
 
-@pytest.mark.parametrize("name", ["torch", "lightning", "xgboost", "transformers"])
+@pytest.mark.parametrize(
+    "name",
+    ["torch", "lightning", "xgboost", "transformers", "lightgbm", "keras", "mlflow", "wandb"],
+)
 def test_a_missing_framework_names_its_extra(name):
     hide = f"sys.modules['{name}'] = sys.modules['pytorch_lightning'] = None"
     script = f"import sys; {hide}; import tune_policies.integrations.{name}"

@@ -5,21 +5,26 @@ from typing import TYPE_CHECKING
 
 from tune_policies.errors import NoCheckpointError, StorageError, TrainableError
 from tune_policies.reader.saved import SavedCheckpoint
-from tune_policies.results import best, ranking, stop_reason
+from tune_policies.results import best, groups, ranking, stop_reason, table, winner
 from tune_policies.rules.keep import Candidate, KeepRule, Latest, TopK
 from tune_policies.rules.save import Every, OnImprovement, SaveRule, Step
+
+__version__ = "0.2.0"
 
 __all__ = [
     "Candidate",
     "CheckpointPolicy",
+    "Deadline",
     "Every",
     "GlobalPlateau",
     "GlobalThreshold",
     "KeepBest",
     "KeepRule",
     "Latest",
+    "Mirror",
     "NoCheckpointError",
     "OnImprovement",
+    "OnRequest",
     "SaveRule",
     "SavedCheckpoint",
     "Step",
@@ -28,27 +33,35 @@ __all__ = [
     "TrainableError",
     "best",
     "check",
+    "groups",
     "ranking",
     "report",
     "should_save",
     "stop_reason",
+    "table",
+    "winner",
 ]
 
 if TYPE_CHECKING:
     from tune_policies.plugins.callbacks import CheckpointPolicy, KeepBest
+    from tune_policies.plugins.mirrors import Mirror
     from tune_policies.plugins.preflight import check
     from tune_policies.plugins.reporting import report, should_save
     from tune_policies.plugins.stoppers import GlobalPlateau, GlobalThreshold
+    from tune_policies.plugins.suspenders import Deadline, OnRequest
 else:
-    # These import Ray, which takes seconds and which reading a result does not need.
+    # Most of these import Ray, which takes seconds and which reading a result does not need.
     _PLUGINS = {
         "CheckpointPolicy": "callbacks",
         "KeepBest": "callbacks",
+        "Mirror": "mirrors",
         "check": "preflight",
         "report": "reporting",
         "should_save": "reporting",
         "GlobalPlateau": "stoppers",
         "GlobalThreshold": "stoppers",
+        "Deadline": "suspenders",
+        "OnRequest": "suspenders",
     }
 
     def __getattr__(name: str) -> object:

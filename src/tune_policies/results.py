@@ -1,24 +1,40 @@
 """Reading the outcome of a run."""
 
 import os
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import TYPE_CHECKING, Any, TypeAlias
 
-from tune_policies.errors import NoCheckpointError
-from tune_policies.reader.lookup import Reader, explain_no_records, is_tunes
-from tune_policies.reader.saved import SavedCheckpoint
+from tune_policies.errors import NoCheckpointError, StorageError
+from tune_policies.ray_compat.snapshot import is_tunes
+from tune_policies.reader import messages
+from tune_policies.reader.listing import Listing, read_listing
+from tune_policies.reader.lookup import Reader
+from tune_policies.reader.origin import Origin
+from tune_policies.reader.rows import rows_of
+from tune_policies.reader.saved import Group, SavedCheckpoint
+from tune_policies.records import layout
+from tune_policies.records.checksums import mismatches
+from tune_policies.records.plain import with_live_values
+from tune_policies.records.reasons import WINNER
+from tune_policies.records.types import Entry, Run
+from tune_policies.rules.groups import deviation, without
+from tune_policies.rules.scores import Objective
 from tune_policies.stores.locations import open_store
 
 if TYPE_CHECKING:
+    from pandas import DataFrame
     from ray.tune import ExperimentAnalysis, Result, ResultGrid
 
 Source: TypeAlias = "str | os.PathLike[str] | ResultGrid | ExperimentAnalysis | Result"
+Options: TypeAlias = Mapping[str, Any] | None
 
 
 def best(
-    source: Source, *, metric: str | None = None, storage_options: Mapping[str, Any] | None = None
+    source: Source, *, metric: str | None = None, storage_options: Options = None
 ) -> SavedCheckpoint:
     """The best checkpoint of an experiment, a trial or a mirror, as storage has it now.
+
+    With `over`, it is the best member of the best group.
 
     Args:
         source: Tune's results, or a path or URI. A path or URI needs no Ray.
@@ -29,30 +45,115 @@ def best(
         NoCheckpointError: There is none; the message says why.
         StorageError: The source cannot be read, or is damaged.
     """
-    return SavedCheckpoint(_reader(source, storage_options).best(metric))
+    opened = _Opened(source, storage_options)
+    return opened.saved(opened.reader.best(metric))
 
 
 def ranking(
-    source: Source, *, metric: str | None = None, storage_options: Mapping[str, Any] | None = None
+    source: Source, *, metric: str | None = None, storage_options: Options = None
 ) -> list[SavedCheckpoint]:
     """Every kept checkpoint that has a score, best first. Arguments and errors are `best`'s."""
-    return list(map(SavedCheckpoint, _reader(source, storage_options).ranking(metric)))
+    opened = _Opened(source, storage_options)
+    listing = opened.listing(metric)
+    return [opened.saved(listing.origin(entry)) for entry in listing.ranked()]
 
 
-def stop_reason(source: Source, *, storage_options: Mapping[str, Any] | None = None) -> str | None:
-    """Why a stopper ended the experiment, or None if none did."""
-    reader = _reader(source, storage_options)
-    run = reader.run_record()
-    if run is None and reader.record() is None and not is_tunes(reader.store):
-        raise NoCheckpointError(explain_no_records(reader.store))
+def groups(
+    source: Source, *, metric: str | None = None, storage_options: Options = None
+) -> list[Group]:
+    """The kept groups of a run with `over`, best first. Arguments and errors are `best`'s."""
+    opened = _Opened(source, storage_options)
+    listing = opened.listing(metric)
+    if (over := listing.objective.over) is None:
+        raise NoCheckpointError(
+            f"{listing.store.url()} has no groups. Give KeepBest over= and repeats= to make them."
+        )
+    entries, found = {entry.path: entry for entry in listing.entries}, []
+    for group in listing.groups():
+        members = [opened.saved(listing.origin(entries[member.id])) for member in group.members]
+        config = without(members[0].config, over)
+        found.append(Group(config, group.mean, deviation(group.scores), members, group.full))
+    return found
+
+
+def table(
+    source: Source, *, metric: str | None = None, storage_options: Options = None
+) -> "DataFrame":
+    """A pandas frame with a row for each kept checkpoint, best first, and `config/...` columns."""
+    from pandas import DataFrame
+
+    opened = _Opened(source, storage_options)
+    return DataFrame(rows_of(opened.listing(metric), opened.config))
+
+
+def winner(source: Source, *, storage_options: Options = None) -> SavedCheckpoint:
+    """The checkpoint that made a stopper fire, which need not be the best.
+
+    Raises:
+        NoCheckpointError: No threshold or plateau ended the run, or its result has no checkpoint.
+    """
+    opened = _Opened(source, storage_options)
+    run, store = opened.run(), opened.reader.store
+    if run is None or run.stop_reason is None:
+        raise NoCheckpointError(f"No stopper ended the run in {store.url()}, so it has no winner.")
+    if not store.children(f"{layout.RUNS}/{run.id}"):
+        store = store.split()[0]  # A trial's folder was given.
+    if (found := run.winner or opened.first_releases_winner()) is None:
+        raise NoCheckpointError(
+            f"{store.url()} holds no winner's checkpoint. It stopped because {run.stop_reason}."
+        )
+    origin = Origin(store, *found)
+    if problems := mismatches(store, origin.entry.path, origin.entry.files):
+        url = store.url(origin.entry.path)
+        raise StorageError(f"The winner, {url}, is not as it was recorded: {problems[0]}.")
+    return opened.saved(origin)
+
+
+def stop_reason(source: Source, *, storage_options: Options = None) -> str | None:
+    """Why a stopper or `time_budget_s` ended or suspended the experiment, or None if none did."""
+    run = _Opened(source, storage_options).run()
     return run.stop_reason if run else None
 
 
-def _reader(source: Source, options: Mapping[str, Any] | None) -> Reader:
-    if isinstance(source, str | os.PathLike):
-        return Reader(open_store(source, options))
-    from tune_policies.ray_compat.ray_private import locate
-    from tune_policies.stores.arrow import from_arrow
+class _Opened:
+    def __init__(self, source: Source, options: Options) -> None:
+        self._live: Callable[[Entry], Any] = lambda entry: None
+        if isinstance(source, str | os.PathLike):
+            self.reader = Reader(open_store(source, options))
+            return
+        from tune_policies.ray_compat.results import locate
+        from tune_policies.stores.arrow import from_arrow
 
-    filesystem, path, run = locate(source)
-    return Reader(from_arrow(filesystem, path), run)
+        filesystem, path, run, self._live = locate(source)
+        self.reader = Reader(from_arrow(filesystem, path), run)
+
+    def config(self, entry: Entry) -> Mapping[str, Any]:
+        """The real values, where Tune's results have them."""
+        live = self._live(entry)
+        return entry.config if live is None else dict(with_live_values(entry.config, live))
+
+    def saved(self, origin: Origin) -> SavedCheckpoint:
+        saved = SavedCheckpoint(origin)
+        saved.config = self.config(origin.entry)
+        return saved
+
+    def listing(self, metric: str | None) -> Listing:
+        self.reader.best_record(metric)  # Its error says why there is nothing to list.
+        return read_listing(self.reader, metric)
+
+    def run(self) -> Run | None:
+        run, store = self.reader.run_record(), self.reader.store
+        if run is None and self.reader.record() is None and not is_tunes(store):
+            raise NoCheckpointError(messages.no_records(store))
+        return run
+
+    def first_releases_winner(self) -> tuple[Objective, Entry] | None:
+        """The first release recorded a winner only as a reason to keep a checkpoint."""
+        run = self.run()
+        if run is None or run.resumable or self.reader.record() is None:
+            return None
+        listing = read_listing(self.reader)
+        for entry in listing.ranked():
+            if any(reason.startswith(WINNER) for reason in entry.reasons):
+                return listing.objective, entry
+        return None

@@ -3,11 +3,16 @@
 import logging
 import re
 
-# A secret may hold a slash, so only "host:port/" is taken for something other than a password.
-_PASSWORD = re.compile(r"(?<=://)[^\s:/@]*:(?!\d+/)[^\s@]*@")
+# A password may hold slashes and @. Only "host:port/" is something else, and S3 has no ports.
+_PASSWORD = re.compile(
+    r"(?:(?<=s3://)|(?<=s3a://)|(?<=://)(?![^\s:/@]*:\d+(?:[/?]|$))(?!\[))"
+    r"[^\s:/@?]*:(?P<password>[^\s@]*(?:@[^\s/@?]*)*)@"
+    r"|(?:(?<=http://)|(?<=https://))(?P<token>[^\s/?]+)@",
+    re.IGNORECASE,
+)
 _SECRET_NAME = re.compile(
     r"secret|passw|passphrase|token|credential|auth|cookie|header|connection_string"
-    r"|^sas|^sig$|signature|key(_id)?$",
+    r"|^sas|^sig$|signature$|key(_id)?$",
     re.IGNORECASE,
 )
 _QUERY_ITEM = re.compile(r"(?<=[?&])([\w-]+)=[^&\s'\"]*")
@@ -24,6 +29,18 @@ def redact(text: str) -> str:
         return text
     text = _PASSWORD.sub("", text)
     return _QUERY_ITEM.sub(lambda item: f"{item[1]}=" if is_secret(item[1]) else item[0], text)
+
+
+def without_password(message: str, uri: str) -> str:
+    """A library that cannot parse a URI may quote a piece of its password."""
+    for match in _PASSWORD.finditer(uri):
+        for piece in re.split(r"[/@?#]", match["password"] or match["token"] or ""):
+            message = message.replace(repr(piece), "'...'") if piece else message
+    return message
+
+
+def plural(count: int, noun: str) -> str:
+    return f"{count} {noun}{'' if count == 1 else 's'}"
 
 
 def printable(text: str) -> str:

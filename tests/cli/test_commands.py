@@ -1,9 +1,13 @@
 import dataclasses
+import fcntl
 import os
 import pty
+import re
 import shutil
+import struct
 import subprocess
 import sys
+import termios
 from pathlib import Path
 
 import pytest
@@ -25,7 +29,7 @@ def root(tmp_path):
         run.save(trial, score)
     for folder in "ab":
         run.index.amend(folder, ended=True)
-    run.writer.submit(run.index.review(lambda manifest: ()))
+    run.writer.sync(run.index)
     run.close()
     return run.root
 
@@ -91,7 +95,7 @@ def test_ls_gives_each_checkpoints_score_size_and_reason(cli, root):
         "    4  b              4   2 B  checkpoint_000004  last of the trial",
         "    3  a              1   2 B  checkpoint_000001  best score of the trial",
         "    1  a              3   2 B  checkpoint_000003  last of the trial",
-        f"4 checkpoints, 8 B, in {root}",
+        f"4 checkpoints, 10 B with the copy in best/, in {root}",
     ]
     assert scores(cli("ls", root / "a", "--json")) == [3, 1]
 
@@ -207,6 +211,7 @@ def test_long_work_draws_a_bar_on_a_terminal(root, tmp_path):
         "main.main(sys.argv[1:])"
     )
     screen, terminal = pty.openpty()
+    fcntl.ioctl(terminal, termios.TIOCSWINSZ, struct.pack("4H", 24, 80, 0, 0))
     command = [sys.executable, "-c", script, "fetch", root, tmp_path / "model"]
     subprocess.run(command, stderr=terminal, check=True)
-    assert b"Fetching [############............] 1 B of 2 B" in os.read(screen, 1000)
+    assert re.search(rb"Fetching: +\d+%", os.read(screen, 1000))

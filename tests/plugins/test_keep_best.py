@@ -44,7 +44,7 @@ def test_the_top_three_of_1440_real_results_cost_25_writes(tmp_path, trace, said
     assert not any(Path(result.path, "policies").exists() for result in losers)
     assert_sound(results)
 
-    opening, winner, totals = said(logging.INFO)
+    opening, winner, totals, *_ = said(logging.INFO)
     assert "keeps the top 3 of the experiment" in opening
     saved = best(results)
     assert f"{saved.score}, trial {saved.trial_id}, iteration {saved.iteration}" in winner
@@ -198,7 +198,8 @@ def test_empty_checkpoints_and_a_config_that_json_cannot_hold(tmp_path):
     mirror = tmp_path / "mirror"
     policy = KeepBest("score", "max", mirror=mirror)
     results = sweep(tmp_path, [[1, 2, 0]], policy, trainable=Empty, config=config)
-    for saved in (best(results), best(mirror)):
+    assert best(results).config["layer"] is Replay
+    for saved in (best(results.experiment_path), best(mirror)):
         assert saved.iteration == 2
         assert saved.config == {
             "curve": [1, 2, 0],

@@ -13,7 +13,7 @@ from tune_policies import (
     TopK,
     best,
 )
-from tune_policies.ray_compat import ray_private
+from tune_policies.ray_compat import checks
 
 from support.sweeps import iterations_on_disk, sweep, traced
 from support.trainables import Replay, replay_function, take_step, write_model
@@ -73,7 +73,7 @@ def test_a_trial_cannot_take_the_folder_of_the_best(tmp_path, trace):
 
 
 def test_a_ray_whose_private_parts_have_changed_is_refused(tmp_path, monkeypatch):
-    monkeypatch.setitem(ray_private._NEEDED, "controller", "_storage.renamed")
+    monkeypatch.setitem(checks._NEEDED, "controller", "_storage.renamed")
     for plugin in (
         {"callbacks": [KeepBest("a", "max")]},
         {"stop": GlobalThreshold("a", 1, mode="max")},

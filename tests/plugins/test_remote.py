@@ -171,8 +171,9 @@ def test_no_secret_is_in_any_log_record_or_file(tmp_path, bucket, monkeypatch, s
     def restore():
         return tune.Tuner.restore(results.experiment_path, Replay).fit()
 
-    with pytest.raises(StorageError, match="Unable to locate credentials"):
-        restore()
+    monkeypatch.setenv("TUNE_POLICIES_WAIT_SECONDS", "0")
+    restore()
+    assert "Unable to locate credentials" in said(logging.ERROR)[0]
     monkeypatch.setenv("AWS_ACCESS_KEY_ID", KEY)
     monkeypatch.setenv("AWS_SECRET_ACCESS_KEY", SECRET)
     assert best(restore()).score == best(f"{bucket.uri}/a").score == 2

@@ -79,7 +79,7 @@ def test_should_save_serves_a_function_that_reports_by_itself(tmp_path):
     [
         (lambda: report(0.5), "metrics must be a dict"),
         (lambda: report({}, save="model.pt"), "save=lambda folder"),
-        (lambda: report({}, force=True), "needs a save function"),
+        (lambda: report({}, force=True), "needs a save or snapshot function"),
     ],
 )
 def test_wrong_use_names_the_fix(call, message):

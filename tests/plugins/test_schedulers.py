@@ -37,7 +37,11 @@ def climb(tmp_path, trainable, rates, scope="experiment", save_s=0, **tuning):
     assert saved.score == model["score"] == top["score"]
     assert saved.config["rate"] == model["rate"]
     if scope == "experiment":
-        assert on_disk(results.experiment_path) == {saved.path}
+        # Beside the best, the trial that leads by its last score keeps up to two.
+        others = on_disk(results.experiment_path) - {saved.path}
+        leader = results.get_best_result()
+        assert len(others) <= 2
+        assert all(p.startswith(leader.path) or p == leader.checkpoint.path for p in others)
     assert_sound(results)
     # A function that was rolled back would repeat a step, and disagree with Tune's count.
     for result in seen.results:

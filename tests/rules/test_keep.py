@@ -8,6 +8,8 @@ from tune_policies.rules.plan import Plan
 from tune_policies.rules.scores import Objective
 from tune_policies.rules.script import Script
 
+from support.indexes import admit, end_all
+
 HISTORY = [("a", 3), ("b", 5), ("a", 5), ("a", None), ("b", 1), ("a", 4)]
 
 
@@ -101,10 +103,11 @@ def replay(history, mode, save, keep):
     index, written = CheckpointIndex("run", [plan], Script()), set()
     for n, (trial, score) in enumerate(history):
         result = {"score": score, "training_iteration": n}
-        if plan.wants(trial, n, result, index.standings[0].bar(trial), 0):
+        if plan.save_within(trial, n, result, index.bars(trial)[0], 0) is not None:
             written.add(n)
-            index.admit(f"{trial}/checkpoint_{n:06d}", trial, result, requested=True)
-            index.review(lambda manifest: ())
+            admit(index, trial, n, result)
+            index.review()
+    end_all(index)
     return written, {e.iteration for manifest in index.manifests.values() for e in manifest.entries}
 
 
@@ -141,22 +144,22 @@ def test_when_a_member_is_deleted_from_outside_the_next_takes_its_place():
     plan = Plan(Objective("score", "max"), (), (TopK(1, "experiment"), Latest()))
     index = CheckpointIndex("run", [plan], Script())
     for trial, score in [("a", 1), ("b", 2)]:
-        index.admit(f"{trial}/checkpoint_000000", trial, {"score": score})
-    index.forget("b", ["b/checkpoint_000000"])
-    assert (index.best(plan.objective).trial_id, index.standings[0].bar("a")) == ("a", 1)
+        admit(index, trial, 0, {"score": score})
+    index.forget(["b/checkpoint_000000"])
+    assert (index.best(plan.objective).trial_id, index.bars("a")[0].score) == ("a", 1)
 
 
 def test_a_step_that_is_done_again_with_another_score_is_ranked():
     index = CheckpointIndex("run", [Plan(Objective("score", "max"), (), (TopK(1),))], Script())
     for number, score in enumerate([1, 5]):
         result = {"score": score, "training_iteration": 1, "time_total_s": 1}
-        index.admit(f"a/checkpoint_00000{number}", "a", result)
-    assert index.review(lambda manifest: ()).dropped == ["a/checkpoint_000000"]
+        admit(index, "a", number, result)
+    assert [entry.path for entry in end_all(index).dropped] == ["a/checkpoint_000000"]
 
 
 def test_two_saves_of_one_result_take_one_place():
     index = CheckpointIndex("run", [Plan(Objective("score", "max"), (), (TopK(2),))], Script())
     for number, (iteration, score) in enumerate([(1, 1), (2, 5), (2, 5)]):
         result = {"score": score, "training_iteration": iteration, "time_total_s": iteration}
-        index.admit(f"a/checkpoint_00000{number}", "a", result)
-    assert index.review(lambda manifest: ()).dropped == ["a/checkpoint_000002"]
+        admit(index, "a", number, result)
+    assert [entry.path for entry in end_all(index).dropped] == ["a/checkpoint_000002"]

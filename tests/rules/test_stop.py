@@ -4,7 +4,7 @@ from hypothesis import strategies as st
 
 from tune_policies.rules.gate import ALWAYS, Gate, Pause
 from tune_policies.rules.scores import Objective
-from tune_policies.rules.stop import Mark, Plateau, Threshold
+from tune_policies.rules.stop import AllMarks, Mark, Plateau, Threshold
 
 histories = st.lists(st.tuples(st.sampled_from("ab"), st.integers(-3, 3)), max_size=25)
 modes = st.sampled_from([("max", 1), ("min", -1)])
@@ -57,4 +57,6 @@ def test_small_gains_add_up_on_a_plateau(scores, at):
 )
 def test_a_gate_opens_for_a_stopper_a_scheduler_or_in_doubt(pause, inclusive, result, opens):
     mark = Mark(Objective("score", "max"), 5, inclusive)
-    assert Gate("a", (), 0, (mark,), pause).opens(result) is opens
+    assert (
+        Gate("a", "run", marks=(AllMarks((mark,)),), pause=pause).save_within(result) == 0
+    ) is opens

@@ -12,6 +12,7 @@ from tune_policies.stores.local import LocalStore
 
 from support.bare_run import BEST_ONLY, PER_TRIAL, BareRun, assert_whole
 from support.faults import injected
+from support.sweeps import on_disk
 from support.waiting import until
 
 
@@ -42,7 +43,7 @@ def test_a_crash_at_every_file_operation(tmp_path, monkeypatch, keep, second):
         run = BareRun(root, mirror, keep=keep)
         run.save("a", 1)
         run.index.open(second, second)
-        run.writer.submit(run.index.review(lambda manifest: ()))
+        run.writer.sync(run.index)
         until(lambda run=run: run.idle)
         checkpoint, count, dead = run.write(second, 2), itertools.count(), threading.Event()
 
@@ -60,9 +61,9 @@ def test_a_crash_at_every_file_operation(tmp_path, monkeypatch, keep, second):
         for folder in (root / "best", mirror / "best"):
             assert not folder.exists() or (folder / "a/b").read_bytes() == b"w"
         assert_recovers(root, run.id, tmp_path / "scratch", mirror, keep=keep)
-        assert {str(path) for path in root.glob("*/checkpoint_*")} == {
-            s.path for s in ranking(root)
-        }
+        # One that was written and never recorded could be the user's own, so it stays.
+        unrecorded = set() if best(root).score == 2 else {str(root / checkpoint[0])}
+        assert on_disk(root) == {saved.path for saved in ranking(root)} | unrecorded
         assert len(list(mirror.glob("policies/runs/*/*/score"))) == 1
         if not dead.is_set():
             break

@@ -65,7 +65,7 @@ def test_a_disk_that_takes_no_writes_keeps_the_old_best_and_still_mirrors(tmp_pa
     with injected(refuse):
         run.enter(*better)
         [worker] = run.close()
-    assert worker.task.startswith("write the records")
+    assert worker.purpose.startswith("write the records")
     assert (best(run.root).path, best(tmp_path / "mirror").score) == (str(old), 2)
     assert_whole(best(run.root), tmp_path / "model")
     [message] = said()

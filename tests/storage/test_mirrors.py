@@ -100,7 +100,7 @@ def test_through_a_fault_the_old_copy_reads_and_then_the_last_arrives(
     run.save("a", 2)
     proxy.faulted.wait(60)
     if fault != "hang":
-        until(lambda: any(f.worker.error for f in run.writer.mirrors.values()))
+        until(lambda: any(f.task.error for f in run.writer.deliveries.mirrors.values()))
     assert best(bucket.uri).score == (2 if fault == "half a delete" else 1)
     run.save("a", 3)
     until(lambda: best(run.root).score == 3)
@@ -143,7 +143,7 @@ def test_a_long_wait_at_the_end_shows_progress(tmp_path, bucket, proxy, said, mo
     run.save("a", 1)
     closing = threading.Thread(target=run.close)
     closing.start()
-    until(lambda: any("(0 B of 2 B)" in line for line in said(logging.INFO)))
+    until(lambda: any("(0 B of 2 B, 0 of 2 files)" in line for line in said(logging.INFO)))
     proxy.heal()
     closing.join()
     assert best(bucket.uri).score == 1

@@ -3,6 +3,7 @@ import math
 import shutil
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 from hypothesis import given
@@ -83,13 +84,13 @@ def test_a_record_that_an_editor_only_reformatted_still_reads(run):
 
 def test_a_newer_format_is_refused_as_such(tmp_path, run):
     for place in (run.root, tmp_path / "mirror"):
-        (place / "policies/best.json").write_text('{"format": 2}')
+        (place / "policies/best.json").write_text('{"format": 3}')
     for attempt in (
         lambda: best(run.root),
         lambda: BareRun(run.root, run_id=run.id).resume(),
         lambda: BareRun(tmp_path / "next", tmp_path / "mirror"),
     ):
-        with pytest.raises(StorageError, match=r"format 2, which is newer .* Upgrade"):
+        with pytest.raises(StorageError, match=r"format 3, which is newer .* Upgrade"):
             attempt()
 
 
@@ -131,7 +132,11 @@ def test_a_download_checks_every_file_and_leaves_the_folder_alone_if_one_is_wron
 
 
 def test_a_best_whose_files_are_gone_is_not_handed_out(run):
-    shutil.rmtree(best(run.root).path)
+    path = best(run.root).path
+    shutil.rmtree(path)
+    assert best(run.root).path == str(run.root / "best")
+    shutil.rmtree(run.root / "best")
+    shutil.rmtree(Path(path).with_name("best"), ignore_errors=True)
     with pytest.raises(StorageError, match="not as it was recorded: the folder is missing"):
         best(run.root)
 

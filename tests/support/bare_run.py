@@ -1,19 +1,21 @@
 """A run without Ray: it writes checkpoints where Tune would, and drives the storage layer."""
 
 import json
+from dataclasses import replace
 from pathlib import Path
 
 from tune_policies import Latest, TopK
-from tune_policies.maintenance.recovery import orphans, scan
-from tune_policies.records import codec, layout
+from tune_policies.maintenance.recovery import recover
+from tune_policies.records import envelope, layout
 from tune_policies.records.types import Run
-from tune_policies.retention.index import Change, CheckpointIndex
+from tune_policies.retention.index import CheckpointIndex
 from tune_policies.rules.plan import Plan
 from tune_policies.rules.scores import Objective
 from tune_policies.rules.script import Script
 from tune_policies.stores.local import LocalStore
 from tune_policies.stores.locations import open_store
-from tune_policies.writer.mirror import Mirror
+from tune_policies.writer.destination import Destination
+from tune_policies.writer.mirror import MirrorWriter
 from tune_policies.writer.writer import Writer
 
 from support.waiting import until
@@ -34,16 +36,37 @@ def tree(folder):
 
 
 class BareRun:
-    def __init__(self, root, *mirrors, keep=BEST_ONLY, run_id=None, options=None):
+    """Its trials never need a resume point, so only the keep rules keep a checkpoint."""
+
+    def __init__(
+        self,
+        root,
+        *mirrors,
+        keep=BEST_ONLY,
+        run_id=None,
+        options=None,
+        on_best=(),
+        objective=OBJECTIVE,
+        **settings,
+    ):
         self.root, self.id = Path(root), run_id or layout.new_run_id()
-        self.store, self.run = LocalStore(root), Run(id=self.id, objectives=(OBJECTIVE,))
-        self.index = CheckpointIndex(self.id, [Plan(OBJECTIVE, (), keep)], Script())
-        copies = [Mirror(open_store(place, options), self.id, OBJECTIVE) for place in mirrors]
-        for copy in copies:
-            copy.prepare()
+        self.store, self.run = LocalStore(root), Run(id=self.id, objectives=(objective,))
+        plan = Plan(objective, (), keep, mirrored=settings.get("k", 1))
+        self.index = CheckpointIndex(self.id, [plan], Script())
+        copies = []
+        for store in (open_store(place, options) for place in mirrors):
+            destination = Destination(store.url(), lambda store=store: store, **settings)
+            copies.append(MirrorWriter(destination, self.id, objective, experiment=self.root.name))
+            copies[-1].prepare()
         self.writer = Writer(
-            self.store, self.run, mirrors=copies, best_dir=True, trial_dirs=keep == PER_TRIAL
+            self.store,
+            self.run,
+            mirrors=copies,
+            on_best=[(objective, call) for call in on_best],
+            best_dir=True,
+            trial_dirs=keep == PER_TRIAL,
         )
+        self.index.needs.of = lambda manifest, **facts: ()
         self._count = 0
 
     def write(self, trial, score, files=None):
@@ -56,8 +79,8 @@ class BareRun:
         return path, trial, {"score": score, "training_iteration": self._count}
 
     def enter(self, *checkpoint):
-        self.index.admit(*checkpoint)
-        self.writer.submit(self.index.review(lambda manifest: ()))
+        self.index.admit(self.index.label(*checkpoint, requested=True))
+        self.writer.sync(self.index)
 
     def save(self, trial, score, files=None):
         checkpoint = self.write(trial, score, files)
@@ -65,38 +88,39 @@ class BareRun:
         return self.root / checkpoint[0]
 
     def resume(self):
-        leftovers = []
-        for folder, found in scan(self.store, self.id, [OBJECTIVE]).items():
-            if found.stored:
-                self.writer.recorder.learn(found.stored)
-            self.index.put(found.manifest)
-            leftovers += orphans(folder, found.present, found.manifest)
-        self.writer.submit(self.index.review(lambda manifest: ()))
-        self.writer.submit(Change(dropped=leftovers))
+        found = recover(self.writer, self.index)
+        self.writer.sync(self.index)
+        self.writer.deleter.add(path for there in found.values() for path in there.half_deleted)
         self._count = 100
         return self
 
-    def close(self):
-        finished = Run(id=self.id, objectives=(OBJECTIVE,), state="finished")
-        self.writer.submit(Change(), finished)
+    def close(self, succeeded=True):
+        self.writer.check(self.index)
+        while self.writer.has_news_for(self.index):
+            self.writer.sync(self.index)
+            self.writer.flush()
+        self.writer.deliveries.succeeded = succeeded
+        self.writer.record_run(replace(self.run, state="finished" if succeeded else "interrupted"))
         return self.writer.close()
 
     def die(self):
         """Stop every thread where it is, with no more retries."""
-        workers = self.writer._tasks.workers
-        with self.writer._tasks.changed:
-            for worker in workers:
-                worker.abandoned = True
-            self.writer._tasks.changed.notify_all()
-        until(lambda: not any(worker._running for worker in workers))
+        self.writer.tasks.abandon()
 
     @property
     def idle(self):
         """Nothing is left but hashes that wait for their trial to settle."""
-        with self.writer._tasks.changed:
-            hasher = self.writer._hasher
-            busy = [w for w in self.writer._tasks.workers if w.busy and w is not hasher._worker]
-            return not busy and not hasher._to_link
+        return self.writer.tasks.is_idle()
+
+    def settle(self):
+        """Take in what the writer has found, as the driver's next steps would."""
+
+        def settled():
+            if self.writer.has_news_for(self.index):
+                self.writer.sync(self.index)
+            return self.idle and not self.writer.has_news_for(self.index)
+
+        until(settled)
 
 
 def assert_whole(saved, folder):
@@ -108,4 +132,4 @@ def forge(record, change):
     """Edit a record as someone would who also fixes its checksum."""
     document = json.loads(record.read_text())
     change(document)
-    record.write_text(json.dumps({**document, "checksum": codec.checksum(document)}))
+    record.write_text(json.dumps({**document, "checksum": envelope.checksum(document)}))

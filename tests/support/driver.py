@@ -110,7 +110,11 @@ def run(folder):
     keep = settings.get("stock", {"checkpoint_at_end": False})
     policy = {"scope": "experiment", "recovery_iterations": 5, **settings.get("policy", {})}
     plugins = [] if "stock" in settings else [tune_policies.KeepBest("score", "max", **policy)]
-    threshold = settings.get("threshold")
+    stop = None
+    if threshold := settings.get("threshold"):
+        stop = tune_policies.GlobalThreshold("score", threshold, mode="max")
+    if "on_request" in settings:
+        stop = tune_policies.OnRequest(**settings["on_request"])
     return tune.Tuner(
         trainable,
         param_space=space,
@@ -125,7 +129,7 @@ def run(folder):
             name="sweep",
             storage_path=storage,
             callbacks=plugins,
-            stop=threshold and tune_policies.GlobalThreshold("score", threshold, mode="max"),
+            stop=stop,
             checkpoint_config=tune.CheckpointConfig(**keep),
             verbose=0,
         ),

@@ -91,7 +91,7 @@ def round_with_the_pack(folder, seed, mirror=None):
     improves = seed % 2 == 1
     peak = {"peak": [3, 20], "peak_score": 2} if improves else {}
     results = restore(folder, scale=0.1, **peak)
-    assert_sound(results)
+    assert_sound(results, killed=True)
     assert [result.metrics["training_iteration"] for result in results] == [20] * 4
     after = fetched(folder / "sweep", folder / "after-restore")
     reached_peak = any(result.metrics["score"] == 2 for result in results)

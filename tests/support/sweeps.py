@@ -6,7 +6,8 @@ from pathlib import Path
 from ray import tune
 
 from tune_policies import best, ranking
-from tune_policies.reader.lookup import Reader, entries_of
+from tune_policies.reader.listing import read_listing
+from tune_policies.reader.lookup import Reader
 from tune_policies.records import layout
 from tune_policies.stores.local import LocalStore
 
@@ -71,7 +72,7 @@ def assert_labelled(saved, folder=None):
     assert (model["trial_id"], model["iteration"]) == (saved.trial_id, saved.iteration)
 
 
-def assert_sound(results, errors=0):
+def assert_sound(results, errors=0, killed=False):
     """Labels are true, nothing is stray, and Tune names what exists, also when loaded again."""
     path = results.experiment_path
     assert results.num_errors == errors
@@ -79,9 +80,9 @@ def assert_sound(results, errors=0):
         assert_labelled(saved)
     assert_labelled(best(results), Path(path, "best"))
 
-    reader = Reader(LocalStore(path))
-    kept = {f"{path}/{entry.path}" for entry in entries_of(reader.manifests(reader.record()))}
-    assert on_disk(path) == kept
+    kept = {f"{path}/{entry.path}" for entry in read_listing(Reader(LocalStore(path))).entries}
+    # A kill can leave a checkpoint that no record names. It could be the user's own, so it stays.
+    assert on_disk(path) >= kept if killed else on_disk(path) == kept
     assert named_by(results) == kept
     assert named_by(tune.ResultGrid(tune.ExperimentAnalysis(path))) == kept
     for record in Path(path).glob(f"**/{layout.RECORDS}/**/*.json"):

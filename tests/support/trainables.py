@@ -1,7 +1,10 @@
 """Trainables that replay given scores. Each model says which result it was saved for."""
 
 import json
+import os
+import tempfile
 import time
+from functools import partial
 from pathlib import Path
 
 from ray import tune
@@ -48,6 +51,9 @@ def take_step(config, trial_id, index):
         until(Path(point.pop("await")).exists, timeout=200)
     if "touch" in point:
         Path(point.pop("touch")).touch()
+    if "die_once" in point and not (marker := Path(point.pop("die_once"))).exists():
+        marker.touch()
+        os._exit(1)
     if "fail_once" in point and not (marker := Path(point.pop("fail_once"))).exists():
         marker.touch()
         raise RuntimeError("a planned failure")
@@ -69,17 +75,37 @@ class Replay(tune.Trainable):
         return True
 
 
-def replay_function(config, gated=False):
+class Snapshotting(Replay):
+    def snapshot_checkpoint(self):
+        note(self.config, "snapshot", self.trial_id)
+        return partial(
+            write_model, config=self.config, trial_id=self.trial_id, iteration=self.iteration
+        )
+
+
+def replay_function(config, gated=False, snapshots=False):
     trial_id, start = tune.get_context().get_trial_id(), 0
     if checkpoint := tune.get_checkpoint():
         with checkpoint.as_directory() as folder:
             start = read_model(folder)["iteration"]
     for index in range(start, len(config["curve"])):
-        tune_policies.report(
-            take_step(config, trial_id, index),
-            save=lambda folder, i=index: write_model(folder, config, trial_id, i + 1),
-            force=not gated,
-        )
+        save = partial(write_model, config=config, trial_id=trial_id, iteration=index + 1)
+        how = {"snapshot": lambda save=save: save} if snapshots else {"save": save}
+        tune_policies.report(take_step(config, trial_id, index), force=not gated, **how)
+
+
+def replay_snapshots(config):
+    replay_function(config, gated=True, snapshots=True)
+
+
+def replay_stock(config):
+    """Tune alone: a checkpoint with every result."""
+    trial_id = tune.get_context().get_trial_id()
+    for index in range(len(config["curve"])):
+        with tempfile.TemporaryDirectory() as folder:
+            write_model(folder, config, trial_id, index + 1)
+            checkpoint = tune.Checkpoint.from_directory(folder)
+            tune.report(take_step(config, trial_id, index), checkpoint=checkpoint)
 
 
 def replay_gated(config):

@@ -1,16 +1,27 @@
-"""Tables and progress bars."""
+"""Tables, CSV and progress bars."""
 
-import sys
-import time
+import csv
+import io
+import json
 import unicodedata
-from collections.abc import Collection, Iterable, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from typing import Any, NamedTuple
+
+from tqdm import tqdm
 
 from tune_policies.stores.store import Progress
-from tune_policies.text import printable, size
+from tune_policies.text import printable
 
-_BAR = 24
 _QUIET_S = 0.5  # Work that is over by then shows no bar.
+
+
+class Answer(NamedTuple):
+    """A command's answer twice: as data for --json, and as lines for people."""
+
+    data: Any
+    lines: list[str]
+    ok: bool = True
 
 
 def _width(text: str) -> int:
@@ -32,24 +43,42 @@ def table(rows: Iterable[Sequence[object]], right: Collection[int] = ()) -> list
     return ["  ".join(pad(*pair) for pair in enumerate(row)).rstrip() for row in cells]
 
 
+def as_csv(rows: Sequence[Mapping[str, Any]]) -> list[str]:
+    columns, text = list(dict.fromkeys(key for row in rows for key in row)), io.StringIO()
+    cells: list[list[Any]] = [columns, *([row.get(column) for column in columns] for row in rows)]
+    csv.writer(text).writerows(map(_cell, line) for line in cells)
+    return text.getvalue().splitlines()
+
+
+def _cell(value: object) -> object:
+    """A spreadsheet runs text that begins like a formula, unless an apostrophe comes first."""
+    if isinstance(value, list | dict):
+        return printable(json.dumps(value, ensure_ascii=False))
+    if not isinstance(value, str):
+        return value
+    return "'" * value.lstrip().startswith(("=", "+", "-", "@")) + printable(value)
+
+
 @contextmanager
 def progress_bar(label: str, total: int | None = None) -> Iterator[Progress]:
-    """Counts bytes on standard error, if that is a terminal."""
-    done, drawn, due = 0, False, time.monotonic() + _QUIET_S
+    """Counts bytes and files on standard error, if that is a terminal."""
+    with tqdm(
+        desc=label,
+        total=total,
+        unit="B",
+        unit_scale=True,
+        delay=_QUIET_S,
+        disable=None,
+        leave=False,
+        miniters=0,
+    ) as bar:
+        files = 0
 
-    def advance(count: int) -> None:
-        nonlocal done, drawn, due
-        done += count
-        if time.monotonic() < due or not sys.stderr.isatty():
-            return
-        drawn, due, line = True, time.monotonic() + 0.1, size(done)
-        if total:
-            filled = min(done * _BAR // total, _BAR)
-            line = f"[{'#' * filled:.<{_BAR}}] {size(min(done, total))} of {size(total)}"
-        print(f"\r{label} {line}\x1b[K", end="", file=sys.stderr, flush=True)
+        def advance(count: int) -> None:
+            nonlocal files
+            if not count:
+                files += 1
+                bar.set_postfix_str(f"{files} files", refresh=False)
+            bar.update(count)
 
-    try:
         yield advance
-    finally:
-        if drawn:
-            print("\r\x1b[K", end="", file=sys.stderr, flush=True)

@@ -4,110 +4,82 @@ The plugins that users write are plain settings, safe to pickle and to use again
 them that Tune calls adds a session to the run, and the others find it there.
 """
 
-import time
+import secrets
 from collections.abc import Sequence
-from dataclasses import replace
 from typing import Any
 
 from ray.tune import Callback
 from ray.tune.experiment import Trial
 
-from tune_policies.driver import setup
+from tune_policies.driver import at_exit, setup
+from tune_policies.driver.decisions import Decisions
 from tune_policies.driver.keeper import Keeper
+from tune_policies.driver.progress import Progress
 from tune_policies.driver.restore import Restore
-from tune_policies.observers import summary
-from tune_policies.observers.tensorboard import TensorBoardRun
-from tune_policies.observers.warnings import MetricWatch, MissWatch
-from tune_policies.ray_compat import ray_private
-from tune_policies.ray_compat.ray_private import Tune
-from tune_policies.records.types import WINNER
-from tune_policies.retention.index import Change
+from tune_policies.driver.run_state import RunState
+from tune_policies.driver.saving import Saving
+from tune_policies.driver.stopping import OwnStopper, Stopping
+from tune_policies.driver.suspension import Suspension
+from tune_policies.driver.winners import Winners
+from tune_policies.ray_compat import restoring, stopping
+from tune_policies.ray_compat.controller import Tune, callbacks_of
+from tune_policies.ray_compat.mailbox import Mailbox
+from tune_policies.ray_compat.schedulers import Scheduler
+from tune_policies.retention.index import CheckpointIndex
 from tune_policies.rules.scores import Result
-from tune_policies.rules.stop import StopRule
 from tune_policies.stores.arrow import from_arrow
 from tune_policies.text import log, show_log
-from tune_policies.writer.writer import Writer
-
-_HEARTBEAT_S = 10.0
-_STEP_GRACE_S = 1.0  # A trial whose step ends this soon after the stop still gets its cleanup().
+from tune_policies.writer.background import patience
 
 
 def session_of(controller: Any) -> "Session | None":
-    callbacks = reversed(ray_private.callbacks_of(controller))
-    return next((callback for callback in callbacks if type(callback) is Session), None)
+    return next((c for c in reversed(callbacks_of(controller)) if type(c) is Session), None)
 
 
 class Session(Callback):
-    def __init__(self, tune: Tune, policies: Sequence[setup.Policy] = ()) -> None:
+    """Hands each of Tune's events to the parts that it concerns."""
+
+    def __init__(
+        self, tune: Tune, policies: Sequence[setup.Policy] = (), stoppers: Sequence[OwnStopper] = ()
+    ) -> None:
         show_log()
-        setup.check(tune, policies)
-        store = from_arrow(tune.filesystem, tune.path)
-        self.run, carries_on = setup.identify(tune, store, policies)
-        self.stop_reason = self.run.stop_reason
-        self._tune = tune
-        self._writer = Writer(
-            store,
-            self.run,
-            mirrors=setup.prepare_mirrors(store, self.run, policies),
-            best_dir=bool(policies) and policies[0].best_dir,
-            trial_dirs=bool(policies) and policies[0].best_dir and policies[0].plan.ranks_trials,
+        settings, scheduler = tune.settings, Scheduler(tune)
+        setup.check(tune, scheduler, policies)
+        store = from_arrow(settings.filesystem, settings.path)
+        run, carries_on = setup.identify(tune, store, policies)
+        writer = setup.make_writer(store, run, policies, restored=carries_on)
+        plans = [policy.plan for policy in policies]
+        index = CheckpointIndex(run.id, plans, settings.script) if plans else None
+        mailbox = Mailbox(secrets.token_hex(8))
+
+        self.tune, self._scheduler, self._writer, self._mailbox = tune, scheduler, writer, mailbox
+        self.state, self.winners = RunState(run, writer), Winners()
+        self.progress = Progress(self.state, writer, index, policies, settings.staging_path)
+        self._keeper = Keeper(tune, scheduler, index, writer, self.winners) if index else None
+        self._decisions = Decisions(index, scheduler, self.progress.misses, mailbox.channel)
+        self._saving = Saving(
+            tune, self._keeper, self._decisions, self.winners, self.progress, mailbox
         )
-        self._board = TensorBoardRun(tune.staging_path)
-        self._misses = MissWatch()
-        self._watches = {
-            p.plan.objective.metric: MetricWatch(p.name, p.plan.objective.metric) for p in policies
-        }
-        self._stop_rules: dict[str, StopRule] = {}
-        self._leads: list[str] = []  # The stoppers whose winner is the result in hand.
-        self._winner: Trial | None = None
-        self._checkpointed = self._has_stepped = self._finished = False
-        self._earlier, self._results = self.run.counts, 0
-        self._heartbeat = time.monotonic()
-        self._keeper: Keeper | None = None
+        self.suspension = Suspension(tune, store, self.state, mailbox)
+        self.stopping = Stopping(tune, run.stop_reason, stoppers, self._before_stop)
         self._restore: Restore | None = None
+        self._active: list[Trial] = []  # Those that had a result in this step.
+        self._checkpointed = False
 
-        tune.stamp(self.run.id)
-        if policies:
-            plans = [policy.plan for policy in policies]
-            self._keeper = Keeper(tune, store, self.run.id, plans, self._misses)
-            self._writer.recorder.write_run(self.run)
-            for policy in policies:
-                summary.opening(policy)
+        tune.stamp(run.id)
+        if self._keeper is not None:
+            writer.recorder.write_run(run)
             if carries_on:
-                self._restore = Restore(tune, self._keeper)
-                self._restore.load(self._writer)
-        if self.stop_reason is not None:
-            log.info("The experiment had already stopped: %s.", self.stop_reason)
-            tune.drop_waiting()
+                self._restore = Restore(tune, self._keeper, self.winners)
+        if run.stop_reason is not None:
+            log.info("The experiment had already stopped: %s.", run.stop_reason)
+            stopping.drop_waiting(tune)
         tune.add_callback(self)
-        if tune.resumed and tune.is_finished():
+        for stopper in self.stopping.own_stoppers:
+            stopper._join(self)
+        at_exit.watch(settings.path, self._on_exit)
+        if settings.resumed and tune.is_finished():
             self._finish()
-
-    # What the stoppers call
-
-    def join(self, name: str, rule: StopRule) -> None:
-        if self._stop_rules.get(name) is not rule:
-            self._stop_rules[name] = rule
-            metric = rule.objective.metric
-            self._watches.setdefault(metric, MetricWatch(name.partition("(")[0], metric))
-
-    def lead(self, name: str) -> None:
-        self._leads.append(name)
-
-    def fire(self, reason: str) -> None:
-        self.stop_reason = self.stop_reason or reason
-
-    def drained(self) -> bool:
-        """Whether the experiment can now be stopped without losing a save."""
-        if self.stop_reason is None:
-            return False
-        self._tune.drop_waiting()
-        if any(trial.is_saving for trial in self._tune.running):
-            return False
-        self._tune.note_busy()
-        return True
-
-    # What Tune calls
 
     def on_step_begin(self, iteration: int, trials: list[Trial], **info: Any) -> None:
         if self._restore is not None:
@@ -116,154 +88,169 @@ class Session(Callback):
     def on_trial_start(
         self, iteration: int, trials: list[Trial], trial: Trial, **info: Any
     ) -> None:
+        restoring.forget_decision(self.tune, trial)
         if self._keeper is not None:
             self._keeper.started(trial)
-            self._update_gate(self._keeper, trial)
+        self._decisions.started(trial)
+        self._update_gate(trial)
 
     def on_trial_result(
         self, iteration: int, trials: list[Trial], trial: Trial, result: Result, **info: Any
     ) -> None:
-        self._results += 1
-        for watch in self._watches.values():
-            watch.see(result)
-        keeper, tune, name = self._keeper, self._tune, trial.trainable_name
-        wanted = keeper is not None and keeper.wants(trial, result)
-        leads, self._leads = self._leads, []
-        if leads:
-            wanted, self._winner = True, trial
-            if keeper is not None:
-                keeper.leads([WINNER + stopper for stopper in leads], trial, result)
-
-        if not tune.is_function(name):
-            if wanted and tune.can_save(name) and tune.request_save(trial, result) and keeper:
-                keeper.requested(trial, result)
-            return
-        folder = result.get("checkpoint_dir_name")
-        self._misses.function_reported(result, wanted=wanted)
-        if leads and not folder and self.stop_reason is not None:
-            self._misses.winner_unsaved()
-        if keeper is not None:
-            if folder:
-                keeper.reported(trial, folder, result)
-            self._update_gate(keeper, trial)
+        self._active.append(trial)
+        self.progress.on_result(result)
+        self._saving.on_result(
+            trial,
+            self.stopping.scored(result),
+            self.stopping.notes,
+            must=self.suspension.active,
+            may_hold=self.stopping.reason is None,
+        )
+        self._update_gate(trial)
 
     def on_checkpoint(
         self, iteration: int, trials: list[Trial], trial: Trial, checkpoint: Any, **info: Any
     ) -> None:
         # on_trial_save follows the registration, but also comes when nothing was saved.
         self._checkpointed = True
+        if self._keeper is None:
+            self.winners.hide_from_tune(trial)
 
     def on_trial_save(self, iteration: int, trials: list[Trial], trial: Trial, **info: Any) -> None:
-        if self._checkpointed and self._keeper is not None:
-            self._keeper.saved(trial)
+        self.winners.show_to_tune()
+        if self._checkpointed:
+            self._saving.on_registered(trial)
         self._checkpointed = False
+        self.suspension.saved(trial)
 
     def on_trial_complete(
         self, iteration: int, trials: list[Trial], trial: Trial, **info: Any
     ) -> None:
-        self._conclude()
+        self.progress.conclude()
+        self._decisions.ended(trial)
         if self._keeper is not None:
             self._keeper.touch(trial)
 
     def on_trial_error(
         self, iteration: int, trials: list[Trial], trial: Trial, **info: Any
     ) -> None:
+        self._saving.write_holds(trial)  # A retry resumes from the newest.
         if self._keeper is not None:
-            self._keeper.failed(trial)
+            self._keeper.numbering.leave_gap(trial)
+            self._keeper.touch(trial)
 
     on_trial_recover = on_trial_error
 
     def on_step_end(self, iteration: int, trials: list[Trial], **info: Any) -> None:
-        self._has_stepped = True
-        self._leads.clear()
-        self._tune.release_stuck()
-        change = self._keeper.step() if self._keeper else None
-        if change is not None:
-            self._writer.submit(change)
-        if self.stop_reason is not None:
-            self._tune.kill_busy(_STEP_GRACE_S)
+        at_exit.note_step()
+        self._scheduler.release_stuck()
+        self._review()
+        if self.stopping.reason is not None:
+            self.stopping.kill_busy()
             self._record_stop()
-        if self._tune.is_finished():
+        elif not self.tune.is_finished() and (due := self.suspension.due()):
+            self._suspend(*due)
+        if self.tune.is_finished():
             self._finish()
-        elif time.monotonic() - self._heartbeat >= _HEARTBEAT_S:
-            self._heartbeat = time.monotonic()
-            self._record_run()
-            self._plot()
-        elif change is not None and any(manifest.entries for manifest in change.manifests):
-            self._plot()
+        elif self.tune.interrupted.is_set():
+            self._before_stop()
+            self._review()
+
+    def get_state(self) -> None:
+        """Tune's last snapshot calls this, which is the last chance after a Ctrl-C."""
+        if self.tune.interrupted.is_set():
+            self._saving.write_holds()
 
     def on_experiment_end(self, trials: list[Trial], **info: Any) -> None:
-        keeper = self._keeper
-        if keeper is not None:
-            if not self._finished:
-                self._writer.submit(keeper.interrupt())
-            self._writer.submit(Change(dropped=keeper.leftovers()))
-        self._record_run(state="finished" if self._finished else "interrupted")
-        given_up = self._writer.close()
-        self._plot(self._why())
-        if not given_up:
-            self._board.upload(self._writer.store)
+        at_exit.forget(self.tune.settings.path)
+        try:
+            self._saving.write_holds()
+            self._saving.step([])
+            if (keeper := self._keeper) is not None:
+                keeper.review(final=True)
+                holds = self._saving.holds
+                self._writer.deleter.add(
+                    [*keeper.numbering.unreported(), *(holds.unclaimed() if holds else ())]
+                )
+            self._mailbox.clear()
+            self._close()
+        finally:
+            self.suspension.close()
 
-        self._conclude()
-        if keeper is not None:
-            for objective in keeper.index.objectives:
-                self._misses.compare(objective, keeper.index.best(objective))
-            summary.closing(keeper.index, self._writer, self._counts(), self._why())
-        elif self.stop_reason is not None:
-            log.info("Stopped because %s.", self.stop_reason)
-        summary.unfinished(keeper.index if keeper else None, self._writer, given_up)
+    def _update_gate(self, trial: Trial) -> None:
+        if self._saving.is_function(trial):
+            self._decisions.update_gate(trial, self.stopping.marks, self.suspension.is_possible)
 
-    def _update_gate(self, keeper: Keeper, trial: Trial) -> None:
-        # Stoppers join in the first step. Until then there is no gate, and a function saves.
-        if self._has_stepped and self._tune.is_function(trial.trainable_name):
-            keeper.update_gate(trial, tuple(rule.mark() for rule in self._stop_rules.values()))
+    def _review(self) -> None:
+        watches_all = self._scheduler.lends or self.suspension.active
+        self._saving.step(list(self.tune.running) if watches_all else self._active)
+        self._active.clear()
+        change, holds = self._keeper.step() if self._keeper else None, self._saving.holds
+        self.progress.on_step(change, self.tune.running, holds.count if holds else None)
+
+    def _before_stop(self) -> None:
+        """Tune is about to stop every running trial."""
+        self._saving.write_holds()
+        for trial in self.tune.running:
+            if self._keeper is not None and self._saving.is_function(trial):
+                self._keeper.numbering.follow_last_step(trial)
 
     def _record_stop(self) -> None:
         """Only once the winner is safe: a restore that finds a stop trains no further."""
-        if self.run.stop_reason is None and not (self._winner and self._winner.is_saving):
-            if self._keeper is None:
-                self._tune.snapshot()  # With no policy, only Tune knows the winner's checkpoint.
-            self._record_run(stop_reason=self.stop_reason)
+        stop = self.stopping
+        if self.state.run.stop_reason is not None or self.winners.is_saving(stop.fired):
+            return
+        if self._keeper is None:
+            self.tune.snapshot()  # With no policy, only Tune knows the winner's checkpoint.
+        entry = self.winners.of(stop.fired)
+        if (awaited := self.winners.awaited.get(stop.fired or "")) and self._saving.is_function(
+            awaited[0]
+        ):
+            self.progress.misses.winner_unsaved()
+        winner = entry and (stop.rules[stop.fired or ""][0].objective.bare, entry)
+        self.state.record(stop_reason=stop.reason, resumable=stop.resumable, winner=winner)
 
-    def _record_run(self, **changes: Any) -> None:
-        self.run = replace(self.run, counts=self._counts(), **changes)
-        self._writer.submit(Change(), self.run)
+    def _suspend(self, reason: str, grace_s: float) -> None:
+        if self._saving.holds is not None:
+            self._saving.holds.hurry()
+        late = self.suspension.wind_down(reason, grace_s, self._review)
+        self._saving.write_holds()
+        if self.stopping.ask() or self.tune.is_finished():
+            return  # It has ended by itself meanwhile.
+        stopping.kill_busy(stopping.ping(late), 0)
+        self.state.record(stop_reason=reason, resumable=True)
+        self.tune.interrupted.set()
 
     def _finish(self) -> None:
-        self._finished = True
+        self.state.finished = True
+        self._saving.step([], patience())
+        self._saving.write_holds()
         if self._keeper is not None:
-            self._writer.submit(self._keeper.finish())
+            self._keeper.finish()
+        if self.stopping.reason is not None:
+            self._record_stop()
 
-    def _conclude(self) -> None:
-        for watch in self._watches.values():
-            watch.conclude()
-        self._misses.conclude()
+    def _on_exit(self, ray_is_up: bool) -> None:
+        """A SIGTERM ends the process without a word to the callbacks."""
+        if ray_is_up:
+            self._saving.write_holds()
+        if self._keeper is not None:
+            self._writer.sync(self._keeper.index, drop=False)
+        self._close()
 
-    def _counts(self) -> dict[str, int]:
-        results = self._earlier.get("results", 0) + self._results
-        written = self._earlier.get("written", 0) + (self._keeper.written if self._keeper else 0)
-        return {"results": results, "written": written, "skipped": max(results - written, 0)}
+    def _close(self) -> None:
+        finished = self.state.finished
+        self._writer.deliveries.succeeded = finished and not self.tune.fails_fast
+        self.state.record(
+            state="finished" if finished else "interrupted", hints=self.progress.hints()
+        )
+        self.progress.close(self._why(), self._writer.close())
 
     def _why(self) -> str:
-        if self.stop_reason is not None:
-            return self.stop_reason
-        if not self._finished:
+        if self.state.run.stop_reason is not None:
+            return self.state.run.stop_reason
+        if not self.state.finished:
             return "the run was interrupted"
-        if self._tune.was_cut_short():
-            return "Tune ended the run (a time budget, fail_fast or another stopper)"
-        return "every trial has ended"
-
-    def _plot(self, why: str | None = None) -> None:
-        counts, scalars = self._counts(), {}
-        if self._keeper is not None:
-            index, lags = self._keeper.index, [f.lag_s for f in self._writer.mirrors.values()]
-            for goal in index.objectives:
-                if (best := index.best(goal)) is not None:
-                    tag = "best_score" if goal == index.objectives[0] else f"best/{goal.metric}"
-                    scalars[tag] = best.score(goal) or 0.0
-            scalars["checkpoints_written"] = counts["written"]
-            scalars["checkpoints_skipped"] = counts["skipped"]
-            scalars["bytes_kept"] = self._writer.file_cache.total_size
-            scalars.update({"mirror_lag_seconds": max(lags)} if lags else {})
-        if scalars or why:
-            self._board.add(counts["results"], scalars, why)
+        if self.tune.fails_fast:
+            return "a trial failed, and fail_fast is set"
+        return "a stopper ended the run" if self.tune.was_cut_short() else "every trial has ended"

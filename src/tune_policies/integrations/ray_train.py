@@ -14,7 +14,7 @@ from ray import tune
 
 from tune_policies.errors import needs_extra
 from tune_policies.plugins.reporting import should_save, without_tensors
-from tune_policies.ray_compat import ray_private
+from tune_policies.ray_compat import worker
 from tune_policies.text import cause
 
 with needs_extra("train", "tune_policies.integrations.ray_train"):
@@ -52,7 +52,7 @@ class TuneReportCallback(UserCallback):
     """
 
     def __init__(self) -> None:
-        if not ray_private.in_function_trainable():
+        if not worker.in_function_trainable():
             raise RuntimeError("Make TuneReportCallback inside the function that Tune runs.")
         self._relay: Any = ray.remote(_Relay).options(num_cpus=0).remote()
         arguments = (self._relay, threading.current_thread())

@@ -3,11 +3,12 @@
 import os
 import random
 import tempfile
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
 from tune_policies.errors import needs_extra
+from tune_policies.in_trial.capture import spill
 from tune_policies.reader.saved import SavedCheckpoint
 from tune_policies.results import Source, best
 
@@ -15,7 +16,11 @@ with needs_extra("torch", "tune_policies.integrations.torch"):
     import numpy
     import torch
 
-__all__ = ["State", "load_best"]
+    from tune_policies.integrations import _torch_files
+    from tune_policies.integrations._averaging import average
+    from tune_policies.integrations._buffers import Copy
+
+__all__ = ["State", "average", "load_best"]
 
 _RANDOM = "random"
 
@@ -29,9 +34,10 @@ class State:
         state = State(model=model, optimizer=optimizer)
         for epoch in range(state.resume(), epochs):
             ...
-            report({"accuracy": accuracy}, save=state.save)
+            report({"accuracy": accuracy}, snapshot=state.snapshot)
 
-    In a class Trainable, call `save` from `save_checkpoint` and `load` from `load_checkpoint`.
+    In a class Trainable, call `save` from `save_checkpoint`, `load` from `load_checkpoint` and
+    `snapshot` from `snapshot_checkpoint`.
     """
 
     def __init__(self, **objects: Any) -> None:
@@ -46,38 +52,55 @@ class State:
         self._objects = objects
 
     def save(self, folder: str | os.PathLike[str]) -> None:
-        for name, value in self._objects.items():
-            is_generator = isinstance(value, torch.Generator)
-            state = value.get_state() if is_generator else _inner(value).state_dict()
-            torch.save(_without_numpy(state), Path(folder, f"{name}.pt"))
-        torch.save(_random_state(), Path(folder, f"{_RANDOM}.pt"))
+        _write_all(self._states(), folder)
+
+    def snapshot(self) -> Callable[[Any], object]:
+        """Copy the state now. Returns a function that writes that copy into a folder.
+
+        The copy is in CPU memory, which is used again once the function is dropped. If it would
+        not fit there, it is written to the node's disk at once.
+        """
+        try:
+            copy = Copy(self._states())
+        except MemoryError:
+            return spill(self.save)
+        return lambda folder: _write_all(copy.state, folder)
 
     def load(self, folder: str | os.PathLike[str]) -> None:
         """Restore every object. An optimizer gets its saved learning rate back too."""
         for name, value in self._objects.items():
-            state = _read(Path(folder), name)
+            state = _torch_files.read(Path(folder), name)
             if isinstance(value, torch.Generator):
                 value.set_state(state)
             else:
                 _inner(value).load_state_dict(state)
-        _set_random_state(_read(Path(folder), _RANDOM))
+        _set_random_state(_torch_files.read(Path(folder), _RANDOM))
 
     def resume(self) -> int:
         """In a function: load Tune's checkpoint, if any. Returns how many reports lie behind it."""
         from ray import tune
 
-        from tune_policies.ray_compat import ray_private
+        from tune_policies.ray_compat import worker
 
-        checkpoint = tune.get_checkpoint() if ray_private.in_function_trainable() else None
+        checkpoint = tune.get_checkpoint() if worker.in_function_trainable() else None
         if checkpoint is None:
             return 0
         with checkpoint.as_directory() as folder:
             self.load(folder)
-        return ray_private.trial_progress()[0]
+        return worker.trial_progress()[0]
+
+    def _states(self) -> dict[str, Any]:
+        states = {
+            name: value.get_state()
+            if isinstance(value, torch.Generator)
+            else _inner(value).state_dict()
+            for name, value in self._objects.items()
+        }
+        return {**_torch_files.without_numpy(states), _RANDOM: _random_state()}
 
 
 def load_best(
-    source: Source,
+    source: "Source | SavedCheckpoint",
     model: torch.nn.Module,
     *,
     name: str = "model",
@@ -86,12 +109,21 @@ def load_best(
 ) -> SavedCheckpoint:
     """Load the best checkpoint's `<name>.pt` into `model`, on whichever device the model is.
 
-    The files are checked first. Returns the checkpoint that was loaded.
+    Given a `SavedCheckpoint`, such as `ranking(source)[1]`, it loads that one. The files are
+    checked first. Returns the checkpoint that was loaded.
     """
-    saved = best(source, metric=metric, storage_options=storage_options)
+    if not isinstance(source, SavedCheckpoint):
+        source = best(source, metric=metric, storage_options=storage_options)
     with tempfile.TemporaryDirectory(prefix="tune-policies-") as folder:
-        _inner(model).load_state_dict(_read(saved.download(folder), name))
-    return saved
+        _inner(model).load_state_dict(
+            _torch_files.read(source.download(Path(folder, "files")), name)
+        )
+    return source
+
+
+def _write_all(states: Mapping[str, Any], folder: str | os.PathLike[str]) -> None:
+    for name, state in states.items():
+        _torch_files.write(Path(folder), name, state)
 
 
 def _inner(value: Any) -> Any:
@@ -103,25 +135,6 @@ def _inner(value: Any) -> Any:
             value = value._orig_mod
         else:
             return value
-
-
-def _read(folder: Path, name: str) -> Any:
-    file = folder / f"{name}.pt"
-    if not file.is_file():
-        there = ", ".join(sorted(path.name for path in folder.iterdir())) or "nothing"
-        raise FileNotFoundError(f"The checkpoint has no {file.name}. It has: {there}.")
-    return torch.load(file, map_location="cpu", weights_only=True)
-
-
-def _without_numpy(state: Any) -> Any:
-    """A searcher's learning rate is often a NumPy number, which weights_only=True refuses."""
-    if isinstance(state, numpy.generic):
-        return state.item()
-    if type(state) is dict:
-        return {key: _without_numpy(value) for key, value in state.items()}
-    if type(state) in (list, tuple):
-        return type(state)(map(_without_numpy, state))
-    return state
 
 
 def _random_state() -> dict[str, Any]:

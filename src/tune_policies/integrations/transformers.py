@@ -7,7 +7,7 @@ from typing import Any
 
 from tune_policies.errors import needs_extra
 from tune_policies.plugins.reporting import should_save
-from tune_policies.ray_compat import ray_private
+from tune_policies.ray_compat import worker
 
 with needs_extra("transformers", "tune_policies.integrations.transformers"):
     from transformers import (
@@ -40,7 +40,7 @@ class TuneCheckpointCallback(TrainerCallback):
     def on_evaluate(
         self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **kwargs: Any
     ) -> None:
-        if not ray_private.in_function_trainable():
+        if not worker.in_function_trainable():
             return
         if state.global_step != self._step:
             self._step, self._metrics, self._only_for_tune = state.global_step, {}, False

@@ -4,11 +4,13 @@ from collections import defaultdict
 from collections.abc import Callable, Iterator
 from dataclasses import replace
 
-from tune_policies.errors import RecordError, StorageError
+from tune_policies.errors import StorageError
 from tune_policies.ray_compat import snapshot
 from tune_policies.reader.listing import Listing
-from tune_policies.records import layout
-from tune_policies.records.types import BORROWED, RESUME_POINT, WINNER, Entry, Manifest
+from tune_policies.records import codec, layout, reasons
+from tune_policies.records.envelope import unless_damaged
+from tune_policies.records.types import PAGE_SIZE, Entry, Manifest, Page, ranked
+from tune_policies.rules.groups import MEMBER
 from tune_policies.rules.keep import TopK
 from tune_policies.stores.local import LocalStore
 from tune_policies.stores.store import no_progress
@@ -16,37 +18,52 @@ from tune_policies.text import cause, log
 from tune_policies.writer import best_dir
 from tune_policies.writer.file_cache import FileCache
 from tune_policies.writer.recorder import Recorder, trial_best
+from tune_policies.writer.user_files import spare_added
 
 
-def plan(listing: Listing, rule: TopK) -> list[Entry]:
-    """Every checkpoint, with the reasons for which it stays. One with none goes."""
+def may_be_running(listing: Listing) -> bool:
+    """A killed run cannot be told from one that is in a long step."""
+    if listing.is_stock or listing.run is None:
+        return snapshot.may_be_running(listing.store)
+    return listing.run.state == "running"
+
+
+def plan(listing: Listing, rule: TopK, *, running: bool) -> list[Entry]:
+    """Every checkpoint, best first, with the reasons for which it stays. One with none goes."""
     if listing.kind != "experiment":
         raise ValueError(f"prune takes an experiment's folder, and this is a {listing.kind}'s.")
     listing.require_scores()
+    found: dict[str, list[str]] = defaultdict(list)
     entries = sorted(listing.entries, key=lambda entry: entry.sequence)
-    reasons: dict[str, list[str]] = defaultdict(list)
     watched = () if listing.is_stock or listing.run is None else listing.run.objectives
     for objective in dict.fromkeys((listing.objective, *watched)):
-        for path, why in rule.keep([entry.candidate(objective) for entry in entries]).items():
-            reasons[path].append(why)
-    running = _may_be_running(listing)
+        if objective.over is not None and rule.scope == "experiment":
+            picks = dict(_groups(replace(listing, objective=objective), rule.k, running))
+        else:
+            picks = rule.keep([entry.candidate(objective) for entry in entries])
+        for path, why in picks.items():
+            found[path].append(why)
+    for entry in listing.copies:
+        found[entry.path].append("the last copy")
     for manifest in listing.manifests:
         for path, why in _spared(listing, manifest, running):
-            reasons[path].append(why)
+            found[path].append(why)
     return [
-        replace(entry, reasons=tuple(dict.fromkeys(reasons[entry.path])))
-        for entry in listing.with_files(listing.entries)
+        replace(entry, reasons=tuple(dict.fromkeys(found[entry.path])))
+        for entry in listing.with_files(listing.best_first())
     ]
 
 
-def carry_out(listing: Listing, planned: list[Entry], deleted: Callable[[Entry], None]) -> None:
+def carry_out(
+    listing: Listing, planned: list[Entry], deleted: Callable[[Entry], None], *, running: bool
+) -> None:
     """Unrecord what goes, and then delete it."""
     going = {entry.path: entry for entry in planned if not entry.reasons}
     if not going:
         return
     store = listing.store
     # A driver that is still going would undo an edit to its snapshot.
-    if all(manifest.ended for manifest in listing.manifests) or not _may_be_running(listing):
+    if all(manifest.ended for manifest in listing.manifests) or not running:
         try:
             snapshot.strike_out(store, going)
         except OSError:
@@ -60,13 +77,17 @@ def carry_out(listing: Listing, planned: list[Entry], deleted: Callable[[Entry],
     if not listing.is_stock:
         _unrecord(listing, {entry.path: entry for entry in planned})
     for entry in going.values():
+        spare_added(store, entry.path, entry.files)
         store.remove_folder(entry.path)
         deleted(entry)
 
 
-def _may_be_running(listing: Listing) -> bool:
-    is_over = not listing.is_stock and listing.run is not None and listing.run.state != "running"
-    return not is_over and snapshot.may_be_running(listing.store)
+def _groups(listing: Listing, k: int, running: bool) -> Iterator[tuple[str, str]]:
+    groups = listing.groups()
+    for place, group in enumerate(groups):
+        if place < k or (not group.full and (running or not groups[0].full)):
+            kind = f"a top {k} group" if group.full else "an unfinished group"
+            yield from ((member.id, f"{MEMBER}{kind}") for member in group.members)
 
 
 def _spared(listing: Listing, manifest: Manifest, running: bool) -> Iterator[tuple[str, str]]:
@@ -74,32 +95,46 @@ def _spared(listing: Listing, manifest: Manifest, running: bool) -> Iterator[tup
         if entry.score(listing.objective) is None:
             yield entry.path, "its score is unknown"
         if layout.name_of(entry.path) in manifest.foreign:
-            yield entry.path, "not this run's"
+            yield entry.path, reasons.FOREIGN
         for reason in entry.reasons:
-            if reason in (RESUME_POINT, BORROWED) or reason.startswith(WINNER):
+            if reasons.is_need(reason) and not reason.startswith(reasons.EARLIER):
                 yield entry.path, reason
         if running and not manifest.ended:
             yield entry.path, "its trial may still be running"
     if manifest.entries and not manifest.ended:
-        yield manifest.entries[-1].path, RESUME_POINT
+        yield manifest.entries[-1].path, reasons.RESUME_POINT
 
 
 def _unrecord(listing: Listing, planned: dict[str, Entry]) -> None:
-    file_cache = FileCache(listing.store)
+    files = FileCache(listing.store)
     for before in listing.manifests:
-        kept = tuple(planned[e.path] for e in before.entries if planned[e.path].reasons)
+        kept = [e for e in before.entries if planned[e.path].reasons]
         if len(kept) == len(before.entries):
             continue
-        recorder, after = Recorder(file_cache, before.run, ()), replace(before, entries=kept)
-        recorder.learn(before)
+        for entry in kept:
+            files.learn(entry)
+        recorder = Recorder(files, before.run, ())
+        recorder.learn(codec.read_manifest(listing.store, before.folder, before.run) or before)
+        after = _paged(before, [_with_reasons(e, planned[e.path].reasons) for e in kept])
         recorder.commit([after], [], no_progress)
         trial, best = listing.store.at(after.folder), trial_best(after)
-        if best is not None and isinstance(trial, LocalStore) and _has_best_dir(trial):
+        if best and isinstance(trial, LocalStore) and unless_damaged(codec.read_marker, trial):
             best_dir.refresh(trial, after.run, best, no_progress, link=True)
 
 
-def _has_best_dir(trial: LocalStore) -> bool:
-    try:
-        return best_dir.read_marker(trial) is not None
-    except RecordError:
-        return False
+def _with_reasons(entry: Entry, new: tuple[str, ...]) -> Entry:
+    """Those that a restore or `groups()` reads stay."""
+    lasting = [why for why in entry.reasons if reasons.is_lasting(why)]
+    if not any(why.startswith(MEMBER) for why in new):
+        lasting += [why for why in entry.reasons if why.startswith(MEMBER)]
+    return replace(entry, reasons=(*new, *lasting))
+
+
+def _paged(manifest: Manifest, entries: list[Entry]) -> Manifest:
+    """A long list goes into pages, which keeps each record under the limit on its size."""
+    if len(entries) <= 8 * PAGE_SIZE:
+        return replace(manifest, entries=tuple(entries))
+    best = ranked(entries, manifest.objectives[0])[:1] or entries[-1:]
+    rest = [entry for entry in entries if entry is not best[0]]
+    pages = [Page(tuple(rest[at : at + PAGE_SIZE])) for at in range(0, len(rest), PAGE_SIZE)]
+    return replace(manifest, entries=tuple(best), pages=tuple(pages))

@@ -4,13 +4,13 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 
 from tune_policies.errors import NoCheckpointError, StorageError
-from tune_policies.reader.lookup import Reader, explain_no_records
-from tune_policies.records import codec, layout
-from tune_policies.records.checksums import mismatches
+from tune_policies.reader import messages
+from tune_policies.reader.lookup import Reader
+from tune_policies.records import codec, envelope, layout
+from tune_policies.records.checksums import is_hashed, mismatches
 from tune_policies.records.types import Entry, File
 from tune_policies.stores.local import LocalStore
 from tune_policies.stores.store import Progress, Store
-from tune_policies.writer import best_dir
 
 _ATTEMPTS = 5
 
@@ -24,7 +24,7 @@ class Report:
 
 def verify(store: Store, progress: Progress) -> Report:
     if not store.children(layout.RECORDS):
-        raise NoCheckpointError(explain_no_records(store).partition(" For an experiment")[0])
+        raise NoCheckpointError(messages.no_records(store).partition(" For an experiment")[0])
     try:
         run = Reader(store).run_record()
     except StorageError:
@@ -73,7 +73,7 @@ class _Checker:
 
     def _best_dir(self, store: LocalStore, best: Entry, report: Report) -> None:
         try:
-            marker = best_dir.read_marker(store)
+            marker = codec.read_marker(store)
         except StorageError:
             return  # Reported with the other records.
         if marker is not None and marker.path == best.path:
@@ -85,7 +85,7 @@ class _Checker:
 
     def _files(self, store: Store, path: str, entry: Entry, report: Report) -> None:
         url = store.url(path)
-        report.checked[url] = all(file.sha256 for file in entry.files)
+        report.checked[url] = is_hashed(entry.files)
         if (url, entry.files) not in self._sound:
             found = mismatches(store, path, entry.files, self._progress)
             report.findings += [f"{url}: {mismatch}." for mismatch in found]
@@ -105,9 +105,9 @@ def _entries(store: Store, record: str) -> tuple[Entry, ...]:
     name = layout.name_of(record)
     if run := layout.run_of_manifest(name):
         manifest = codec.read_manifest(store, "", run)
-        return manifest.entries if manifest else ()
+        return manifest.all_entries if manifest else ()
     if name.startswith("best") and record != layout.BEST_DIR_MARKER:
         best = codec.read_best(store, record)
-        return (best.entry,) if best else ()
-    codec.read(store, record, dict)
+        return best.entries if best else ()
+    envelope.read(store, record, dict)
     return ()

@@ -1,18 +1,18 @@
 """The lines that open and close a run's log."""
 
 import shlex
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 
-from tune_policies.driver.setup import Policy
-from tune_policies.retention.index import CheckpointIndex
+from tune_policies.records.types import Entry
+from tune_policies.rules.groups import Summary
 from tune_policies.rules.keep import Latest, TopK
+from tune_policies.rules.plan import Plan
 from tune_policies.rules.save import Every, OnImprovement
-from tune_policies.text import cause, log
-from tune_policies.writer.background import Task
-from tune_policies.writer.writer import Writer
+from tune_policies.rules.scores import Objective
+from tune_policies.text import cause, log, plural, size
 
 
-def _phrase(rule: object) -> str:
+def _phrase(rule: object, goal: Objective) -> str:
     if type(rule) is OnImprovement:
         margin = f" by more than {rule.min_delta:g}" if rule.min_delta else ""
         return f"when a result beats what is kept{margin}"
@@ -21,71 +21,113 @@ def _phrase(rule: object) -> str:
         by_time = [] if rule.seconds is None else [f"after {rule.seconds:g} s without a save"]
         return " and ".join(by_steps + by_time)
     if type(rule) is TopK:
-        among = "each trial" if rule.scope == "trial" else "the experiment"
-        return f"the {'best' if rule.k == 1 else f'top {rule.k}'} of {among}"
+        place = "best" if rule.k == 1 else f"top {rule.k}"
+        if goal.over is not None:
+            return f"the {place} of the groups of {goal.repeats} over {goal.over!r}"
+        most = f" (at most {rule.per_trial} from a trial)" if rule.per_trial else ""
+        return f"the {place} of {'each trial' if rule.scope == 'trial' else 'the experiment'}{most}"
     if type(rule) is Latest:
         return f"the last{'' if rule.n == 1 else f' {rule.n}'} of each trial"
     return f"as {type(rule).__name__} decides"
 
 
-def opening(policy: Policy) -> None:
-    goal, mirrors = policy.plan.objective, ", ".join(store.url() for store in policy.mirrors)
+def opening(name: str, plan: Plan, mirrors: Sequence[str]) -> None:
+    goal = plan.objective
+    clauses = [
+        "saves " + " and ".join(_phrase(rule, goal) for rule in plan.save),
+        f"holds a new best for up to {plan.hold_seconds:g} s" if plan.hold_seconds else "",
+        "keeps " + " and ".join(dict.fromkeys(_phrase(rule, goal) for rule in plan.keep)),
+        f"stays within {size(plan.max_bytes)}" if plan.max_bytes else "",
+        f"mirrors the best to {', '.join(mirrors)}" if mirrors else "",
+    ]
+    warmup = f", after iteration {goal.warmup}" if goal.warmup else ""
     log.info(
-        "%s on %s (%s%s): saves %s; keeps %s%s.",
-        policy.name,
+        "%s on %s (%s%s): %s.",
+        name,
         goal.metric,
         goal.mode,
-        f", after iteration {goal.warmup}" if goal.warmup else "",
-        " and ".join(map(_phrase, policy.plan.save)),
-        " and ".join(map(_phrase, policy.plan.keep)),
-        f"; mirrors the best to {mirrors}" if mirrors else "",
+        warmup,
+        "; ".join(filter(None, clauses)),
     )
 
 
-def closing(index: CheckpointIndex, writer: Writer, counts: Mapping[str, int], why: str) -> None:
-    for objective in index.objectives:
-        if (entry := index.best(objective)) is None:
-            log.info("No checkpoint has a score for %s.", objective.metric)
-            continue
+def best(goal: Objective, entry: Entry | None, url: str | None) -> None:
+    if entry is None:
+        log.info("No checkpoint has a score for %s.", goal.metric)
+        return
+    log.info(
+        "Best %s: %.6g, trial %s, iteration %d, in %s",
+        goal.metric,
+        entry.score(goal),
+        entry.trial_id,
+        entry.iteration,
+        url,
+    )
+
+
+def groups(goal: Objective, kept: Sequence[Summary], finished: bool) -> None:
+    if kept and kept[0].full:
         log.info(
-            "Best %s: %.6g, trial %s, iteration %d, in %s",
-            objective.metric,
-            entry.score(objective),
-            entry.trial_id,
-            entry.iteration,
-            writer.store.url(entry.path),
+            "Best group: mean %s %.6g over %d trials.",
+            goal.metric,
+            kept[0].mean,
+            len(kept[0].scores),
         )
+        if unfinished := sum(not group.full for group in kept):
+            log.warning(
+                "%s did not fill, since not all of its trials ended with a score. "
+                "`tune-policies ls` shows the members that are kept.",
+                plural(unfinished, "group"),
+            )
+    elif kept and finished:
+        log.warning(
+            "No group has %d trials that differ only in %r and ended with a score, so every "
+            "trial's best stays. A grid over it draws the other parameters afresh each time, "
+            "unless the searcher is BasicVariantGenerator(constant_grid_search=True).",
+            goal.repeats,
+            goal.over,
+        )
+
+
+def closing(counts: Mapping[str, int], kept: int, why: str) -> None:
     log.info(
         "Checkpoints: %d written, %d skipped, %d kept. Stopped because %s.",
         counts["written"],
         counts["skipped"],
-        sum(len(manifest.entries) for manifest in index.manifests.values()),
+        kept,
         why,
     )
 
 
-def unfinished(index: CheckpointIndex | None, writer: Writer, workers: list[Task]) -> None:
-    """One loud message for each piece of work that had to be given up."""
-    mirrors = {follower.worker: mirror for mirror, follower in writer.mirrors.items()}
-    for worker in workers:
-        why = cause(worker.error) if worker.error else "it made no progress"
-        mirror = mirrors.get(worker)
-        entry = index.best(mirror.objective) if index and mirror else None
-        if (
-            not index
-            or not mirror
-            or not entry
-            or (mirror.arrived and mirror.arrived.path == entry.path)
-        ):
-            log.error("Gave up trying to %s: %s. Restoring the run tries again.", worker.task, why)
-            continue
-        command = ["tune-policies", "mirror", writer.store.url(), mirror.store.url()]
-        if mirror.objective != index.objectives[0]:
-            command += ["--metric", mirror.objective.metric]
-        log.error(
-            "THE BEST CHECKPOINT DID NOT REACH %s: %s. It is in %s. To send it later, run: %s",
-            mirror.store.url(),
-            why,
-            writer.store.url(entry.path),
-            shlex.join(command),
+def stopped(why: str) -> None:
+    log.info("Stopped because %s.", why)
+
+
+def promotion(mirror: str, run: str, *, promoted: bool) -> None:
+    if promoted:
+        log.info("This run's best is now the best of %s.", mirror)
+    else:
+        command = shlex.join(["tune-policies", "promote", mirror, run])
+        log.info(
+            "This run's best is in %s, and was not promoted. To promote it: %s", mirror, command
         )
+
+
+def gave_up(purpose: str, error: Exception | None) -> None:
+    log.error("Gave up trying to %s: %s. Restoring the run tries again.", purpose, _why(error))
+
+
+def not_mirrored(
+    experiment: str, checkpoint: str, mirror: str, options: Sequence[str], error: Exception | None
+) -> None:
+    log.error(
+        "THE BEST CHECKPOINT DID NOT REACH %s: %s. It is in %s. To send it later, run: %s",
+        mirror,
+        _why(error),
+        checkpoint,
+        shlex.join(["tune-policies", "mirror", experiment, mirror, *options]),
+    )
+
+
+def _why(error: Exception | None) -> str:
+    return cause(error) if error else "it made no progress"

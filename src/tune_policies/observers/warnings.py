@@ -1,5 +1,8 @@
 """Noticing that a script cannot give a plugin what it needs, and saying so once."""
 
+import json
+
+from tune_policies.records.plain import plain
 from tune_policies.records.types import Entry
 from tune_policies.rules.scores import (
     MISSING,
@@ -8,6 +11,7 @@ from tune_policies.rules.scores import (
     as_number,
     beats,
     find,
+    iteration_of,
     keys,
     suggest,
 )
@@ -21,6 +25,10 @@ _FUNCTION_FIX = (
     "Tune cannot make a function save. Report with "
     "tune_policies.report(metrics, save=lambda folder: ...), which saves only when needed."
 )
+_JOIN_FIX = (
+    "The scores and the checkpoints come in separate reports, so no checkpoint has a score and "
+    "none is deleted. Join them, as in tune.report({'score': score}, checkpoint=checkpoint)."
+)
 
 
 class MetricWatch:
@@ -30,19 +38,19 @@ class MetricWatch:
         self._owner, self._metric = owner, metric
         self._keys: set[str] = set()
         self._results = 0
-        self._appeared = self._said = False
+        self.appeared = self._said = False
 
     def see(self, result: Result) -> None:
         value = find(result, self._metric)
         if value is MISSING or value is None:
-            if not self._appeared and not self._said:
+            if not self.appeared and not self._said:
                 self._results += 1
                 if len(self._keys) < _MAX_KEYS:
                     self._keys.update(keys(result))
                 if self._results >= _RESULTS_BEFORE_DOUBT:
                     self.conclude()
             return
-        self._appeared = True
+        self.appeared = True
         if not self._said and as_number(value) is None:
             self._say(
                 f"{self._metric!r} is a {type(value).__name__} ({value!r:.60}), which is not a "
@@ -51,7 +59,7 @@ class MetricWatch:
 
     def conclude(self) -> None:
         """A trial, or the run, has ended."""
-        if self._results and not self._appeared and not self._said:
+        if self._results and not self.appeared and not self._said:
             missing = "a value for " if self._metric in self._keys else ""
             self._say(
                 f"no result has {missing}{self._metric!r}. {suggest(self._metric, self._keys)}"
@@ -62,22 +70,51 @@ class MetricWatch:
         log.warning("%s: %s", self._owner, message)
 
 
+class GroupWatch:
+    """Gives one message if no config has the key that `over` names."""
+
+    def __init__(self, owner: str, over: str) -> None:
+        self._owner, self._over = owner, over
+        self._keys: set[str] = set()
+        self.appeared = self._said = False
+
+    def see(self, result: Result) -> None:
+        if not self.appeared and not self._said:
+            config = result.get("config", {})
+            self.appeared = find(config, self._over) is not MISSING
+            self._keys.update(keys(config) if len(self._keys) < _MAX_KEYS else ())
+
+    def conclude(self) -> None:
+        if self._keys and not self.appeared and not self._said:
+            self._said = True
+            log.warning(
+                "%s: no config has %r, so no group can fill and every trial's best stays. %s",
+                self._owner,
+                self._over,
+                suggest(self._over, self._keys, "Configs"),
+            )
+
+
 class MissWatch:
     """Gives one message if a result that a plugin wanted saved was not, and that mattered."""
 
     def __init__(self) -> None:
         self._once = Once()
-        self._wanted: dict[Objective, tuple[float, str, int]] = {}
-        self._function_fell_short = self._function_saved = False
+        self._wanted: dict[Objective, tuple[float, str, Result]] = {}
+        self._function_fell_short = self._function_saved = self._saved_when_wanted = False
 
-    def wanted(self, objective: Objective, score: float, trial_id: str, iteration: int) -> None:
-        best = self._wanted.get(objective)
-        if best is None or beats(score, best[0], objective.mode):
-            self._wanted[objective] = (score, trial_id, iteration)
+    def wanted(self, objective: Objective, trial_id: str, result: Result) -> None:
+        score, best = objective.score(result, iteration_of(result)), self._wanted.get(objective)
+        if score is not None and beats(score, best and best[0], objective.mode):
+            self._wanted[objective] = (score, trial_id, result)
 
-    def function_reported(self, result: Result, *, wanted: bool) -> None:
-        if result.get("checkpoint_dir_name"):
+    def function_reported(self, result: Result, *, wanted: bool, held: bool) -> None:
+        if result.get("checkpoint_dir_name") or held:
             self._function_saved = True
+            iteration = iteration_of(result)
+            self._saved_when_wanted |= any(
+                g.score(result, iteration) is not None for g in self._wanted
+            )
         elif result.get("checkpoint_path"):
             self._once.warn(
                 "miss",
@@ -94,12 +131,25 @@ class MissWatch:
             self._once.warn(
                 "miss", "The function reports no checkpoint, so no model is kept. %s", _FUNCTION_FIX
             )
+        elif self._reports_apart:
+            self._once.warn("miss", "%s", _JOIN_FIX)
+
+    def hint(self, objective: Objective) -> str | None:
+        """Names the best result, for when it has no checkpoint."""
+        if objective not in self._wanted:
+            return None
+        score, trial_id, result = self._wanted[objective]
+        config = json.dumps(plain(result.get("config", {})), ensure_ascii=False)
+        return (
+            f"The best score was {score:.6g}, in trial {trial_id} at iteration "
+            f"{iteration_of(result)}, with the config {config:.400}. {self._fix}"
+        )
 
     def compare(self, objective: Objective, kept: Entry | None) -> None:
         """At the end: was a better result seen than the best that is kept?"""
         if objective not in self._wanted:
             return
-        score, trial_id, iteration = self._wanted[objective]
+        score, trial_id, result = self._wanted[objective]
         if kept is None or beats(score, kept.score(objective), objective.mode):
             self._once.warn(
                 "miss",
@@ -107,11 +157,21 @@ class MissWatch:
                 objective.metric,
                 score,
                 trial_id,
-                iteration,
-                _FUNCTION_FIX
-                if self._function_fell_short
-                else "Its save failed, or Tune stopped or replaced the trial first.",
+                iteration_of(result),
+                self._fix,
             )
+
+    @property
+    def _reports_apart(self) -> bool:
+        return bool(self._wanted) and self._function_saved and not self._saved_when_wanted
+
+    @property
+    def _fix(self) -> str:
+        if self._reports_apart:
+            return _JOIN_FIX
+        if self._function_fell_short:
+            return _FUNCTION_FIX
+        return "Its save failed or is not done, or Tune stopped or replaced the trial first."
 
     def winner_unsaved(self) -> None:
         self._once.warn("miss", "The winning result has no checkpoint. %s", _FUNCTION_FIX)

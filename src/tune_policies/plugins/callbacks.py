@@ -3,28 +3,30 @@
 Tune pickles them with the experiment, so their module, names and state are a stored format.
 """
 
-import os
 from collections.abc import Mapping, Sequence
-from typing import Any, TypeAlias
+from dataclasses import replace
+from typing import Any
 
+from ray import cloudpickle
 from ray.tune import Callback
 
 from tune_policies.driver.session import Session, session_of
 from tune_policies.driver.setup import Policy
+from tune_policies.plugins import settings
+from tune_policies.plugins.mirrors import Mirror, Mirrors, as_list, storable
 from tune_policies.plugins.pickles import Stored
-from tune_policies.ray_compat import ray_private
+from tune_policies.ray_compat.controller import Tune, callbacks_of, require_controller
 from tune_policies.rules import arguments
 from tune_policies.rules.arguments import Mode, Scope
 from tune_policies.rules.keep import KeepRule, Latest, TopK
 from tune_policies.rules.plan import Plan
-from tune_policies.rules.save import Every, OnImprovement, SaveRule
-from tune_policies.rules.scores import Objective
+from tune_policies.rules.save import OnImprovement, SaveRule
+from tune_policies.rules.scores import Objective, TieBreak
 from tune_policies.rules.script import Script
 from tune_policies.rules.union import AnyOf, members
-from tune_policies.stores.locations import open_store, scheme_of, without_secrets
-from tune_policies.text import redact
-
-Location: TypeAlias = str | os.PathLike[str]
+from tune_policies.stores.locations import as_dict, without_secrets
+from tune_policies.text import log
+from tune_policies.writer.deliveries import OnBest
 
 
 class CheckpointPolicy(Stored, Callback):
@@ -39,8 +41,16 @@ class CheckpointPolicy(Stored, Callback):
         keep: A `KeepRule`, or several. The experiment's best, and whatever an unfinished trial
             or the scheduler needs, stay under any rules.
 
-    The other arguments are those of `KeepBest`.
+    The other arguments are those of `KeepBest`. For `per_trial`, see `TopK`.
     """
+
+    # The first release's pickles lack these.
+    _hold_seconds = 0.0
+    _on_best: Sequence[OnBest | str] = ()
+    _tie_break: TieBreak = "earliest"
+    _over: str | None = None
+    _repeats = 1
+    _max_bytes: int | None = None
 
     def __init__(
         self,
@@ -51,8 +61,14 @@ class CheckpointPolicy(Stored, Callback):
         keep: KeepRule | AnyOf | Sequence[KeepRule] = TopK(1) | Latest(1),  # noqa: B008
         warmup: int = 0,
         best_dir: bool = True,
-        mirror: Location | Sequence[Location] | None = None,
+        mirror: Mirrors = None,
         storage_options: Mapping[str, Any] | None = None,
+        hold_seconds: float = 0,
+        on_best: OnBest | Sequence[OnBest] | None = None,
+        tie_break: TieBreak = "earliest",
+        over: str | None = None,
+        repeats: int | None = None,
+        max_bytes: int | str | None = None,
     ) -> None:
         name = type(self).__name__
         if not isinstance(best_dir, bool):
@@ -65,19 +81,23 @@ class CheckpointPolicy(Stored, Callback):
         self._keep = members(name, "keep", keep, "keep")
         self._warmup = arguments.whole(name, "warmup", warmup, 0)
         self._best_dir = best_dir
-        self._mirrors = _locations(name, mirror)
-        self._storage_options = _as_dict(storage_options or {})
+        self._mirrors = as_list(name, mirror)
+        self._storage_options = as_dict(storage_options or {})
+        self._hold_seconds = arguments.number(name, "hold_seconds", hold_seconds, 0)
+        self._on_best = settings.callables(name, "on_best", on_best)
+        self._tie_break = arguments.tie_break(name, tie_break)
+        self._over, self._repeats = settings.grouping(name, over, repeats, self._keep)
+        self._max_bytes = settings.byte_count(name, "max_bytes", max_bytes)
 
     def setup(self, *args: Any, **info: Any) -> None:
         """Called by Tune where the run happens, which under Ray Client is the head node."""
-        controller = ray_private.require_controller()
-        callbacks = ray_private.callbacks_of(controller)
-        policies = [callback for callback in callbacks if isinstance(callback, CheckpointPolicy)]
+        controller = require_controller()
+        policies = [c for c in callbacks_of(controller) if isinstance(c, CheckpointPolicy)]
         if self not in policies:
             raise ValueError(f"{type(self).__name__} must be in the list of callbacks itself.")
         if session_of(controller) is None:
-            tune = ray_private.Tune(controller)
-            Session(tune, [policy._resolve(tune.script) for policy in policies])
+            tune = Tune(controller)
+            Session(tune, [policy._resolve(tune.settings.script) for policy in policies])
 
     def _keep_rules(self, script: Script, objective: Objective) -> tuple[KeepRule, ...]:
         return self._keep
@@ -85,15 +105,27 @@ class CheckpointPolicy(Stored, Callback):
     def _resolve(self, script: Script) -> Policy:
         name = type(self).__name__
         objective = script.objective(name, self._metric, self._mode, self._warmup)
-        plan = Plan(objective, self._save, self._keep_rules(script, objective))
-        mirrors = [open_store(location, self._storage_options) for location in self._mirrors]
-        return Policy(name, plan, self._best_dir, mirrors)
+        objective = replace(
+            objective, tie_break=self._tie_break, over=self._over, repeats=self._repeats
+        )
+        mirrors = [one if isinstance(one, Mirror) else Mirror(one) for one in self._mirrors]
+        destinations = [mirror._destination(self._storage_options) for mirror in mirrors]
+        mirrored = max((destination.k for destination in destinations), default=1)
+        keep = settings.covering(self._keep_rules(script, objective), mirrored)
+        plan = Plan(objective, self._save, keep, self._hold_seconds, self._max_bytes, mirrored)
+        for lost in (call for call in self._on_best if isinstance(call, str)):
+            log.warning(
+                "on_best: %s could not be pickled with the experiment, so it is not called.", lost
+            )
+        calls = [call for call in self._on_best if callable(call)]
+        return Policy(name, plan, self._best_dir, destinations, calls)
 
     def _stored_state(self) -> dict[str, Any]:
         return {
             **vars(self),
-            "_mirrors": [redact(location) for location in self._mirrors],
+            "_mirrors": list(map(storable, self._mirrors)),
             "_storage_options": without_secrets(self._storage_options),
+            "_on_best": list(map(_pickled_or_named, self._on_best)),
         }
 
     def __deepcopy__(self, memo: object) -> "CheckpointPolicy":
@@ -110,7 +142,7 @@ class KeepBest(CheckpointPolicy):
     Example:
         tune.RunConfig(callbacks=[KeepBest("accuracy", "max", k=3, scope="experiment")])
 
-    NaN, None, a missing key and an infinitely bad value are no score. On a tie the earlier wins.
+    NaN, None, a missing key and an infinitely bad value are no score.
 
     Args:
         metric: A key of the results; "val/acc" also finds a nested one. Left out together with
@@ -125,10 +157,23 @@ class KeepBest(CheckpointPolicy):
         recovery_iterations: Also save at each multiple of this, to resume from.
         recovery_seconds: Also save after this much training without a save. None turns it off.
         best_dir: Keep a plain `best/` folder, on a local disk.
-        mirror: Paths or URIs that each get a copy of the experiment's best.
+        mirror: Paths, URIs or `Mirror`s that each get a copy of the experiment's best.
         storage_options: For the mirrors' client. Credentials are never pickled, so a restored
             run takes them from its environment.
+        hold_seconds: Hold a new best on its node for this long, and never write one that is
+            displaced meanwhile. A `kill -9` can then lose this many seconds of improvements.
+        on_best: A function `(saved, final)`, or several. Each is called in the background with
+            each new best of the experiment, and once more at the end.
+        tie_break: Which of two equal scores wins: "earliest", "latest", or the better by a second
+            metric and mode, such as `("val_loss", "min")`.
+        over: A key of the configs, such as "fold". Trials that differ only in it are a group, and
+            the top `k` groups by mean score keep each member's best, under either scope.
+        repeats: How many trials make a group full.
+        per_trial: Under `scope="experiment"`, the most that one trial may have in the top `k`.
+        max_bytes: A budget for the checkpoints, such as "20GB". The lowest-ranked go first.
     """
+
+    _per_trial: int | None = None
 
     def __init__(
         self,
@@ -142,47 +187,45 @@ class KeepBest(CheckpointPolicy):
         recovery_iterations: int | None = None,
         recovery_seconds: float | None = 600,
         best_dir: bool = True,
-        mirror: Location | Sequence[Location] | None = None,
+        mirror: Mirrors = None,
         storage_options: Mapping[str, Any] | None = None,
+        hold_seconds: float = 0,
+        on_best: OnBest | Sequence[OnBest] | None = None,
+        tie_break: TieBreak = "earliest",
+        over: str | None = None,
+        repeats: int | None = None,
+        max_bytes: int | str | None = None,
+        per_trial: int | None = None,
     ) -> None:
         name = type(self).__name__
         self._k = None if k is None else arguments.whole(name, "k", k, 1)
         self._scope = arguments.scope(name, scope)
-        save: list[SaveRule] = [OnImprovement(arguments.number(name, "min_delta", min_delta, 0))]
-        if recovery_iterations is not None:
-            iterations = arguments.whole(name, "recovery_iterations", recovery_iterations, 1)
-            save.append(Every(iterations=iterations))
-        if recovery_seconds is not None:
-            seconds = arguments.number(name, "recovery_seconds", recovery_seconds, 0)
-            save.append(Every(seconds=seconds))
+        self._per_trial = settings.per_trial(name, per_trial, self._scope, over)
         super().__init__(
             metric,
             mode,
-            save=save,
+            save=settings.save_rules(name, min_delta, recovery_iterations, recovery_seconds),
             warmup=warmup,
             best_dir=best_dir,
             mirror=mirror,
             storage_options=storage_options,
+            hold_seconds=hold_seconds,
+            on_best=on_best,
+            tie_break=tie_break,
+            over=over,
+            repeats=repeats,
+            max_bytes=max_bytes,
         )
 
     def _keep_rules(self, script: Script, objective: Objective) -> tuple[KeepRule, ...]:
-        top = TopK(self._k or script.default_k(objective), self._scope)
-        return (top, Latest(1)) if self._scope == "trial" else (top,)
+        k = self._k or script.default_k(objective)
+        return settings.keep_rules(k, self._scope, self._per_trial, objective)
 
 
-def _locations(owner: str, mirror: object) -> list[str]:
-    given = mirror if isinstance(mirror, Sequence) and not isinstance(mirror, str) else [mirror]
-    locations = []
-    for item in [] if mirror is None else given:
-        if not isinstance(item, str | os.PathLike) or not str(item).strip():
-            arguments.refuse(owner, "mirror", "a path or URI, or a list of them", item)
-        location = os.fspath(item)
-        # A restore may start in another working directory.
-        is_relative = scheme_of(location) is None and not location.startswith("~")
-        locations.append(os.path.abspath(location) if is_relative else location)
-    return locations
-
-
-def _as_dict(options: Mapping[str, Any]) -> dict[str, Any]:
-    """Hydra hands over mappings of its own type."""
-    return {k: _as_dict(v) if isinstance(v, Mapping) else v for k, v in options.items()}
+def _pickled_or_named(call: OnBest | str) -> OnBest | str:
+    """One that holds a lock or a connection must not keep Tune from storing the experiment."""
+    try:
+        cloudpickle.dumps(call)
+    except Exception:
+        return getattr(call, "__name__", type(call).__name__)
+    return call

@@ -13,7 +13,7 @@ from typing import Any
 import ray
 from ray import cloudpickle
 
-from tune_policies.ray_compat import ray_private
+from tune_policies.ray_compat import trainables
 
 # A path goes no deeper than an object of these libraries: their insides are not the user's to fix.
 _OPAQUE = {
@@ -57,7 +57,7 @@ def weigh(value: object, without: Collection[int] = ()) -> Weight:
                 return None
             if id(inner) in without or isinstance(inner, ray.ObjectRef):
                 return 0
-            if (parameters := ray_private.stored_parameters(inner)) is not None:
+            if (parameters := trainables.stored_parameters(inner)) is not None:
                 weight.parameters.update(parameters)
                 return 0
             if (buffer := _buffer(inner)) is None:

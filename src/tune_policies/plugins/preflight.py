@@ -9,7 +9,7 @@ from ray.tune import Trainable
 
 from tune_policies.errors import TrainableError
 from tune_policies.plugins.captures import Weight, culprit, weigh
-from tune_policies.ray_compat import ray_private
+from tune_policies.ray_compat import trainables
 from tune_policies.text import cause, printable, size
 
 _SIZE_LIMIT = 10**8  # Ray refuses to ship a larger function or class.
@@ -40,7 +40,7 @@ def _check_call(trainable: object) -> None:
             "The trainable must be a function, or a subclass of tune.Trainable (the class, not an "
             f"instance); got {trainable!r:.80}."
         )
-    function, keywords = ray_private.unwrap(trainable)
+    function, keywords = trainables.unwrap(trainable)
     try:
         signature = inspect.signature(function)
         signature.bind({}, **dict.fromkeys(keywords))

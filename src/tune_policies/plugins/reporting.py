@@ -1,13 +1,22 @@
 """Reporting from a function trainable, with a checkpoint only when one is wanted."""
 
+import secrets
+import sys
 import tempfile
-from collections.abc import Callable, Mapping
+import time
+from collections.abc import Collection, Mapping
 from pathlib import Path
 from typing import Any
 
 from ray import tune
 
-from tune_policies.ray_compat import ray_private
+from tune_policies.in_trial.capture import Save, Snapshot, stage, take_snapshot
+from tune_policies.in_trial.holder import holder
+from tune_policies.in_trial.messages import NOTES, SUSPENDING, Notes, Order
+from tune_policies.in_trial.staging import Staging
+from tune_policies.ray_compat import worker
+from tune_policies.ray_compat.mailbox import Mailbox
+from tune_policies.rules.gate import Gate
 
 
 def should_save(metrics: Mapping[str, Any]) -> bool:
@@ -16,23 +25,17 @@ def should_save(metrics: Mapping[str, Any]) -> bool:
     It asks on behalf of every policy, stopper and scheduler of the run. In doubt, and with no
     policy on the driver, the answer is True.
     """
-    try:
-        gate = ray_private.received_gate()
-        if gate is None:
-            return True
-        iterations, seconds, step_s = ray_private.trial_progress()
-        seconds += metrics.get("time_this_iter_s", step_s)  # Tune, too, prefers the user's figure.
-        return gate.opens(
-            {"training_iteration": iterations + 1, **metrics, "time_total_s": seconds}
-        )
-    except Exception:  # The driver runs the same rules, and reports their failure.
-        return True
+    return _save_within(_gate(), metrics) is not None
 
 
 def report(
-    metrics: Mapping[str, Any], save: Callable[[Path], object] | None = None, force: bool = False
+    metrics: Mapping[str, Any],
+    save: Save | None = None,
+    force: bool = False,
+    *,
+    snapshot: Snapshot | None = None,
 ) -> None:
-    """Report a result to Tune, and call `save` only if the driver wants its checkpoint.
+    """Report a result to Tune, and call `save` or `snapshot` only if its checkpoint is wanted.
 
     Example:
         report({"accuracy": accuracy},
@@ -41,26 +44,104 @@ def report(
     Args:
         metrics: As for `tune.report`, and tensors are taken too.
         save: Writes the checkpoint into the folder that it is given, which is temporary.
-        force: Save whatever the driver wants.
+        force: Save at once, whatever the driver wants.
+        snapshot: In place of `save`. It copies the state now, and returns a function that writes
+            the copy into a folder. With `hold_seconds`, most copies are never written.
     """
     if not isinstance(metrics, Mapping):
         raise TypeError(f"report: metrics must be a dict, got {type(metrics).__name__}.")
+    if save is not None and snapshot is not None:
+        raise ValueError("report: pass save= or snapshot=, not both. A snapshot also writes.")
     if save is not None and not callable(save):
         raise TypeError(
             "report: save must be a function that writes into a folder, as in "
             f"save=lambda folder: ...; got {type(save).__name__}."
         )
-    if force and save is None:
-        raise ValueError("report: force=True needs a save function.")
-    result = without_tensors(metrics)
+    if snapshot is not None and not callable(snapshot):
+        raise TypeError(
+            "report: snapshot must be a function, as in snapshot=state.snapshot; "
+            f"got {type(snapshot).__name__}."
+        )
+    if force and save is None and snapshot is None:
+        raise ValueError("report: force=True needs a save or snapshot function.")
+    send(metrics, save=save, snapshot=snapshot, now=force, notes=Notes(forced=force))
+
+
+def send(
+    metrics: Mapping[str, Any],
+    *,
+    save: Save | None = None,
+    snapshot: Snapshot | None = None,
+    now: bool = False,
+    stale: Collection[str] = (),
+    notes: Notes = Notes(),  # noqa: B008
+) -> None:
+    """`report`, for the integrations. Given both, it uses the snapshot only to hold.
+
+    Tune gets the `stale` values too, but they score nothing: other weights earned them.
+    """
+    result, gate, in_train = without_tensors(metrics), _gate(), worker.in_train_worker()
+    notes, within = notes._replace(stale=tuple(stale)), None
     # Outside Tune, tune.report warns and does nothing, so that a script can also run alone.
-    in_tune = ray_private.in_function_trainable()
-    if save is None or not in_tune or not (force or should_save(result)):
-        tune.report(result)
-        return
-    with tempfile.TemporaryDirectory(prefix="tune-policies-") as folder:
-        save(Path(folder))
-        tune.report(result, checkpoint=tune.Checkpoint.from_directory(folder))
+    if (save or snapshot) and (in_train or worker.in_function_trainable()):
+        within = (
+            0.0 if now else _save_within(gate, {k: v for k, v in result.items() if k not in stale})
+        )
+
+    def capture() -> Save | Staging:
+        return take_snapshot(snapshot, "report: snapshot") if snapshot else stage(write)
+
+    def write(folder: Path) -> object:
+        return (save or take_snapshot(snapshot, "report: snapshot"))(folder)  # type: ignore[arg-type]
+
+    def deliver(notes: Notes, checkpoint: Any = None) -> None:
+        # Only a driver that has sent a gate takes the notes out again.
+        noted = {**result, NOTES: tuple(notes)} if gate and notes != Notes() else result
+        (sys.modules["ray.train"] if in_train else tune).report(noted, checkpoint=checkpoint)
+
+    if within is None:
+        deliver(notes)
+    elif within and gate is not None:
+        most = sum(plan.most_per_trial for plan, _ in gate.bars)
+        order = Order(gate.channel, gate.trial_id, secrets.token_hex(8), within, most)
+        path = holder().hold(worker.own_trainable(), order, capture)
+        deliver(notes._replace(token=order.token, path=path, within_s=within))
+    else:
+        with tempfile.TemporaryDirectory(prefix="tune-policies-") as folder:
+            started = time.monotonic()
+            write(Path(folder))
+            kind = sys.modules["ray.train"].Checkpoint if in_train else tune.Checkpoint
+            deliver(notes._replace(save_s=time.monotonic() - started), kind.from_directory(folder))
+
+
+def _gate() -> Gate | None:
+    try:
+        return worker.received_gate()
+    except Exception:  # A rule of the user's may be in a module that this node lacks.
+        return None
+
+
+def _save_within(gate: Gate | None, metrics: Mapping[str, Any]) -> float | None:
+    if gate is None:
+        return 0.0
+    try:
+        iterations, seconds, step_s = worker.trial_progress()
+        seconds += metrics.get("time_this_iter_s", step_s)  # Tune, too, prefers the user's figure.
+        config = worker.own_trainable().config
+        result = {
+            "training_iteration": iterations + 1,
+            **metrics,
+            "time_total_s": seconds,
+            "config": config,
+        }
+        within = gate.save_within(result)
+        return (
+            0.0
+            if within != 0 and gate.may_suspend and Mailbox(gate.channel).get(SUSPENDING)
+            else within
+        )
+    except Exception:  # The driver runs the same rules, and reports their failure.
+        return 0.0
 
 
 def without_tensors(value: Any) -> Any:

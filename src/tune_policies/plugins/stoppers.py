@@ -4,18 +4,19 @@ Tune pickles them with the experiment, so their module, names and state are a st
 """
 
 import copy
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, TypeAlias
 
 from ray.tune import Stopper
 
 from tune_policies.driver.session import Session, session_of
+from tune_policies.driver.stopping import OwnStopper
 from tune_policies.plugins.pickles import Stored
-from tune_policies.ray_compat import ray_private
+from tune_policies.ray_compat.controller import Tune, find_controller
 from tune_policies.rules import arguments
 from tune_policies.rules.arguments import Mode
 from tune_policies.rules.scores import Objective, as_number, find, iteration_of
-from tune_policies.rules.stop import Plateau, StopRule, Threshold
+from tune_policies.rules.stop import Plateau, StopRule, Threshold, judge
 from tune_policies.text import Once, log, show_log
 
 Member: TypeAlias = Stopper | Mapping[str, float] | Callable[[str, dict[str, Any]], bool]
@@ -23,22 +24,35 @@ Member: TypeAlias = Stopper | Mapping[str, float] | Callable[[str, dict[str, Any
 _DEFAULTS = {"warmup": 0, "confirm": 1, "min_delta": 0}
 
 
-def _session() -> Session | None:
-    controller = ray_private.find_controller()
-    if controller is None:
-        return None
-    return session_of(controller) or Session(ray_private.Tune(controller))
-
-
-class _Joinable(Stored, Stopper):
+class Joinable(Stored, OwnStopper):
     def __or__(self, other: Member) -> "AnyStopper":
         return AnyStopper(self, other)
 
     def __ror__(self, other: Member) -> "AnyStopper":
         return AnyStopper(other, self)
 
+    def __and__(self, other: "GlobalThreshold") -> "GlobalThreshold":
+        raise ValueError(
+            f"& joins thresholds that one result must all reach, and ({self!r}) & ({other!r}) has "
+            "something else in it. Use | to stop when either holds."
+        )
 
-class _Global(_Joinable):
+    __rand__ = __and__
+
+    def _session(self) -> Session | None:
+        """The calling run's session. In a run with no policy, the first stopper makes it."""
+        if (controller := find_controller()) is None:
+            return None
+        session = session_of(controller) or Session(Tune(controller))
+        self._join(session)
+        return session
+
+
+class _Global(Joinable):
+    # The rules that must hold beside the first, after `&`. The first release's pickles lack them.
+    _fresh_others: Sequence[StopRule] = ()
+    _others: Sequence[StopRule] = ()
+
     def __init__(self, name: str, rule: StopRule) -> None:
         self._name, self._fresh = name, rule
         self._start(None)
@@ -48,41 +62,43 @@ class _Global(_Joinable):
 
     def _start(self, run: str | None) -> None:
         self._run, self._rule = run, copy.deepcopy(self._fresh)
+        self._others = copy.deepcopy(self._fresh_others)
         self._iterations: dict[str, int] = {}
         self._fired_alone = False
 
-    def _join(self) -> Session | None:
-        session = _session()
-        if session is not None:
-            if session.run.id != self._run:
-                self._start(session.run.id)
-            session.join(self._name, self._rule)
-        return session
+    def _join(self, session: Session) -> None:
+        if session.state.run.id != self._run:
+            self._start(session.state.run.id)
+        known = session.stopping.rules.get(self._name)
+        if known is None or known[0] is not self._rule:
+            session.stopping.rules[self._name] = rules = (self._rule, *self._others)
+            for rule in rules:
+                session.progress.watch(self._name.partition("(")[0], rule.objective.metric)
 
     def __call__(self, trial_id: str, result: dict[str, Any]) -> bool:
-        session = self._join()
-        if self._fired_alone or (session is not None and session.stop_reason is not None):
+        session = self._session()
+        if self._fired_alone:
             return True
         iteration = iteration_of(result)
         # Tune shows a function's last result a second time, marked as done.
         is_repeat = result.get("done") and self._iterations.get(trial_id) == iteration
         self._iterations[trial_id] = iteration
-        score = self._rule.objective.score(result, iteration)
-        if is_repeat or score is None:
+        if is_repeat:
             return False
-        leads, reason = self._rule.observe(trial_id, iteration, score)
+        scored = session.stopping.scored(result) if session else result
+        leads, reason = judge((self._rule, *self._others), trial_id, iteration, scored)
         if session is None:
             self._act_alone(result, leads, reason)
         else:
             if leads:
-                session.lead(self._name)
+                session.winners.lead(self._name)
             if reason is not None:
-                session.fire(reason)
+                session.stopping.claim(self._name, reason)
         return reason is not None
 
     def stop_all(self) -> bool:
-        session = self._join()
-        return session is not None and session.drained()
+        session = self._session()
+        return session is not None and session.stopping.has_claim(self._name)
 
     def _act_alone(self, result: dict[str, Any], leads: bool, reason: str | None) -> None:
         """Out of the controller's reach, saves cannot be seen: so nothing is ever cut off."""
@@ -105,6 +121,8 @@ class GlobalThreshold(_Global):
     Example:
         stop=GlobalThreshold("accuracy", 0.96, mode="max") | {"training_iteration": 100}
 
+    `a & b` stops when one result reaches both thresholds.
+
     Args:
         metric: A key of the results. A result with NaN, None or no such key is passed over.
         threshold: Reached at `>=` for mode "max", and at `<=` for "min".
@@ -124,6 +142,15 @@ class GlobalThreshold(_Global):
         super().__init__(
             _describe(name, rule.objective, threshold=threshold, confirm=confirm), rule
         )
+
+    def __and__(self, other: "GlobalThreshold") -> "GlobalThreshold":
+        if not isinstance(other, GlobalThreshold):
+            return super().__and__(other)
+        both = copy.copy(self)
+        both._name = f"{self._name} & {other._name}"
+        both._fresh_others = (*self._fresh_others, other._fresh, *other._fresh_others)
+        both._start(None)
+        return both
 
 
 class GlobalPlateau(_Global):
@@ -154,7 +181,7 @@ class GlobalPlateau(_Global):
         )
 
 
-class AnyStopper(_Joinable):
+class AnyStopper(Joinable):
     """What `|` makes. Unlike Tune's `CombinedStopper`, it shows every result to every member."""
 
     def __init__(self, *members: Member) -> None:
@@ -181,17 +208,17 @@ class AnyStopper(_Joinable):
         return any(answers)
 
     def stop_all(self) -> bool:
+        self._session()
+        return any(part.stop_all() for part in self._parts())
+
+    def _parts(self) -> Sequence[Stopper]:
         stoppers = [member for member in self._members if isinstance(member, Stopper)]
-        others = [s for s in stoppers if not isinstance(s, _Global) and s.stop_all()]
-        session = _session()
-        if session is None:
-            return bool(others)
-        for stopper in stoppers:
-            if isinstance(stopper, _Global):
-                stopper._join()
-        if others:
-            session.fire(f"{type(others[0]).__name__} ended the experiment")
-        return session.drained()
+        return sorted(stoppers, key=lambda stopper: not isinstance(stopper, OwnStopper))
+
+    def _join(self, session: Session) -> None:
+        for member in self._members:
+            if isinstance(member, OwnStopper):
+                member._join(session)
 
     def _exceeds(self, limits: dict[str, float], result: dict[str, Any]) -> bool:
         for key, limit in limits.items():

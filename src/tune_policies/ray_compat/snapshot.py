@@ -2,26 +2,41 @@
 
 import json
 import time
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from tune_policies.errors import StorageError
 from tune_policies.ray_compat.safe_pickle import Pickled
 from tune_policies.records import layout
 from tune_policies.stores.store import Item, Store
-from tune_policies.text import cause
+from tune_policies.text import cause, log
 
 # Tune writes a snapshot every ten seconds, or more rarely if that is slow.
-QUIET_S = 300
+_QUIET_S = 300
+_MAX_METADATA = 16_000_000
 
 
 @dataclass(frozen=True)
 class SnapshotTrial:
     trial_id: str
-    ended: bool
+    status: str
+    started: float | None
     latest: str | None  # What it would resume from.
     results: Mapping[str, Mapping[str, Any]]  # By the path of their checkpoints.
+
+    @property
+    def ended(self) -> bool:
+        return self.status == "TERMINATED"
+
+
+def is_tunes(store: Store, folder: str = "") -> bool:
+    """Whether Tune made this folder, for an experiment or a trial."""
+    return any(
+        item.name in ("tuner.pkl", "result.json", "params.json", ".validate_storage_marker")
+        or is_snapshot(item.name)
+        or layout.checkpoint_number(item.name) is not None
+        for item in store.children(folder)
+    )
 
 
 def is_snapshot(name: str) -> bool:
@@ -34,36 +49,73 @@ def snapshots(store: Store) -> list[Item]:
 
 
 def may_be_running(store: Store) -> bool:
+    """Silence proves nothing: a step can take hours, and snapshots can be made rare."""
     found = snapshots(store)
-    return not found or any(time.time() - (i.modified or time.time()) < QUIET_S for i in found)
+    if not found or any(time.time() - (i.modified or time.time()) < _QUIET_S for i in found):
+        return True
+    return any(t.status not in ("TERMINATED", "ERROR") for t in read_all(store).values())
 
 
-def read(store: Store, name: str) -> dict[str, SnapshotTrial]:
-    """The trials that have a folder, by its name."""
-    trials = {}
-    try:
-        for trial_json, run_json in _load(store, name)["trial_data"]:
-            trial, manager = json.loads(trial_json), _manager(json.loads(run_json)).value
-            latest = manager._latest_checkpoint_result
-            if folder := trial["relative_logdir"]:
-                trials[folder] = SnapshotTrial(
+def read_all(store: Store) -> dict[str, SnapshotTrial]:
+    """The trials that have a folder, by its name, as the newest snapshot of each has them."""
+    trials: dict[str, SnapshotTrial] = {}
+    for item in snapshots(store):
+        try:
+            trials.update(_read(_load(store, item.name)))
+        except OSError:
+            raise
+        except Exception as error:
+            log.warning(
+                "Cannot read %s: %s. Checkpoints that only it names have no score.",
+                store.url(item.name),
+                cause(error),
+            )
+    return trials
+
+
+def _read(state: Mapping[str, Any]) -> Iterator[tuple[str, SnapshotTrial]]:
+    for trial in map(json.loads, state.get("checkpoints", ())):  # Up to Ray 2.6.
+        if folder := trial["relative_logdir"]:
+            yield (
+                folder,
+                SnapshotTrial(trial["trial_id"], trial["status"], trial["start_time"], None, {}),
+            )
+    for trial_json, run_json in () if "checkpoints" in state else state["trial_data"]:
+        trial, run = json.loads(trial_json), json.loads(run_json)
+        manager = _manager(run).value
+        latest = manager._latest_checkpoint_result
+        if folder := trial["relative_logdir"]:
+            yield (
+                folder,
+                SnapshotTrial(
                     trial_id=trial["trial_id"],
-                    ended=trial["status"] == "TERMINATED",
-                    latest=latest and _path(latest),
+                    status=trial["status"],
+                    started=run.get("start_time"),
+                    latest=latest and latest.checkpoint and _path(latest),
                     results={_path(one): one.metrics for one in manager._checkpoint_results},
-                )
+                ),
+            )
+
+
+def result_in_old_checkpoint(store: Store, path: str) -> Mapping[str, Any]:
+    """Up to Ray 2.6, Tune wrote the result into the checkpoint's own folder."""
+    try:
+        result = Pickled(store.read(f"{path}/.tune_metadata", _MAX_METADATA)).value["last_result"]
+    except FileNotFoundError:
+        return {}
     except OSError:
         raise
     except Exception as error:
-        raise StorageError(f"Cannot read {store.url(name)}: {cause(error)}.") from None
-    return trials
+        log.warning("Cannot read the metadata of %s: %s.", store.url(path), cause(error))
+        return {}
+    return result if isinstance(result, dict) else {}
 
 
 def strike_out(store: Store, paths: Collection[str]) -> None:
     """Take checkpoints out of the newest snapshot, so that Tune's results do not name them."""
     for item in snapshots(store)[-1:]:
         state = _load(store, item.name)
-        for trial in state["trial_data"]:
+        for trial in state.get("trial_data", ()):
             run = json.loads(trial[1])
             manager = _manager(run)
             before, latest = (

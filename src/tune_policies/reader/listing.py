@@ -1,23 +1,19 @@
 """Everything that a source keeps, from the package's records or else from Tune's own files."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 
 from tune_policies.errors import NoCheckpointError
 from tune_policies.ray_compat import snapshot
-from tune_policies.reader.lookup import (
-    Reader,
-    entries_of,
-    explain_no_records,
-    is_tunes,
-    read_manifests,
-)
-from tune_policies.reader.plain_tune import read_stock
-from tune_policies.reader.saved import Origin
+from tune_policies.reader import messages
+from tune_policies.reader.lookup import Reader, read_manifests
+from tune_policies.reader.origin import Origin
+from tune_policies.reader.plain_tune import read_plain_tune
 from tune_policies.records import codec, layout
 from tune_policies.records.checksums import list_files
-from tune_policies.records.types import Entry, Kind, Manifest, Run, ranked
+from tune_policies.records.types import Best, Entry, Kind, Manifest, Run, Top, ranked
 from tune_policies.rules.arguments import Mode
-from tune_policies.rules.scores import Objective, keys, suggest
+from tune_policies.rules.groups import MEMBER, Member, Summary, rank_groups
+from tune_policies.rules.scores import Objective
 from tune_policies.stores.store import Store, each
 
 
@@ -26,13 +22,15 @@ class Listing:
     store: Store
     kind: Kind
     objective: Objective
-    manifests: list[Manifest]
+    manifests: list[Manifest]  # They name only checkpoints whose folders are there.
     run: Run | None
-    is_stock: bool
+    is_stock: bool = False
+    copies: list[Entry] = field(default_factory=list)  # Those that are left only in a `best/`.
+    unrecorded: list[str] = field(default_factory=list)  # Folders named like a checkpoint.
 
     @property
     def entries(self) -> list[Entry]:
-        return entries_of(self.manifests)
+        return [*(entry for one in self.manifests for entry in one.entries), *self.copies]
 
     def with_files(self, entries: list[Entry]) -> list[Entry]:
         """Tune's own files give no sizes. A checkpoint that has just gone is left out."""
@@ -45,82 +43,147 @@ class Listing:
 
         return list(filter(None, each(self.store, listed, entries))) if self.is_stock else entries
 
+    def groups(self) -> list[Summary]:
+        if self.objective.over is None or self.kind == "trial":
+            return []
+        running = {one.trial_id for one in self.manifests if not one.ended}
+        members = [
+            Member(entry.candidate(self.objective), entry.trial_id not in running)
+            for entry in ranked(self.entries, self.objective)
+            if self.kind == "mirror" or any(why.startswith(MEMBER) for why in entry.reasons)
+        ]
+        return rank_groups(members, self.objective)
+
+    def ranked(self) -> list[Entry]:
+        """The scored entries, best first. With groups, their members come first, group by group."""
+        scored = {entry.path: entry for entry in ranked(self.entries, self.objective)}
+        members = [scored.pop(member.id) for group in self.groups() for member in group.members]
+        return [*members, *scored.values()]
+
+    def best_first(self) -> list[Entry]:
+        """Every entry, with the unscored last."""
+        return self.ranked() + [e for e in self.entries if e.score(self.objective) is None]
+
     def require_scores(self) -> list[Entry]:
-        """The scored entries, best first."""
-        if scored := ranked(self.entries, self.objective):
+        if scored := self.ranked():
             return scored
-        metric, place = self.objective.metric, self.store.url()
-        seen = {key for entry in self.entries for key in keys(entry.metrics)}
-        if not self.entries:
-            raise NoCheckpointError(f"{place} holds no checkpoint.")
-        if not seen:
-            raise NoCheckpointError(
-                f"Tune's files in {place} do not say which results its checkpoints belong to."
-            )
-        why = "Its values are NaN, or not plain numbers. " if metric in seen else ""
-        raise NoCheckpointError(
-            f"No checkpoint in {place} has a score for {metric!r}. {why}{suggest(metric, seen)}"
-        )
+        raise NoCheckpointError(messages.no_scores(self.store, self.objective.metric, self.entries))
+
+    def origin(self, entry: Entry) -> Origin:
+        scores = {**entry.scores, self.objective.metric: entry.score(self.objective)}
+        return Origin(self.store, self.objective, replace(entry, scores=scores))
+
+    def top(self) -> Top:
+        """What a mirror holds of it: the best, or every member of the best group."""
+        groups, scored = self.groups(), self.require_scores()
+        place = scored[: len(groups[0].members) if groups else 1]
+        return Top(self.objective, [place], groups[0].mean if groups and groups[0].full else None)
 
 
-def read_listing(store: Store, metric: str | None, mode: Mode | None) -> Listing:
-    reader = Reader(store)
-    best, run = reader.record(), reader.run_record()
+def read_listing(reader: Reader, metric: str | None = None, mode: Mode | None = None) -> Listing:
+    store, best, run = reader.store, reader.record(), reader.run_record()
     if best is not None:
-        run = Reader(store, best.run).run_record()
-        manifests, kind = reader.manifests(best), best.kind
-        if kind == "mirror":
+        if metric not in (None, best.objective.metric):
             best = reader.record(layout.best_record(metric)) or best
-            entry = replace(best.entry, reasons=(f"best {best.objective.metric}",))
-            manifests = [
-                Manifest(run=best.run, folder="", trial_id="", objectives=(), entries=(entry,))
-            ]
-        watched = (*(run.objectives if run and kind != "mirror" else ()), best.objective)
-    elif run is not None and run.objectives and codec.read_run(store, layout.RUN):
-        manifests, kind = read_manifests(store, run.id, layout.trial_folders(store)), "experiment"
-        watched = run.objectives
-    elif metric is not None and mode is not None and is_tunes(store):
-        return _stock(store, Objective(metric, mode), run)
-    else:
-        raise NoCheckpointError(explain_no_records(store))
-
-    objective = next(
-        (o for o in watched if metric in (None, o.metric) and mode in (None, o.mode)), None
-    )
-    if objective is None:
-        if metric is None or mode is None:
-            raise NoCheckpointError(
-                f"{store.url()} is ranked by {watched[0].metric!r}. To rank what it keeps by "
-                f"{metric!r}, give --mode too."
-            )
-        objective = Objective(metric, mode)
-    return Listing(store, kind, objective, manifests, run, is_stock=False)
+        run = Reader(store, best.run).run_record()
+        others = run.objectives if run and best.kind != "mirror" else ()
+        objective = _choose(store, (best.objective, *others), metric, mode)
+        if best.kind == "mirror":
+            return Listing(store, "mirror", objective, [_mirrors_manifest(best)], run)
+        return _from_records(reader, best.kind, best.run, objective, run, best.entry)
+    if run is not None and run.objectives and codec.read_run(store, layout.RUN):
+        objective = _choose(store, run.objectives, metric, mode)
+        return _from_records(reader, "experiment", run.id, objective, run, None)
+    if metric is not None and mode is not None and snapshot.is_tunes(store):
+        return _from_tunes_files(store, Objective(metric, mode), run)
+    raise NoCheckpointError(messages.no_records(store))
 
 
-def find_best(store: Store, metric: str | None, mode: Mode | None) -> tuple[Origin, str]:
-    """The best checkpoint and its run, by a record if there is one for this metric and mode."""
-    reader = Reader(store)
+def find(
+    reader: Reader, metric: str | None, mode: Mode | None, rank: int = 1
+) -> tuple[Origin, str]:
+    """A checkpoint by its rank, and its run. The best is read from its own record if it has one."""
+    run = None
     try:
-        origin, record = reader.best(metric), reader.record()
-        if record is not None and mode in (None, origin.objective.mode):
-            return origin, record.run
+        record = reader.best_record(metric)
+        if mode in (None, record.objective.mode):
+            run = record.run
+            if rank == 1:
+                return reader.best(metric), run
     except NoCheckpointError:
         if mode is None:
             raise
-    listing = read_listing(store, metric, mode)
-    for entry in listing.require_scores():
+    listing = read_listing(reader, metric, mode)
+    scored = listing.require_scores()
+    for entry in scored[rank - 1 :]:
         for listed in listing.with_files([entry]):
-            scores = {**listed.scores, listing.objective.metric: listed.score(listing.objective)}
-            origin = Origin(listing.store, listing.objective, replace(listed, scores=scores))
-            return origin, layout.stand_in_run_id(listing.store)
-    raise NoCheckpointError(f"{store.url()} holds no checkpoint.")
+            return listing.origin(listed), run or layout.stand_in_run_id(listing.store)
+    raise NoCheckpointError(
+        f"{reader.store.url()} has no checkpoint of rank {rank}: it ranks {len(scored)}."
+    )
 
 
-def _stock(store: Store, objective: Objective, run: Run | None) -> Listing:
+def _choose(
+    store: Store, watched: tuple[Objective, ...], metric: str | None, mode: Mode | None
+) -> Objective:
+    for objective in watched:
+        if metric in (None, objective.metric) and mode in (None, objective.mode):
+            return objective
+    if metric is None or mode is None:
+        raise NoCheckpointError(
+            f"{store.url()} is ranked by {watched[0].metric!r}. To rank what it keeps by "
+            f"{metric!r}, give --mode too."
+        )
+    return Objective(metric, mode)
+
+
+def _mirrors_manifest(best: Best) -> Manifest:
+    what = f"best {best.objective.metric}" if not best.others else f"top {best.objective.metric}"
+    entries = tuple(replace(entry, reasons=(what,)) for entry in best.entries)
+    return Manifest(
+        run=best.run, folder="", trial_id="", objectives=(), entries=entries, ended=True
+    )
+
+
+def _from_records(
+    reader: Reader,
+    kind: Kind,
+    run_id: str,
+    objective: Objective,
+    run: Run | None,
+    best: Entry | None,
+) -> Listing:
+    store = reader.store
+    folders = [""] if kind == "trial" else layout.trial_folders(store)
+    manifests = read_manifests(store, run_id, folders)
+    listed = each(store, lambda folder: layout.checkpoints_in(store, folder), folders)
+    present = {
+        layout.join(f, name) for f, names in zip(folders, listed, strict=True) for name in names
+    }
+    recorded = {entry.path: entry for manifest in manifests for entry in manifest.entries}
+    # A best is recorded before its manifest, and outlasts its trial's folder.
+    beside = [best] if best is not None and best.path not in recorded else []
+    copies = [
+        entry if entry.path in present else reader.copy_of(entry)
+        for entry in (*beside, *(e for e in recorded.values() if e.path not in present))
+    ]
+    return Listing(
+        store,
+        kind,
+        objective,
+        [replace(m, entries=tuple(e for e in m.entries if e.path in present)) for m in manifests],
+        run,
+        copies=list(filter(None, copies)),
+        unrecorded=sorted(present - recorded.keys() - {entry.path for entry in beside}),
+    )
+
+
+def _from_tunes_files(store: Store, objective: Objective, run: Run | None) -> Listing:
     names = {item.name for item in store.children()}
     is_trial = "result.json" in names or any(map(layout.CHECKPOINT.fullmatch, names))
     if is_trial and not snapshot.snapshots(store):
         experiment, folder = store.split()
-        manifests = read_stock(experiment, objective, only=folder)
+        manifests = read_plain_tune(experiment, objective, only=folder)
         return Listing(experiment, "trial", objective, manifests, run, is_stock=True)
-    return Listing(store, "experiment", objective, read_stock(store, objective), run, is_stock=True)
+    manifests = read_plain_tune(store, objective)
+    return Listing(store, "experiment", objective, manifests, run, is_stock=True)

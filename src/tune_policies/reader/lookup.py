@@ -1,18 +1,17 @@
 """Answering questions from the records, while the run goes on or long after."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
-from tune_policies.errors import NoCheckpointError, StorageError
-from tune_policies.ray_compat import snapshot
-from tune_policies.reader.saved import Origin
+from tune_policies.errors import NoCheckpointError, RecordError, StorageError
+from tune_policies.reader import messages
+from tune_policies.reader.origin import Origin
 from tune_policies.records import codec, layout
 from tune_policies.records.checksums import mismatches
 from tune_policies.records.types import Best, Entry, Manifest, Run, ranked
-from tune_policies.rules.scores import Objective
 from tune_policies.stores.store import Store, each
 
-_ATTEMPTS = 50
+ATTEMPTS = 50
 
 
 @dataclass(frozen=True)
@@ -30,36 +29,54 @@ class Reader:
 
     def best(self, metric: str | None = None) -> Origin:
         """The best checkpoint, seen to be there."""
-        best = self._best(metric)
-        for _ in range(_ATTEMPTS):
-            found = mismatches(self.store, best.entry.path, best.entry.files)
-            if not found:
-                return Origin(
-                    self.store, best.objective, best.entry, lambda: self._best(metric).entry
-                )
+
+        def reread() -> Origin:
+            best = self.best_record(metric)
+            return Origin(self.store, best.objective, best.entry, reread)
+
+        origin = reread()
+        for _ in range(ATTEMPTS):
+            if not (found := mismatches(self.store, origin.entry.path, origin.entry.files)):
+                return origin
             # A running experiment may have replaced it between the two reads.
-            previous, best = best, self._best(metric)
-            if best.entry.path == previous.entry.path:
+            previous, origin = origin, reread()
+            if origin.entry.path == previous.entry.path:
                 break
+        if (copy := self.copy_of(origin.entry)) is not None:
+            return origin._replace(entry=copy, reread=None)
         raise StorageError(
-            f"The best checkpoint, {self.store.url(best.entry.path)}, is not as it was recorded: "
+            f"The best checkpoint, {self.store.url(origin.entry.path)}, is not as it was recorded: "
             f"{found[0]}. `tune-policies ls` shows what else is kept."
         )
 
-    def ranking(self, metric: str | None = None) -> list[Origin]:
-        best = self._best(metric)
-        entries = {best.entry.path: best.entry}
-        entries.update((e.path, e) for manifest in self.manifests(best) for e in manifest.entries)
-        return [
-            Origin(self.store, best.objective, entry)
-            for entry in ranked(entries.values(), best.objective)
-        ]
+    def best_record(self, metric: str | None) -> Best:
+        first = self.record()
+        if first is not None and metric in (None, first.objective.metric):
+            return first
+        if metric is not None and (other := self.record(layout.best_record(metric))):
+            return other
+        if metric is not None and (run := self._trials_run()):
+            for manifest in read_manifests(self.store, first.run if first else run, [""]):
+                for objective in (goal for goal in manifest.objectives if goal.metric == metric):
+                    for entry in ranked(manifest.entries, objective):
+                        return Best(manifest.run, "trial", objective, entry)
+        run_record = self.run_record()
+        if first is None and run_record is None:
+            raise NoCheckpointError(messages.no_records(self.store))
+        raise NoCheckpointError(messages.no_best(self.store, metric, run_record, first))
 
-    def manifests(self, best: Best) -> list[Manifest]:
-        if best.kind == "mirror":
-            return []
-        folders = [""] if best.kind == "trial" else layout.trial_folders(self.store)
-        return read_manifests(self.store, best.run, folders)
+    def copy_of(self, entry: Entry) -> Entry | None:
+        """The entry at a `best/` that holds it whole, for when its own folder is gone."""
+        for folder in dict.fromkeys(("", layout.folder_of(entry.path))):
+            try:
+                marker = codec.read_marker(self.store.at(folder))
+            except RecordError:
+                continue
+            if marker and marker.path and layout.join(folder, marker.path) == entry.path:
+                path = layout.join(folder, layout.BEST_DIR)
+                if not mismatches(self.store, path, entry.files):
+                    return replace(entry, path=path)
+        return None
 
     def run_record(self) -> Run | None:
         """The record of the run: a trial's is in the folder above."""
@@ -74,82 +91,14 @@ class Reader:
         )
 
     def _trials_run(self) -> str | None:
-        names = [item.name for item in self.store.children(layout.RECORDS)]
-        return max(filter(None, map(layout.run_of_manifest, names)), default=None)
-
-    def _best(self, metric: str | None) -> Best:
-        first = self.record()
-        if first is not None and metric in (None, first.objective.metric):
-            return first
-        if metric is not None and (other := self.record(layout.best_record(metric))):
-            return other
-        if metric is not None and (run := self._trials_run()):
-            for manifest in read_manifests(self.store, first.run if first else run, [""]):
-                for objective in (goal for goal in manifest.objectives if goal.metric == metric):
-                    for entry in ranked(manifest.entries, objective):
-                        return Best(manifest.run, "trial", objective, entry)
-        run_record = self.run_record()
-        if first is None and run_record is None:
-            raise NoCheckpointError(explain_no_records(self.store))
-        watched = run_record.objectives if run_record else (first.objective,) if first else ()
-        raise NoCheckpointError(_explain_no_best(self.store, metric, watched))
+        """The run that last wrote a manifest here. The first release's ids do not sort by time."""
+        items = [
+            (item, layout.run_of_manifest(item.name))
+            for item in self.store.children(layout.RECORDS)
+        ]
+        return max(((item.modified or 0, run) for item, run in items if run), default=(0, None))[1]
 
 
 def read_manifests(store: Store, run: str, folders: Sequence[str]) -> list[Manifest]:
     found = each(store, lambda folder: codec.read_manifest(store, folder, run), folders)
-    return [manifest for manifest in found if manifest is not None]
-
-
-def entries_of(manifests: Sequence[Manifest]) -> list[Entry]:
-    return [entry for manifest in manifests for entry in manifest.entries]
-
-
-def is_tunes(store: Store, folder: str = "") -> bool:
-    """Whether Tune made this folder, for an experiment or a trial."""
-    return any(
-        item.name in ("tuner.pkl", "result.json", "params.json", ".validate_storage_marker")
-        or snapshot.is_snapshot(item.name)
-        or layout.checkpoint_number(item.name) is not None
-        for item in store.children(folder)
-    )
-
-
-def _explain_no_best(store: Store, metric: str | None, watched: Sequence[Objective]) -> str:
-    names = [objective.metric for objective in watched]
-    if not names:
-        return (
-            f"The run in {store.url()} had no checkpoint policy, so nothing is ranked. Add "
-            "callbacks=[KeepBest(...)], or use `tune-policies best` with --metric and --mode."
-        )
-    if metric is not None and metric not in names:
-        return f"{store.url()} is ranked by {', '.join(map(repr, names))}, not by {metric!r}."
-    return f"{store.url()} holds no checkpoint with a score for {metric or names[0]!r}."
-
-
-def explain_no_records(store: Store) -> str:
-    place, items = store.url(), store.children()
-    if not items:
-        return f"There is nothing at {place}: no such folder, or an empty one. Check the path."
-    if is_tunes(store):
-        if codec.read_run(store.split()[0], layout.RUN):
-            return f"The trial in {place} has no kept checkpoint. Ask the experiment's folder."
-        return (
-            f"{place} has no records of tune-policies. For an experiment made by Tune alone, "
-            "use the tune-policies command with --metric and --mode."
-        )
-    folders = sorted(item.name for item in items if item.is_folder)
-    if layout.RECORDS in folders:
-        return f"{place} holds no best checkpoint yet."
-
-    def is_source(name: str) -> bool:
-        try:
-            return is_tunes(store, name) or bool(store.children(f"{name}/{layout.RECORDS}"))
-        except PermissionError:
-            return False
-
-    if inside := [name for name in folders[:50] if is_source(name)]:
-        return (
-            f"{place} is not an experiment, but holds {len(inside)}: {', '.join(inside[:10])}"
-            f"{', ...' if len(inside) > 10 else ''}. Name one of them."
-        )
-    return f"{place} is not the folder of an experiment, a trial or a mirror. Check the path."
+    return [manifest.unpaged() for manifest in found if manifest is not None]

@@ -1,40 +1,35 @@
 """A stored checkpoint, as users get it."""
 
 import os
-import secrets
 from collections.abc import Callable, Mapping
 from dataclasses import InitVar, dataclass, field
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, Any
 
-from tune_policies.errors import NoCheckpointError, StorageError
-from tune_policies.records.checksums import mismatches
-from tune_policies.records.types import Entry, File
+from tune_policies.errors import NoCheckpointError
+from tune_policies.reader.download import download
+from tune_policies.reader.origin import Origin
+from tune_policies.records import codec
+from tune_policies.records.types import Best
 from tune_policies.rules.arguments import Mode
-from tune_policies.rules.scores import Objective
-from tune_policies.stores.local import LocalStore, retrying
-from tune_policies.stores.store import Progress, Store, each, no_progress
-from tune_policies.text import cause, log
+from tune_policies.stores.local import LocalStore
+from tune_policies.stores.locations import open_store, without_secrets
+from tune_policies.stores.store import no_progress
 
 if TYPE_CHECKING:
     from ray.tune import Checkpoint
 
-_ATTEMPTS = 50
-
-
-class Origin(NamedTuple):
-    store: Store
-    objective: Objective
-    entry: Entry
-    reread: Callable[[], Entry] | None = None  # For a best: what its record says now.
+_FIELDS = ("score", "metric", "mode", "trial_id", "iteration", "config", "metrics", "path")
 
 
 @dataclass
 class SavedCheckpoint:
     """A checkpoint on storage, with the result that it was saved for.
 
-    `best()` and `ranking()` make these. In `config` and `metrics`, a value that JSON cannot hold
-    is a short description.
+    `best()` and `ranking()` make these. Read from Tune's results, `config` has the real values.
+    Read from a path or URI, a value that JSON cannot hold is a short description.
+
+    It can be pickled. The copy names this one checkpoint, and finds credentials in its environment.
     """
 
     origin: InitVar[Origin]
@@ -48,7 +43,7 @@ class SavedCheckpoint:
     path: str = field(init=False)
 
     def __post_init__(self, origin: Origin) -> None:
-        self._origin = origin
+        self._locate: Callable[[], Origin] = lambda: origin
         entry, score = origin.entry, origin.entry.score(origin.objective)
         if score is None:
             raise NoCheckpointError(f"{origin.store.url(entry.path)} has no score.")
@@ -62,61 +57,77 @@ class SavedCheckpoint:
         """The same folder as Ray's own type. This imports Ray."""
         from ray.tune import Checkpoint
 
-        filesystem, path = self._origin.store.arrow(self._origin.entry.path)
+        origin = self._locate()
+        filesystem, path = origin.store.arrow(origin.entry.path)
         return Checkpoint(path, filesystem)
 
     def download(self, folder: str | os.PathLike[str]) -> Path:
         """Put the files directly in `folder`, once all are checked, and return it.
 
+        Files of an earlier download into the same folder are removed, and all others stay.
+
         If this came from `best()` and a better checkpoint replaces it meanwhile, the download
         starts again and this object changes with it: afterwards it describes the files.
         """
-        origin = download(self._origin, folder, no_progress)
-        self.__post_init__(origin)
+        asked = self._locate()
+        if (fetched := download(asked, folder, no_progress)) is not asked:
+            self.__post_init__(fetched)
         return LocalStore(folder).local
 
+    def __copy__(self) -> "SavedCheckpoint":
+        twin = object.__new__(SavedCheckpoint)
+        vars(twin).update(vars(self))
+        return twin
 
-def download(origin: Origin, folder: str | os.PathLike[str], progress: Progress) -> Origin:
-    """Fetch a checkpoint, following its record. Returns the one that was fetched."""
-    if "://" in os.fspath(folder):
-        raise ValueError("A download goes to a local folder. To copy to a URI, use a mirror.")
-    target, staging = LocalStore(folder), f".download-{secrets.token_hex(4)}"
-    if target.local.exists() and not target.local.is_dir():
-        raise StorageError(f"{target.url()} is a file. Name a folder to download into.")
-    for _ in range(_ATTEMPTS):
-        try:
-            target.make_folder(staging)
-            _fetch(origin, target.at(staging), progress)
-            for file in origin.entry.files:
-                _move(target, f"{staging}/{file.name}", file.name)
-            return origin
-        except Exception as error:  # A stream that is cut raises its client's own error.
-            current = origin.reread() if origin.reread else origin.entry
-            if current.path == origin.entry.path:
-                raise StorageError(
-                    f"Cannot download {origin.store.url(origin.entry.path)}: {cause(error)}."
-                ) from error
-            log.info("The best changed during the download, which starts again.")
-            origin = origin._replace(entry=current)
-        finally:
-            target.remove_folder(staging)
-    raise StorageError(f"The best in {origin.store.url()} changes faster than it downloads.")
+    def __deepcopy__(self, memo: object) -> "SavedCheckpoint":
+        return self.__copy__()  # By way of a pickle it would lose its credentials.
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        """The pickle is a stored format: plain data, under the class's public name."""
+        store, objective, entry, _ = self._locate()
+        scores = {**entry.scores, objective.metric: self.score}
+        record = codec.dump_best(Best("pickled", "experiment", objective, entry))
+        state = {
+            "fields": {name: getattr(self, name) for name in _FIELDS},
+            "record": {**record, "scores": scores},
+            "location": store.url(),
+            "options": without_secrets(store.options),
+            # Only a file system of the user's own has no URI. Ray's Checkpoint pickles it too.
+            "arrow": None if store.has_uri else store.arrow(""),
+        }
+        return object.__new__, (SavedCheckpoint,), state
 
-def _fetch(origin: Origin, staging: LocalStore, progress: Progress) -> None:
-    source = origin.store.at(origin.entry.path)
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        def locate() -> Origin:
+            best = codec.parse_best(state["record"])
+            if state["arrow"] is None:
+                return Origin(
+                    open_store(state["location"], state["options"]), best.objective, best.entry
+                )
+            from tune_policies.stores.arrow import from_arrow
 
-    def fetch(file: File) -> None:
-        try:
-            staging.receive(file.name, source, file.name, file.size, progress)
-        except FileNotFoundError:
-            raise StorageError(f"{file.name} is missing") from None
+            return Origin(from_arrow(*state["arrow"]), best.objective, best.entry)
 
-    each(source, fetch, origin.entry.files)
-    if found := mismatches(staging, "", origin.entry.files, no_progress):
-        raise StorageError(found[0])
+        vars(self).update(state["fields"], _locate=locate)
 
 
-def _move(store: LocalStore, old: str, new: str) -> None:
-    store.path(new).parent.mkdir(parents=True, exist_ok=True)
-    retrying(lambda: os.replace(store.path(old), store.path(new)))
+SavedCheckpoint.__module__ = "tune_policies"
+
+
+@dataclass(frozen=True)
+class Group:
+    """The trials whose configs differ only in the key that `over` names.
+
+    Attributes:
+        config: What they share.
+        mean: Of the members' scores.
+        std: Their sample standard deviation. NaN for one member.
+        members: Each trial's best checkpoint, best first.
+        full: Whether `repeats` of them have ended with a score.
+    """
+
+    config: Mapping[str, Any]
+    mean: float
+    std: float
+    members: list[SavedCheckpoint]
+    full: bool

@@ -1,78 +1,69 @@
-"""Records as JSON files: format 1, which docs/format.md describes."""
+"""Each kind of record as JSON, as docs/format.md describes it.
 
-import hashlib
-import json
+Keys that the first release lacked are left out where they have nothing to say.
+"""
+
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from dataclasses import replace
-from typing import Any, TypeVar
+from typing import Any
 
-from tune_policies.errors import NewerFormatError, RecordError
-from tune_policies.records import layout
-from tune_policies.records.plain import from_json, to_json
-from tune_policies.records.types import Best, Entry, File, Manifest, Run
+from tune_policies.errors import RecordError
+from tune_policies.records import envelope, layout
+from tune_policies.records.envelope import typed
+from tune_policies.records.types import Best, Entry, File, Manifest, Marker, Page, Run
 from tune_policies.rules import arguments
 from tune_policies.rules.scores import Objective
-from tune_policies.stores.store import Store
-from tune_policies.text import cause
+from tune_policies.stores.store import Store, each
 
-FORMAT = 1
+Document = dict[str, Any]
 
-_T = TypeVar("_T")
 _OUTSIDE = re.compile(r"^[/\\]|^[a-zA-Z]:[/\\]|(^|[/\\])\.{1,2}([/\\]|$)|//|\0|^$")
 
 
-def checksum(document: Mapping[str, Any]) -> str:
-    """Over the content, so a record whose spacing or line ends were changed still reads."""
-    content = {key: value for key, value in document.items() if key != "checksum"}
-    canonical = json.dumps(content, sort_keys=True, separators=(",", ":"), allow_nan=False)
-    return hashlib.sha256(canonical.encode()).hexdigest()
+def dump_best(best: Best) -> Document:
+    return {
+        "kind": best.kind,
+        "run": best.run,
+        **_dump_objective(best.objective),
+        "score": best.entry.score(best.objective),
+        **_dump_entry(best.entry),
+        **({} if best.mean is None else {"mean": best.mean}),
+        **_optional(
+            others=list(map(_dump_entry, best.others)),
+            experiment=best.experiment,
+            time=best.time,
+            running=best.running,
+        ),
+    }
 
 
-def write(store: Store, path: str, content: Mapping[str, Any]) -> None:
-    document = to_json({"format": FORMAT, **content})
-    document["checksum"] = checksum(document)
-    store.write(path, json.dumps(document, indent=1, allow_nan=False).encode() + b"\n")
-
-
-def read(store: Store, path: str, parse: Callable[[dict[str, Any]], _T]) -> _T | None:
-    """The record, or None if there is no such file."""
-    try:
-        data = store.read(path)
-    except FileNotFoundError:
-        return None
-    try:
-        document = json.loads(data)
-        if (version := _typed(document["format"], int)) > FORMAT:
-            raise NewerFormatError(
-                f"{store.url(path)} is in format {version}, which is newer than this release "
-                f"reads ({FORMAT}). Upgrade tune-policies."
-            )
-        if document["checksum"] != checksum(document):
-            raise ValueError("its checksum does not match")
-        return parse(from_json(document))
-    except (ValueError, KeyError, TypeError, AttributeError, RecursionError) as error:
-        raise RecordError(
-            f"{store.url(path)} is cut off or was edited ({cause(error)}). Put the original back, "
-            "or restore the run to have its records written again."
-        ) from None
+def parse_best(document: Document) -> Best:
+    objective, entry = _objective(document), _entry(document)
+    typed(entry.scores[objective.metric], float, int)
+    return Best(
+        _run_id(document["run"]),
+        document["kind"],
+        objective,
+        entry,
+        mean=typed(document.get("mean"), float, int, type(None)),
+        others=tuple(map(_entry, document.get("others", ()))),
+        experiment=document.get("experiment"),
+        time=typed(document.get("time"), float, int, type(None)),
+        running=document.get("running", False),
+    )
 
 
 def write_best(store: Store, path: str, best: Best) -> None:
-    header = {"kind": best.kind, "run": best.run, **_dump_objective(best.objective)}
-    write(store, path, {**header, "score": best.entry.score(best.objective), **_dump(best.entry)})
+    envelope.write(store, path, dump_best(best))
 
 
 def read_best(store: Store, path: str) -> Best | None:
-    def parse(document: dict[str, Any]) -> Best:
-        objective, entry = _objective(document), _entry(document)
-        _typed(entry.scores[objective.metric], float, int)
-        return Best(_run_id(document["run"]), document["kind"], objective, entry)
-
-    return read(store, path, parse)
+    return envelope.read(store, path, parse_best)
 
 
 def write_manifest(store: Store, manifest: Manifest) -> None:
+    """Write its pages first, with `write_page`."""
     content = {
         "run": manifest.run,
         "trial_id": manifest.trial_id,
@@ -81,57 +72,115 @@ def write_manifest(store: Store, manifest: Manifest) -> None:
         "foreign": sorted(manifest.foreign),
         "ended": manifest.ended,
         "last_result": manifest.last_result,
-        "checkpoints": [_dump(replace(e, path=layout.name_of(e.path))) for e in manifest.entries],
+        "checkpoints": _dump_checkpoints(manifest.entries),
+        **_optional(discarded=sorted(manifest.discarded), pages=[p.name for p in manifest.pages]),
     }
-    write(store, layout.join(manifest.folder, layout.manifest(manifest.run)), content)
+    if manifest.pages:  # The first release would take what is in them for half-written.
+        content["format"] = 2
+    envelope.write(store, layout.join(manifest.folder, layout.manifest(manifest.run)), content)
+
+
+def write_page(store: Store, manifest: Manifest, page: Page) -> None:
+    content = {"format": 2, "checkpoints": _dump_checkpoints(page.entries)}
+    envelope.write(
+        store, layout.join(manifest.folder, layout.page(manifest.run, page.name)), content
+    )
 
 
 def read_manifest(store: Store, folder: str, run: str) -> Manifest | None:
-    def parse(document: dict[str, Any]) -> Manifest:
-        entries = [_entry(item) for item in document["checkpoints"]]
-        for entry in entries:
-            if layout.checkpoint_number(entry.path) is None:
-                raise ValueError(f"{entry.path!r} is not one of Tune's checkpoint folders")
+    def checkpoints(document: Document) -> tuple[Entry, ...]:
+        entries = map(_entry, document["checkpoints"])
+        return tuple(replace(e, path=layout.join(folder, _checkpoint(e.path))) for e in entries)
+
+    def read_page(name: str) -> Page:
+        path = layout.join(folder, layout.page(run, _run_id(name)))
+        if (entries := envelope.read(store, path, checkpoints)) is None:
+            raise RecordError(f"{store.url(path)} is missing. Put the original back.")
+        return Page(entries, name)
+
+    def parse(document: Document) -> Manifest:
         return Manifest(
             run=run,
             folder=folder,
-            trial_id=_typed(document["trial_id"], str),
+            trial_id=typed(document["trial_id"], str),
             objectives=tuple(map(_objective, document["objectives"])),
-            entries=tuple(replace(e, path=layout.join(folder, e.path)) for e in entries),
-            next_number=_typed(document["next_number"], int),
+            entries=checkpoints(document),
+            pages=tuple(each(store, read_page, document.get("pages", ()))),
+            next_number=typed(document["next_number"], int),
             foreign=frozenset(document["foreign"]),
-            ended=_typed(document["ended"], bool),
+            discarded=frozenset(map(_checkpoint, document.get("discarded", ()))),
+            ended=typed(document["ended"], bool),
             last_result=document["last_result"],
         )
 
-    return read(store, layout.join(folder, layout.manifest(run)), parse)
+    return envelope.read(store, layout.join(folder, layout.manifest(run)), parse)
 
 
 def write_run(store: Store, path: str, run: Run) -> None:
+    winner = run.winner and {**_dump_objective(run.winner[0]), **_dump_entry(run.winner[1])}
     content = {
         "id": run.id,
         "objectives": list(map(_dump_objective, run.objectives)),
         "state": run.state,
         "stop_reason": run.stop_reason,
         "counts": dict(run.counts),
+        **_optional(
+            resumable=run.resumable, winner=winner, listener=run.listener, hints=dict(run.hints)
+        ),
     }
-    write(store, path, content)
+    envelope.write(store, path, content)
 
 
 def read_run(store: Store, path: str) -> Run | None:
-    def parse(document: dict[str, Any]) -> Run:
+    def parse(document: Document) -> Run:
+        winner = document.get("winner")
         return Run(
             id=_run_id(document["id"]),
             objectives=tuple(map(_objective, document["objectives"])),
             state=document["state"],
             stop_reason=document["stop_reason"],
-            counts=_typed(document["counts"], dict),
+            counts=typed(document["counts"], dict),
+            resumable=document.get("resumable", False),
+            winner=winner and (_objective(winner), _entry(winner)),
+            listener=document.get("listener"),
+            hints=typed(document.get("hints", {}), dict),
         )
 
-    return read(store, path, parse)
+    return envelope.read(store, path, parse)
 
 
-def _dump(entry: Entry) -> dict[str, Any]:
+def write_marker(store: Store, marker: Marker) -> None:
+    checkpoint = _optional(checkpoint=marker.entry and _dump_entry(marker.entry))
+    content = {"run": marker.run, "path": marker.path, **checkpoint}
+    envelope.write(store, layout.BEST_DIR_MARKER, content)
+
+
+def read_marker(store: Store) -> Marker | None:
+    def parse(document: Document) -> Marker:
+        entry = document.get("checkpoint")
+        return Marker(document["run"], document["path"], entry and _entry(entry))
+
+    return envelope.read(store, layout.BEST_DIR_MARKER, parse)
+
+
+def write_stop_request(store: Store, listener: str) -> None:
+    envelope.write(store, layout.STOP_REQUEST, {"listener": listener})
+
+
+def read_stop_request(store: Store) -> str | None:
+    return envelope.read(store, layout.STOP_REQUEST, lambda document: str(document["listener"]))
+
+
+def _optional(**values: object) -> Document:
+    return {key: value for key, value in values.items() if value}
+
+
+def _dump_checkpoints(entries: tuple[Entry, ...]) -> list[Document]:
+    return [{**_dump_entry(entry), "path": layout.name_of(entry.path)} for entry in entries]
+
+
+def _dump_entry(entry: Entry) -> Document:
+    files = [file for file in entry.files if not file.is_folder]
     return {
         "path": entry.path,
         "trial_id": entry.trial_id,
@@ -142,35 +191,52 @@ def _dump(entry: Entry) -> dict[str, Any]:
         "metrics": entry.metrics,
         "requested": entry.requested,
         "reasons": entry.reasons,
-        "files": [{"name": f.name, "size": f.size, "sha256": f.sha256} for f in entry.files],
+        "files": [{"name": f.name, "size": f.size, "sha256": f.sha256} for f in files],
+        **_optional(folders=[file.name[:-1] for file in entry.files if file.is_folder]),
     }
 
 
-def _dump_objective(objective: Objective) -> dict[str, Any]:
-    return {"metric": objective.metric, "mode": objective.mode, "warmup": objective.warmup}
-
-
 def _entry(document: Mapping[str, Any]) -> Entry:
+    files = [
+        File(_inside(f["name"]), typed(f["size"], int), f["sha256"]) for f in document["files"]
+    ]
+    files += [File(f"{_inside(name)}/", 0) for name in document.get("folders", ())]
     return Entry(
         path=_inside(document["path"]),
-        trial_id=_typed(document["trial_id"], str),
-        iteration=_typed(document["iteration"], int),
-        sequence=_typed(document["sequence"], int),
-        scores=_typed(document["scores"], dict),
-        config=_typed(document["config"], dict),
-        metrics=_typed(document["metrics"], dict),
-        requested=_typed(document["requested"], bool),
+        trial_id=typed(document["trial_id"], str),
+        iteration=typed(document["iteration"], int),
+        sequence=typed(document["sequence"], int),
+        scores=typed(document["scores"], dict),
+        config=typed(document["config"], dict),
+        metrics=typed(document["metrics"], dict),
+        requested=typed(document["requested"], bool),
         reasons=tuple(document["reasons"]),
-        files=tuple(
-            File(_inside(file["name"]), _typed(file["size"], int), file["sha256"])
-            for file in document["files"]
-        ),
+        files=tuple(sorted(files, key=lambda file: file.name)),
     )
 
 
+def _dump_objective(objective: Objective) -> Document:
+    content: Document = {
+        "metric": objective.metric,
+        "mode": objective.mode,
+        "warmup": objective.warmup,
+    }
+    if objective.tie_break != "earliest":
+        content["tie_break"] = objective.tie_break
+    if objective.over is not None:
+        content.update(over=objective.over, repeats=objective.repeats)
+    return content
+
+
 def _objective(document: Mapping[str, Any]) -> Objective:
-    mode = arguments.mode("record", document["mode"])
-    return Objective(_typed(document["metric"], str), mode, _typed(document["warmup"], int))
+    return Objective(
+        typed(document["metric"], str),
+        arguments.mode("record", document["mode"]),
+        typed(document["warmup"], int),
+        arguments.tie_break("record", document.get("tie_break", "earliest")),
+        typed(document.get("over"), str, type(None)),
+        typed(document.get("repeats", 1), int),
+    )
 
 
 def _inside(path: str) -> str:
@@ -179,13 +245,13 @@ def _inside(path: str) -> str:
     return path
 
 
+def _checkpoint(name: str) -> str:
+    if layout.checkpoint_number(name) is None:
+        raise ValueError(f"{name!r} is not one of Tune's checkpoint folders")
+    return name
+
+
 def _run_id(value: str) -> str:
     if not layout.RUN_ID.fullmatch(value):
         raise ValueError(f"{value!r} is not the id of a run")
-    return value
-
-
-def _typed(value: Any, *types: type) -> Any:
-    if not isinstance(value, types):
-        raise TypeError(f"expected {types[0].__name__}, found {type(value).__name__}")
     return value

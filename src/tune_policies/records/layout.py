@@ -3,8 +3,8 @@
 import hashlib
 import re
 import secrets
-import time
 from collections.abc import Iterable
+from datetime import datetime, timezone
 
 from tune_policies.stores.store import Store
 
@@ -14,13 +14,17 @@ BEST = f"{RECORDS}/best.json"
 BEST_DIR_MARKER = f"{RECORDS}/best-dir.json"
 RUN = f"{RECORDS}/run.json"
 RUNS = f"{RECORDS}/runs"
+LOCK = f"{RECORDS}/lock"
+STOP_REQUEST = f"{RECORDS}/stop.json"
+USER_FILES = "user-files"
 
 RUN_ID = re.compile(r"[0-9a-z-]+")
 CHECKPOINT = re.compile(r"checkpoint_(\d{6,})")
 
 
 def new_run_id() -> str:
-    return f"{time.strftime('%Y%m%d', time.gmtime())}-{secrets.token_hex(4)}"
+    """Ids sort by the time at which they were made."""
+    return f"{datetime.now(timezone.utc):%Y%m%d-%H%M%S%f}-{secrets.token_hex(2)}"
 
 
 def stand_in_run_id(store: Store) -> str:
@@ -45,6 +49,16 @@ def of_run(run: str, record: str) -> str:
 
 def manifest(run: str) -> str:
     return f"{RECORDS}/kept-{run}.json"
+
+
+def page(run: str, name: str) -> str:
+    return f"{RECORDS}/pages/{run}-{name}.json"
+
+
+def best_records(store: Store, folder: str) -> list[str]:
+    """The names of the records of a best in a folder, whatever their metrics."""
+    names = (item.name for item in store.children(folder))
+    return sorted(name for name in names if re.fullmatch(r"best(-[0-9a-f]{8})?\.json", name))
 
 
 def run_of_manifest(name: str) -> str | None:
@@ -75,7 +89,11 @@ def checkpoints_in(store: Store, folder: str) -> set[str]:
 def trial_folders(store: Store) -> list[str]:
     """Every folder of an experiment that could be a trial's."""
     items = store.children()
-    return sorted(item.name for item in items if item.is_folder and item.name != RECORDS)
+    return sorted(
+        item.name
+        for item in items
+        if item.is_folder and item.name not in (RECORDS, BEST_DIR, USER_FILES)
+    )
 
 
 def folder_of(path: str) -> str:

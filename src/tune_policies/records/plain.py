@@ -6,6 +6,7 @@ from enum import Enum
 from os import PathLike, fspath
 from typing import Any
 
+from tune_policies.rules.groups import comparable
 from tune_policies.rules.scores import as_number
 from tune_policies.text import redact
 
@@ -32,11 +33,11 @@ def plain(value: Any, _above: tuple[int, ...] = ()) -> Any:
 
 def _convert(value: Any, above: tuple[int, ...]) -> Any:
     if isinstance(value, Mapping):
-        return {str(key): plain(inner, above) for key, inner in value.items()}
+        return {redact(str(key)): plain(inner, above) for key, inner in value.items()}
     if isinstance(value, Enum):
         return plain(value.value, above)
     if isinstance(value, PathLike):
-        return str(fspath(value))
+        return redact(str(fspath(value)))
     if isinstance(value, type) or hasattr(value, "__qualname__"):
         return f"<{value.__module__}.{value.__qualname__}>"
     if hasattr(value, "shape") and hasattr(value, "tolist"):
@@ -52,6 +53,21 @@ def _convert(value: Any, above: tuple[int, ...]) -> Any:
     if (number := as_number(value)) is not None:
         return number
     return redact(repr(value))[:_MAX_REPR]
+
+
+def with_live_values(stored: Any, live: Any) -> Any:
+    """A recorded config with the real value wherever `live` has the one that was recorded."""
+    if comparable(plain(live)) == comparable(stored):
+        return live
+    if isinstance(stored, Mapping) and isinstance(live, Mapping):
+        keys = {str(key): key for key in live}
+        return {
+            keys.get(name, name): with_live_values(value, live[keys[name]])
+            if name in keys
+            else value
+            for name, value in stored.items()
+        }
+    return stored
 
 
 def to_json(value: Any) -> Any:

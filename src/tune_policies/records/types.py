@@ -1,7 +1,8 @@
 """What is recorded about checkpoints and runs."""
 
-from collections.abc import Iterable, Mapping
-from dataclasses import dataclass, field
+import secrets
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from typing import Any, Literal
 
 from tune_policies.records.plain import plain
@@ -10,17 +11,20 @@ from tune_policies.rules.scores import Objective, Result, iteration_of, merit
 
 Kind = Literal["experiment", "trial", "mirror"]
 
-# Reasons to keep a checkpoint that come from the run's needs, not from a keep rule.
-RESUME_POINT = "resume point"
-BORROWED = "needed by the scheduler or another trial"
-WINNER = "winner of "
+PAGE_SIZE = 16
 
 
 @dataclass(frozen=True)
 class File:
+    """A file of a checkpoint, or an empty folder, whose name ends in `/`."""
+
     name: str
     size: int
     sha256: str | None = None
+
+    @property
+    def is_folder(self) -> bool:
+        return self.name.endswith("/")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -62,10 +66,14 @@ class Entry:
     def size(self) -> int:
         return sum(file.size for file in self.files)
 
+    @property
+    def result(self) -> Result:
+        return {**self.metrics, "config": self.config}
+
     def score(self, objective: Objective) -> float | None:
         if objective.metric in self.scores:
             return self.scores[objective.metric]
-        return objective.score(self.metrics, self.iteration)
+        return objective.score(self.result, self.iteration)
 
     def candidate(self, objective: Objective) -> Candidate:
         return Candidate(
@@ -78,22 +86,42 @@ class Entry:
             score=self.score(objective),
             metrics=self.metrics,
             config=self.config,
+            tie=objective.tie(self.metrics, self.sequence),
         )
 
     def same_result(self, other: "Entry") -> bool:
         """Whether both were saved for one result, wherever their files are."""
-        mine, theirs = (
-            (entry.trial_id, entry.iteration, entry.scores, entry.metrics.get("time_total_s"))
-            for entry in (self, other)
+        return (
+            self.iteration == other.iteration
+            and self.trial_id == other.trial_id
+            and all(
+                other.scores.get(metric, score) == score for metric, score in self.scores.items()
+            )
+            and self.metrics.get("time_total_s") == other.metrics.get("time_total_s")
         )
-        return mine == theirs
 
 
 def ranked(entries: Iterable[Entry], objective: Objective) -> list[Entry]:
-    """The scored entries, best first. On a tie the earlier wins."""
-    scored = [(score, entry) for entry in entries if (score := entry.score(objective)) is not None]
-    scored.sort(key=lambda pair: (-merit(pair[0], objective.mode), pair[1].sequence))
-    return [entry for _, entry in scored]
+    """The scored entries, best first."""
+    keyed = [
+        (-merit(score, objective.mode), -objective.tie(e.metrics, e.sequence), e.sequence, e)
+        for e in entries
+        if (score := e.score(objective)) is not None
+    ]
+    return [key[3] for key in sorted(keyed, key=lambda key: key[:3])]
+
+
+def oldest_first(entries: Iterable[Entry]) -> tuple[Entry, ...]:
+    """One trial's entries by their numbers, which follow the order of its steps."""
+    return tuple(sorted(entries, key=lambda entry: (len(entry.path), entry.path)))
+
+
+@dataclass(frozen=True, eq=False)
+class Page:
+    """Entries that stay for good. In a file of their own, they need not be written again."""
+
+    entries: tuple[Entry, ...]
+    name: str = field(default_factory=lambda: secrets.token_hex(4))
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -105,15 +133,56 @@ class Manifest:
     trial_id: str
     objectives: tuple[Objective, ...]
     entries: tuple[Entry, ...] = ()
-    next_number: int = 0  # A checkpoint below this number that is not an entry was dropped.
+    pages: tuple[Page, ...] = ()
+    next_number: int = 0  # The first checkpoint number that is safe to use.
     foreign: frozenset[str] = frozenset()  # Checkpoint folders that are not this run's to delete.
+    discarded: frozenset[str] = frozenset()  # Those that it has dropped, and may be deleting.
     ended: bool = False
     last_result: Mapping[str, Any] | None = None  # Once it has ended.
 
     @property
+    def all_entries(self) -> tuple[Entry, ...]:
+        if not self.pages:
+            return self.entries
+        return oldest_first([*(e for page in self.pages for e in page.entries), *self.entries])
+
+    @property
+    def parts(self) -> Iterator[tuple[Entry, ...]]:
+        """Its entries, newest part first, for a search that need not put them in order."""
+        yield self.entries
+        yield from (page.entries for page in reversed(self.pages))
+
+    def unpaged(self) -> "Manifest":
+        return replace(self, entries=self.all_entries, pages=())
+
+    @property
     def is_spent(self) -> bool:
         """The trial has ended, and there is nothing left to keep or to spare."""
-        return self.ended and not self.entries and not self.foreign
+        return self.ended and not (self.entries or self.pages or self.foreign)
+
+
+@dataclass(frozen=True)
+class Top:
+    """The head of a ranking. A place holds one checkpoint, or a group's members, best first."""
+
+    objective: Objective
+    places: Sequence[Sequence[Entry]]
+    mean: float | None = None  # Of the first place, if that is a full group.
+
+    @property
+    def best(self) -> Entry:
+        return self.places[0][0]
+
+    @property
+    def entries(self) -> list[Entry]:
+        return [entry for place in self.places for entry in place]
+
+    @property
+    def identity(self) -> tuple[object, ...]:
+        return self.mean, *(entry.path for entry in self.entries)
+
+    def head(self, places: int) -> "Top":
+        return replace(self, places=self.places[:places])
 
 
 @dataclass(frozen=True)
@@ -122,6 +191,30 @@ class Best:
     kind: Kind
     objective: Objective
     entry: Entry
+    mean: float | None = None  # Of the entry's group, if that is full.
+    # A mirror's record also has these:
+    others: tuple[Entry, ...] = ()  # The rest of its top k, best first.
+    experiment: str | None = None
+    time: float | None = None
+    running: bool = False
+
+    @property
+    def entries(self) -> tuple[Entry, ...]:
+        return self.entry, *self.others
+
+    @property
+    def standing(self) -> float | None:
+        """What two runs are compared by."""
+        return self.entry.score(self.objective) if self.objective.over is None else self.mean
+
+
+@dataclass(frozen=True)
+class Marker:
+    """Says that `best/` is the package's own, and which checkpoint it holds."""
+
+    run: str
+    path: str | None  # None during the swap.
+    entry: Entry | None = None  # The first release did not record it.
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -131,3 +224,7 @@ class Run:
     state: Literal["running", "interrupted", "finished"] = "running"
     stop_reason: str | None = None
     counts: Mapping[str, int] = field(default_factory=dict)
+    resumable: bool = False  # Whether a restore trains on despite the stop.
+    winner: tuple[Objective, Entry] | None = None
+    listener: str | None = None  # What a request to stop must quote, if the run takes requests.
+    hints: Mapping[str, str] = field(default_factory=dict)  # By metric: why it has no best.

@@ -1,19 +1,20 @@
-"""The driver's account of a run's checkpoints. It does no I/O."""
+"""The driver's account of a run's checkpoints, and of why each stays."""
 
-from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
-from tune_policies.records import layout
-from tune_policies.records.types import Entry, Manifest, ranked
+from tune_policies.records import layout, reasons
+from tune_policies.records.types import PAGE_SIZE, Entry, Manifest, Page, Top, oldest_first
+from tune_policies.retention.held import HeldBests
+from tune_policies.retention.needs import Needs
+from tune_policies.retention.sizes import Reasons, SizeLimit
 from tune_policies.rules.keep import Candidate, KeepRule
 from tune_policies.rules.plan import Plan
-from tune_policies.rules.scores import Objective, Result
-from tune_policies.rules.script import Script
+from tune_policies.rules.scores import Bar, Objective, Result
+from tune_policies.rules.script import FREQUENCY, Script
 from tune_policies.rules.standings import Standings
 from tune_policies.text import Once, cause
-
-Holds = Callable[[Manifest], Iterable[tuple[str, str]]]  # Paths that must stay, each with a reason.
 
 
 @dataclass(frozen=True)
@@ -21,27 +22,73 @@ class Change:
     """What storage must now record, and what it may delete once it has."""
 
     manifests: Sequence[Manifest] = ()
-    bests: Sequence[tuple[Objective, Entry]] = ()
-    dropped: Sequence[str] = ()
+    tops: Sequence[Top] = ()
+    dropped: Sequence[Entry] = ()
 
 
 class CheckpointIndex:
     def __init__(self, run: str, plans: Sequence[Plan], script: Script) -> None:
-        self.run = run
+        self.run, self.plans = run, plans
         self.objectives = tuple(dict.fromkeys(plan.objective for plan in plans))
         self.manifests: dict[str, Manifest] = {}
         self.dirty: set[str] = set()  # Folders to look at in the next review.
-        self.standings = [Standings(p.objective, p.keep, self._rule_failed) for p in plans]
-        self._plans, self._script = plans, script
+        self.needs = Needs(script, self.objectives)
+        self.standings = [Standings(plan, self._rule_failed) for plan in plans]
+        holds = any(plan.hold_seconds for plan in plans)
+        self.held = HeldBests(plans, self._rule_failed) if holds else None
+        limits = [
+            SizeLimit(plan, standings, plan.max_bytes)
+            for plan, standings in zip(plans, self.standings, strict=True)
+            if plan.max_bytes is not None
+        ]
+        self.limit = min(limits, key=lambda limit: limit.budget.max_bytes, default=None)
         self._edited: set[str] = set()
         self._sequence = 0
         self._once = Once()
 
+    # Questions
+
+    def bars(self, folder: str) -> list[Bar | None]:
+        """What a trial's next result must beat, for each plan."""
+        bars = [standings.bar(folder) for standings in (self.held or self).standings]
+        if self.limit is not None and (floor := self.limit.floor) is not None:
+            at = self.standings.index(self.limit.standings)
+            if (bar := bars[at]) is None or self.limit.standings.is_lower(bar, floor):
+                bars[at] = floor
+        return bars
+
+    def entry(self, path: str) -> Entry | None:
+        manifest = self.manifests.get(layout.folder_of(path))
+        parts = manifest.parts if manifest else ()
+        return next((entry for part in parts for entry in part if entry.path == path), None)
+
+    def top(self, objective: Objective) -> Top | None:
+        at = max(
+            (at for at, plan in enumerate(self.plans) if plan.objective == objective),
+            key=lambda at: self.plans[at].mirrored,
+        )
+        standings = self.standings[at]
+        places = [[e for c in place if (e := self.entry(c.id))] for place in standings.places()]
+        if not places:
+            return None
+        first = standings.groups.head()[0] if standings.groups else None
+        return Top(objective, places, first.mean if first and first.full else None)
+
+    def best(self, objective: Objective) -> Entry | None:
+        top = self.top(objective)
+        return top.best if top else None
+
+    def count(self) -> int:
+        return sum(len(part) for manifest in self.manifests.values() for part in manifest.parts)
+
+    # Changes
+
     def open(self, folder: str, trial_id: str) -> Manifest:
         if folder not in self.manifests:
-            self.put(
-                Manifest(run=self.run, folder=folder, trial_id=trial_id, objectives=self.objectives)
+            self.manifests[folder] = Manifest(
+                run=self.run, folder=folder, trial_id=trial_id, objectives=self.objectives
             )
+            self.amend(folder)
         return self.manifests[folder]
 
     def amend(self, folder: str, **changes: Any) -> None:
@@ -49,105 +96,157 @@ class CheckpointIndex:
         self.manifests[folder] = replace(self.manifests[folder], **changes)
         self._edited.add(folder)
         self.dirty.add(folder)
+        if "ended" in changes and any(standings.groups for standings in self.standings):
+            self._rank(self.manifests[folder])
 
     def put(self, manifest: Manifest) -> None:
         """Take a manifest whole, and ask the keep rules about it."""
-        entries = tuple(sorted(manifest.entries, key=lambda entry: (len(entry.path), entry.path)))
-        had_bests, was_empty = self._has_bests(), manifest.folder not in self.manifests
+        entries, had_scores = oldest_first(manifest.entries), self._has_scores()
+        after_last = layout.number_after(layout.name_of(entry.path) for entry in entries[-1:])
         self.manifests[manifest.folder] = manifest
         self.amend(
             manifest.folder,
             entries=entries,
             objectives=self.objectives,
-            next_number=max(
-                manifest.next_number, layout.number_after(layout.name_of(e.path) for e in entries)
-            ),
+            next_number=max(manifest.next_number, after_last),
         )
-        if was_empty and not entries:
-            return
         self._sequence = max([self._sequence, *(entry.sequence + 1 for entry in entries)])
-        for plan, standings in zip(self._plans, self.standings, strict=True):
-            self.dirty |= standings.update(manifest.folder, _candidates(entries, plan.objective))
-        if had_bests != self._has_bests():
+        self._rank(self.manifests[manifest.folder])
+        if had_scores != self._has_scores():
             self.dirty.update(self.manifests)
 
-    def admit(self, path: str, trial_id: str, result: Result, *, requested: bool = False) -> bool:
-        """Enter a stored checkpoint under its own result. A known one is never relabelled."""
-        manifest = self.open(layout.folder_of(path), trial_id)
-        if any(entry.path == path for entry in manifest.entries):
+    def label(self, path: str, trial_id: str, result: Result, *, requested: bool) -> Entry:
+        self._sequence += 1
+        entry = Entry.label(path, trial_id, result, self.objectives, self._sequence - 1)
+        return replace(entry, requested=requested)
+
+    def admit(self, entry: Entry) -> bool:
+        """Enter a stored checkpoint. A known one is never relabelled."""
+        manifest = self.open(layout.folder_of(entry.path), entry.trial_id)
+        number = layout.checkpoint_number(layout.name_of(entry.path)) or 0
+        if number < manifest.next_number and self.entry(entry.path):
             return False
-        entry = Entry.label(path, trial_id, result, self.objectives, self._sequence)
         # A scheduler and Tune may each save the same step, which must not take two places.
-        if "time_total_s" in result and any(map(entry.same_result, manifest.entries)):
+        if "time_total_s" in entry.metrics and any(map(entry.same_result, manifest.entries)):
             entry = replace(entry, scores=dict.fromkeys(entry.scores))
-        self.put(
-            replace(manifest, entries=(*manifest.entries, replace(entry, requested=requested)))
-        )
+        self.put(replace(manifest, entries=(*manifest.entries, entry)))
         return True
 
-    def forget(self, folder: str, paths: Collection[str]) -> None:
+    def forget(self, paths: Collection[str]) -> None:
         """Strike out checkpoints that someone else has deleted."""
-        manifest = self.manifests[folder]
-        self.put(
-            replace(manifest, entries=tuple(e for e in manifest.entries if e.path not in paths))
-        )
-
-    def entry(self, path: str) -> Entry | None:
-        manifest = self.manifests.get(layout.folder_of(path))
-        return next((e for e in manifest.entries if e.path == path), None) if manifest else None
-
-    def best(self, objective: Objective) -> Entry | None:
-        leaders = (standings.best for standings in self.standings)
-        entries = [self.entry(c.id) for c in leaders if c and c.metric == objective.metric]
-        return next(iter(ranked(filter(None, entries), objective)), None)
-
-    def review(self, holds: Holds) -> Change:
-        """Settle why each checkpoint in a dirty folder stays, and drop those with no reason."""
-        manifests, dropped = [], []
-        for folder in sorted(self.dirty & self.manifests.keys()):
-            before = self.manifests[folder]
-            reasons = self._reasons(before, holds)
-            kept = tuple(
-                entry if entry.reasons == why else replace(entry, reasons=why)
-                for entry in before.entries
-                if (why := reasons[entry.path])
+        if self.limit is not None:
+            for path in paths:
+                self.limit.forget(path)
+        # What is in pages may now rank again, in any trial.
+        paged = [folder for folder, manifest in self.manifests.items() if manifest.pages]
+        for folder in sorted({*map(layout.folder_of, paths), *paged} & self.manifests.keys()):
+            manifest = self.manifests[folder].unpaged()
+            self.put(
+                replace(manifest, entries=tuple(e for e in manifest.entries if e.path not in paths))
             )
-            if kept == before.entries and folder not in self._edited:
-                continue
-            self.manifests[folder] = after = replace(before, entries=kept)
-            manifests.append(after)
-            if len(kept) < len(before.entries):
-                dropped += [path for path, why in reasons.items() if not why]
-                for plan, standings in zip(self._plans, self.standings, strict=True):
-                    standings.replace(folder, _candidates(kept, plan.objective))
-            if after.is_spent:
-                del self.manifests[folder]
-        self.dirty.clear()
-        self._edited.clear()
-        bests = [(goal, entry) for goal in self.objectives if (entry := self.best(goal))]
-        return Change(manifests, bests, dropped)
 
-    def _reasons(self, manifest: Manifest, holds: Holds) -> Mapping[str, tuple[str, ...]]:
-        reasons = {
+    def sized(self, sizes: Mapping[str, int]) -> None:
+        for path, size in sizes.items():
+            if self.limit is not None and self.entry(path):
+                self.limit.sizes[path] = size
+                self.dirty.add(layout.folder_of(path))
+
+    def close_groups(self) -> None:
+        """No trial will start or resume, so no group can fill any more."""
+        for standings in self.standings:
+            if standings.groups is not None:
+                self.dirty |= standings.groups.close()
+
+    # Reviews
+
+    def review(self, *, drop: bool = True) -> Change:
+        """Settle why each checkpoint in a dirty folder stays, and drop those with no reason."""
+        manifests: dict[str, Manifest] = {}
+        dropped: list[Entry] = []
+        while self.dirty:
+            found = self._reasons_within_budget(sorted(self.dirty & self.manifests.keys()))
+            self.dirty.clear()
+            for folder, why in found.items():
+                before = self.manifests[folder]
+                if not drop:
+                    why = {
+                        e.path: e.reasons or why[e.path] or (reasons.RESUME_POINT,)
+                        for e in before.entries
+                    }
+                dropped += [entry for entry in before.entries if not why[entry.path]]
+                if (after := self._settle(before, why)) is not None:
+                    manifests[folder] = after
+        tops = [top for objective in self.objectives if (top := self.top(objective))]
+        return Change(list(manifests.values()), tops, dropped)
+
+    def _reasons_within_budget(self, folders: Sequence[str]) -> dict[str, Reasons]:
+        has_scores = self._has_scores()
+        found = {folder: self._reasons(self.manifests[folder], has_scores) for folder in folders}
+        if self.limit is None:
+            return found
+        bests = {c.id for standings in self.standings for at in standings.places()[:1] for c in at}
+        for folder in folders:
+            self.limit.count(self.manifests[folder], found[folder], bests)
+        for folder in self.limit.evict(self.manifests) - found.keys():
+            found[folder] = self._reasons(self.manifests[folder], has_scores)
+        return {folder: self.limit.applied(why) for folder, why in found.items()}
+
+    def _reasons(self, manifest: Manifest, has_scores: bool) -> Reasons:
+        found = {
             entry.path: [why for one in self.standings for why in one.reasons(entry.path)]
             for entry in manifest.entries
         }
-        scripts = [entry for entry in manifest.entries if not entry.requested]
-        held = [*self._script.keep(_candidates(scripts, self.objectives[0])).items()]
-        held += holds(manifest)
-        held += [
-            (layout.join(manifest.folder, name), "not this run's") for name in manifest.foreign
-        ]
-        if self._script.num_to_keep is None and not self._has_bests():
-            # A misspelt metric must not cost the script the checkpoints that it saved itself.
-            held += [(entry.path, "nothing has a score yet") for entry in scripts]
-        for path, why in held:
-            if path in reasons:
-                reasons[path].append(why)
-        return {path: tuple(dict.fromkeys(why)) for path, why in reasons.items()}
+        placed = manifest.ended and any(one.is_placed(p) for one in self.standings for p in found)
+        for path, why in self.needs.of(manifest, is_placed=placed, has_scores=has_scores):
+            if path in found:
+                found[path].append(why)
+        return {path: tuple(dict.fromkeys(why)) for path, why in found.items()}
 
-    def _has_bests(self) -> bool:
-        return all(standings.best is not None for standings in self.standings)
+    def _settle(self, before: Manifest, why: Reasons) -> Manifest | None:
+        """Store the reasons, and leave out what has none. Returns None if nothing changed."""
+        folder = before.folder
+        kept = tuple(
+            entry if entry.reasons == why[entry.path] else replace(entry, reasons=why[entry.path])
+            for entry in before.entries
+            if why[entry.path]
+        )
+        if kept == before.entries and folder not in self._edited:
+            return None
+        self._edited.discard(folder)
+        self.manifests[folder] = after = self._paged(replace(before, entries=kept))
+        if len(after.entries) < len(before.entries):
+            for plan, standings in zip(self.plans, self.standings, strict=True):
+                candidates = _candidates(after.entries, plan.objective)
+                self.dirty |= standings.shrink(folder, candidates, after.ended)
+            if self.held is not None:
+                self.held.stored(folder, after.entries)
+            for entry in before.entries:
+                if self.limit is not None and not why[entry.path]:
+                    self.limit.forget(entry.path)
+        if after.is_spent:
+            del self.manifests[folder]
+        return after
+
+    def _paged(self, manifest: Manifest) -> Manifest:
+        """Set aside what no rule will look at again, so that a save costs the same at any step."""
+        settled = [entry for entry in manifest.entries[:-1] if entry.reasons == (FREQUENCY,)]
+        if len(settled) < PAGE_SIZE or self.limit or any(s.has_own_rules for s in self.standings):
+            return manifest
+        starts = range(0, len(settled) - PAGE_SIZE + 1, PAGE_SIZE)
+        pages = [Page(tuple(settled[start : start + PAGE_SIZE])) for start in starts]
+        moved = {entry.path for page in pages for entry in page.entries}
+        entries = tuple(entry for entry in manifest.entries if entry.path not in moved)
+        return replace(manifest, entries=entries, pages=(*manifest.pages, *pages))
+
+    def _rank(self, manifest: Manifest) -> None:
+        for plan, standings in zip(self.plans, self.standings, strict=True):
+            candidates = _candidates(manifest.entries, plan.objective)
+            self.dirty |= standings.update(manifest.folder, candidates, manifest.ended)
+        if self.held is not None:
+            self.held.stored(manifest.folder, manifest.entries)
+
+    def _has_scores(self) -> bool:
+        return all(standings.places() for standings in self.standings)
 
     def _rule_failed(self, rule: KeepRule, error: Exception) -> None:
         self._once.warn(

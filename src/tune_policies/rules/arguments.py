@@ -1,6 +1,7 @@
 """Checks of the plain values that users pass."""
 
 import math
+from collections.abc import Sequence
 from numbers import Integral, Real
 from typing import Literal, NoReturn
 
@@ -42,3 +43,12 @@ def scope(owner: str, value: object) -> Scope:
     if value not in ("trial", "experiment"):
         refuse(owner, "scope", "'trial' or 'experiment'", value)
     return "trial" if value == "trial" else "experiment"
+
+
+def tie_break(owner: str, value: object) -> Literal["earliest", "latest"] | tuple[str, Mode]:
+    if value in ("earliest", "latest"):
+        return "earliest" if value == "earliest" else "latest"
+    if isinstance(value, Sequence) and len(value) == 2 and value[1] in ("max", "min"):
+        return metric(owner, value[0]), mode(owner, value[1])
+    expected = "'earliest', 'latest', or a metric and mode such as ('val_loss', 'min')"
+    refuse(owner, "tie_break", expected, value)

@@ -3,8 +3,8 @@
 from typing import NamedTuple
 
 from tune_policies.rules.plan import Plan
-from tune_policies.rules.scores import Result, as_number, find, iteration_of, seconds_of
-from tune_policies.rules.stop import Mark
+from tune_policies.rules.scores import Bar, Result, as_number, find, iteration_of, seconds_of
+from tune_policies.rules.stop import AllMarks
 
 # Tune stamps a result a moment after the worker has decided, so a pause timed in seconds can
 # come slightly earlier than the worker's own reading suggests.
@@ -27,21 +27,25 @@ ALWAYS = Pause("training_iteration", float("-inf"))
 
 
 class Gate(NamedTuple):
-    """The driver's view at the start of a step. Bars only rise, so a stale one costs a write."""
+    """The driver's view at the start of a step. A bar that has since risen costs a write."""
 
     trial_id: str
-    bars: tuple[tuple[Plan, float | None], ...]
-    saved_at_s: float
-    marks: tuple[Mark, ...]
-    pause: Pause | None
+    channel: str  # Names the run in the messages between its driver and its workers.
+    bars: tuple[tuple[Plan, Bar | None], ...] = ()
+    saved_at_s: float = 0.0
+    marks: tuple[AllMarks, ...] = ()
+    pause: Pause | None = ALWAYS
+    may_suspend: bool = False
 
-    def opens(self, result: Result) -> bool:
+    def save_within(self, result: Result) -> float | None:
+        """How many seconds this result's checkpoint may be held, or None if nothing wants one."""
         iteration, unsaved_s = iteration_of(result), seconds_of(result) - self.saved_at_s
-        return (
-            (self.pause is not None and self.pause.due(result))
-            or any(mark.reached(result, iteration) for mark in self.marks)
-            or any(
-                plan.wants(self.trial_id, iteration, result, bar, unsaved_s)
-                for plan, bar in self.bars
-            )
+        if self.pause is not None and self.pause.due(result):
+            return 0.0
+        if any(mark.reached(result, iteration) for mark in self.marks):
+            return 0.0
+        answers = (
+            plan.save_within(self.trial_id, iteration, result, bar, unsaved_s)
+            for plan, bar in self.bars
         )
+        return min((within for within in answers if within is not None), default=None)

@@ -1,8 +1,9 @@
 """Keep rules: which checkpoints stay, and why."""
 
+import math
 from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Protocol
 
 from tune_policies.rules import arguments
@@ -19,6 +20,7 @@ class Candidate:
         id: Names the checkpoint in the rule's answer.
         sequence: Grows with each checkpoint of the experiment.
         score: None where the checkpoint's result had no score.
+        tie: Of two equal scores, the one with more of this ranks first. It follows `tie_break`.
     """
 
     id: str
@@ -30,6 +32,7 @@ class Candidate:
     score: float | None
     metrics: Result
     config: Result
+    tie: float = 0.0
 
 
 class KeepRule(Protocol):
@@ -38,10 +41,15 @@ class KeepRule(Protocol):
     def keep(self, checkpoints: Sequence[Candidate], /) -> Mapping[str, str]: ...
 
 
+def rank(checkpoint: Candidate) -> tuple[float, float, int]:
+    """Sorts checkpoints best first, and the unscored last."""
+    score = -math.inf if checkpoint.score is None else merit(checkpoint.score, checkpoint.mode)
+    return -score, -checkpoint.tie, checkpoint.sequence
+
+
 def best_first(checkpoints: Iterable[Candidate]) -> list[Candidate]:
-    """The scored checkpoints in order. On a tie the earlier wins."""
-    ranks = [(-merit(c.score, c.mode), c.sequence, c) for c in checkpoints if c.score is not None]
-    return [rank[2] for rank in sorted(ranks, key=lambda rank: rank[:2])]
+    """The scored checkpoints in order."""
+    return sorted((c for c in checkpoints if c.score is not None), key=rank)
 
 
 def _by_trial(checkpoints: Iterable[Candidate]) -> Iterable[Sequence[Candidate]]:
@@ -53,17 +61,28 @@ def _by_trial(checkpoints: Iterable[Candidate]) -> Iterable[Sequence[Candidate]]
 
 @dataclass(frozen=True)
 class TopK(Joinable):
-    """Keep the `k` best of each trial, or of the experiment. An unscored one is not ranked."""
+    """Keep the `k` best of each trial, or of the experiment. An unscored one is not ranked.
+
+    Under `scope="experiment"`, `per_trial` is the most that one trial may have among them.
+    """
 
     _method = "keep"
     k: int
     scope: Scope = "trial"
+    per_trial: int | None = field(default=None, kw_only=True)
 
     def __post_init__(self) -> None:
         arguments.whole("TopK", "k", self.k, 1)
         arguments.scope("TopK", self.scope)
+        if self.per_trial is not None:
+            arguments.whole("TopK", "per_trial", self.per_trial, 1)
+            if self.scope == "trial":
+                arguments.refuse("TopK", "scope", "'experiment' with per_trial", self.scope)
 
     def keep(self, checkpoints: Sequence[Candidate]) -> dict[str, str]:
+        if self.per_trial is not None:
+            trials = _by_trial(checkpoints)
+            checkpoints = [c for trial in trials for c in best_first(trial)[: self.per_trial]]
         groups = _by_trial(checkpoints) if self.scope == "trial" else [checkpoints]
         place = "best" if self.k == 1 else f"top {self.k}"
         return {

@@ -15,8 +15,9 @@ class Step:
 
     Attributes:
         score: None where the result has no score, and during the warm-up.
-        bar: The score to beat to be kept, or None while there is room. Only stored
+        bar: The score to beat to be kept, or None while there is room. Only stored and held
             checkpoints set it.
+        wins_tie: Whether the score equals the bar and `tie_break` prefers this result.
         seconds_since_save: The trial's training time since its last checkpoint.
     """
 
@@ -27,6 +28,7 @@ class Step:
     bar: float | None
     seconds_since_save: float
     metrics: Result
+    wins_tie: bool = False
 
 
 class SaveRule(Protocol):
@@ -37,7 +39,10 @@ class SaveRule(Protocol):
 
 @dataclass(frozen=True)
 class OnImprovement(Joinable):
-    """Save a result that beats the bar by more than `min_delta`. A tie or a NaN does not."""
+    """Save a result that beats the bar by more than `min_delta`.
+
+    A NaN does not. A tie does only if `tie_break` prefers it and `min_delta` is 0.
+    """
 
     _method = "wants"
     min_delta: float = 0.0
@@ -46,6 +51,8 @@ class OnImprovement(Joinable):
         arguments.number("OnImprovement", "min_delta", self.min_delta, 0)
 
     def wants(self, step: Step) -> bool:
+        if step.wins_tie and not self.min_delta:
+            return True
         return step.score is not None and beats(step.score, step.bar, step.mode, self.min_delta)
 
 

@@ -4,11 +4,12 @@ import difflib
 import math
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Literal, NamedTuple
 
 from tune_policies.rules.arguments import Mode
 
 Result = Mapping[str, Any]
+TieBreak = Literal["earliest", "latest"] | tuple[str, Mode]
 
 MISSING: Any = object()
 
@@ -78,13 +79,40 @@ def beats(score: float, bar: float | None, mode: Mode, min_delta: float = 0.0) -
     return bar is None or merit(score - bar, mode) > min_delta
 
 
+class Bar(NamedTuple):
+    """The score to beat, and what a result with the same score must exceed: see `Objective.tie`."""
+
+    score: float
+    tie: float = 0.0
+
+
+def is_repeated_evaluation(metric: str, config: object, iteration: int) -> bool:
+    """RLlib reports its last evaluation again at each step until the next one."""
+    if not metric.startswith("evaluation/") or not isinstance(config, Mapping):
+        return False
+    kind = "offline_evaluation" if "/offline_eval" in metric else "evaluation"
+    interval = config.get(f"{kind}_interval")
+    return isinstance(interval, int) and interval > 1 and iteration % interval != 0
+
+
 @dataclass(frozen=True)
 class Objective:
-    """What to read from a result, and which way is better."""
+    """What to read from a result, which way is better, and how scores are compared."""
 
     metric: str
     mode: Mode
     warmup: int = 0
+    tie_break: TieBreak = "earliest"
+    over: str | None = None  # The config key in which the trials of one group differ.
+    repeats: int = 1
+
+    def __str__(self) -> str:
+        return f"{self.metric} ({self.mode})"
+
+    @property
+    def bare(self) -> "Objective":
+        """The metric and mode alone."""
+        return Objective(self.metric, self.mode)
 
     def score(self, result: Result, iteration: int) -> float | None:
         """The result's score, or None where it has none that counts."""
@@ -93,7 +121,17 @@ class Objective:
         value = as_number(find(result, self.metric))
         if value is None or math.isnan(value) or merit(value, self.mode) == -math.inf:
             return None
+        if is_repeated_evaluation(self.metric, result.get("config"), iteration):
+            return None
         return value
+
+    def tie(self, result: Result, sequence: float) -> float:
+        """Of two equal scores, the one with more of this wins. If it is equal too, the earlier."""
+        if isinstance(self.tie_break, str):
+            return sequence if self.tie_break == "latest" else 0.0
+        second = Objective(*self.tie_break)
+        value = second.score(result, iteration_of(result))
+        return -math.inf if value is None else merit(value, second.mode)
 
 
 def keys(result: Result, prefix: str = "") -> Iterator[str]:
@@ -107,13 +145,12 @@ def keys(result: Result, prefix: str = "") -> Iterator[str]:
             yield f"{prefix}{key}"
 
 
-def suggest(metric: str, seen: Iterable[str]) -> str:
-    """The nearest key to a metric that was not usable, and the keys that there are."""
-    names = sorted(set(seen))
-    others = [name for name in names if name != metric]
-    nearest = difflib.get_close_matches(metric, others, n=1, cutoff=0.5) or [
-        name for name in others if metric.lower() in name.lower()
+def suggest(metric: str, seen: Iterable[str], holders: str = "Results") -> str:
+    """The nearest key to a metric that was not usable, and the other keys."""
+    names = sorted(set(seen) - {metric})
+    nearest = difflib.get_close_matches(metric, names, n=1, cutoff=0.5) or [
+        name for name in names if metric.lower() in name.lower()
     ]
     guess = f"Did you mean {nearest[0]!r}? " if nearest else ""
     more = f", and {len(names) - 30} more" if len(names) > 30 else ""
-    return f"{guess}Results have: {', '.join(names[:30]) or 'nothing'}{more}."
+    return f"{guess}{holders} have: {', '.join(names[:30]) or 'nothing else'}{more}."

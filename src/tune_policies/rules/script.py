@@ -8,6 +8,8 @@ from tune_policies.rules.arguments import Mode
 from tune_policies.rules.keep import Candidate
 from tune_policies.rules.scores import Objective, merit
 
+FREQUENCY = "checkpoint_frequency"
+
 
 @dataclass(frozen=True)
 class Script:
@@ -38,14 +40,14 @@ class Script:
         )
 
     def default_k(self, objective: Objective) -> int:
-        ranks_alike = self.keeps_by == Objective(objective.metric, objective.mode)
+        ranks_alike = self.keeps_by == objective.bare
         return self.num_to_keep if self.num_to_keep and ranks_alike else 1
 
     def keep(self, checkpoints: Sequence[Candidate]) -> dict[str, str]:
         """What Tune would have kept of one trial's checkpoints that the script itself caused."""
         if self.num_to_keep is None:
             due = [c for c in checkpoints if self.frequency and c.iteration % self.frequency == 0]
-            return {checkpoint.id: "checkpoint_frequency" for checkpoint in due}
+            return {checkpoint.id: FREQUENCY for checkpoint in due}
         # As in Tune, the later of a tie wins and the newest always stays.
         kept = sorted(checkpoints, key=self._merit)[-self.num_to_keep :]
         return {checkpoint.id: "num_to_keep" for checkpoint in (*kept, *checkpoints[-1:])}

@@ -1,106 +1,169 @@
 """One policy's keep rules, applied as checkpoints come and go."""
 
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections import defaultdict
+from collections.abc import Callable, Mapping, Sequence
 
+from tune_policies.rules.groups import GroupRanking
 from tune_policies.rules.keep import Candidate, KeepRule, Latest, TopK, best_first
-from tune_policies.rules.scores import Objective, merit
+from tune_policies.rules.plan import Plan
+from tune_policies.rules.scores import Bar, merit
 
-_WHOLE = ""  # The group under which a verdict on the whole experiment is filed.
+OnError = Callable[[KeepRule, Exception], None]
+Homes = Mapping[str, tuple[str, Candidate]]  # Each checkpoint and its trial's folder, by id.
+
+_WHOLE = "/"  # In place of a folder, for what concerns the whole experiment.
 
 
 class Standings:
     """Knows why each checkpoint stays, and the score that a new one must beat.
 
-    Checkpoints come in groups, one a trial. A built-in rule is asked only about the group that
-    changed and its own last picks, so a save costs the same with ten trials or ten thousand.
+    A built-in rule is asked only about the trial that changed and its own last picks, so a save
+    costs the same with ten trials or ten thousand.
     """
 
-    def __init__(
-        self,
-        objective: Objective,
-        rules: Sequence[KeepRule],
-        on_error: Callable[[KeepRule, Exception], None],
-    ) -> None:
-        self._mode = objective.mode
-        self._on_error = on_error
-        # The experiment's best is what `best()` answers, so it stays under any rules.
-        self._leader = TopK(1, "experiment")
-        self._rules = [*rules, self._leader]
-        self._tops = [index for index, rule in enumerate(rules) if type(rule) is TopK]
-        self._groups: dict[str, Sequence[Candidate]] = {}
+    def __init__(self, plan: Plan, on_error: OnError) -> None:
+        self._mode = plan.objective.mode
+        self._folders: dict[str, Sequence[Candidate]] = {}
         self._homes: dict[str, tuple[str, Candidate]] = {}
-        self._verdicts: list[dict[str, Mapping[str, str]]] = [{} for _ in self._rules]
-        self._bars: list[dict[str, float | None]] = [{} for _ in self._rules]
-        self._per_trial = [
-            type(rule) is Latest or (type(rule) is TopK and rule.scope == "trial")
-            for rule in self._rules
-        ]
+        self.groups: GroupRanking | None = None
+        rules = list(plan.keep)
+        if plan.objective.over is not None:
+            k = max((top.k for top in plan.tops), default=1)
+            self.groups = GroupRanking(plan.objective, k, plan.mirrored)
+            rules = [rule for rule in rules if not isinstance(rule, TopK)]
+        self._rules = [_Picks(rule, self._homes, on_error) for rule in rules]
+        self._tops = [picks for picks in self._rules if isinstance(picks.rule, TopK)]
+        # The experiment's best is what `best()` answers, so it stays under any rules.
+        per_trial = min((top.per_trial for top in plan.tops if top.per_trial), default=None)
+        leaders = TopK(plan.mirrored, "experiment", per_trial=per_trial)
+        self._leaders = _Picks(leaders, self._homes, on_error)
 
     @property
-    def best(self) -> Candidate | None:
-        return next((self._homes[id][1] for id in self._verdicts[-1].get(_WHOLE, ())), None)
+    def has_own_rules(self) -> bool:
+        """Whether a rule of the user's must be shown every checkpoint."""
+        return not all(picks.is_built_in for picks in self._rules)
 
-    def bar(self, group: str) -> float | None:
-        """The lowest score that a `TopK` holds on to, or with no `TopK` the group's best."""
+    def places(self) -> list[Sequence[Candidate]]:
+        """The head of the ranking. A place holds one checkpoint, or the members of one group."""
+        if self.groups is not None:
+            return [group.members for group in self.groups.head()]
+        return [[checkpoint] for checkpoint in self._leaders.of_experiment()]
+
+    def bar(self, folder: str) -> Bar | None:
+        """The lowest score that a `TopK` holds on to, or with no `TopK` the trial's best."""
         if not self._tops:
-            return next((c.score for c in best_first(self._groups.get(group, ()))), None)
+            return next(map(_as_bar, best_first(self._folders.get(folder, ()))), None)
         lowest = None
-        for index in self._tops:
-            bar = self._bars[index].get(group if self._per_trial[index] else _WHOLE)
-            if bar is None:
+        for picks in self._tops:
+            if (bar := picks.bar(folder)) is None:
                 return None
-            if lowest is None or merit(bar, self._mode) < merit(lowest, self._mode):
+            if lowest is None or self.is_lower(bar, lowest):
                 lowest = bar
         return lowest
 
+    def is_lower(self, one: Bar, other: Bar) -> bool:
+        return (merit(one.score, self._mode), one.tie) < (merit(other.score, self._mode), other.tie)
+
     def reasons(self, id: str) -> list[str]:
-        group = self._homes[id][0]
-        found = [
-            verdicts.get(group if per_trial else _WHOLE, {}).get(id)
-            for verdicts, per_trial in zip(self._verdicts, self._per_trial, strict=True)
-        ]
-        reasons = [reason for reason in found if reason is not None]
-        return reasons[:-1] if found[-1] and len(reasons) > 1 else reasons
+        return self._reasons(id, self._rules)
 
-    def update(self, group: str, checkpoints: Sequence[Candidate]) -> set[str]:
-        """Take a group's checkpoints, oldest first. Returns the groups whose reasons may differ."""
-        self.replace(group, checkpoints)
-        changed = {group}
-        for index, rule in enumerate(self._rules):
-            key = group if self._per_trial[index] else _WHOLE
-            before = self._verdicts[index].pop(key, {})
-            self._bars[index].pop(key, None)
-            after = self._ask(rule, checkpoints if key else self._pool(rule, before, checkpoints))
-            if after:
-                self._verdicts[index][key] = after
-            if type(rule) is TopK and len(after) == rule.k:
-                self._bars[index][key] = best_first(self._homes[id][1] for id in after)[-1].score
-            moved = before.items() ^ after.items()
-            changed.update(self._homes[id][0] for id, _ in moved if id in self._homes)
-        return changed
+    def is_placed(self, id: str) -> bool:
+        """Whether it stays for its score."""
+        return bool(self._reasons(id, self._tops))
 
-    def replace(self, group: str, checkpoints: Sequence[Candidate]) -> None:
-        """Take a group's checkpoints without asking the rules: for dropping what none wants."""
-        for checkpoint in self._groups.pop(group, ()):
+    def update(self, folder: str, checkpoints: Sequence[Candidate], ended: bool) -> set[str]:
+        """Take a trial's checkpoints, oldest first. Returns the folders that it affects."""
+        self._replace(folder, checkpoints)
+        changed = {folder}
+        for picks in self._rules:
+            changed |= picks.update(folder, checkpoints)
+        if self.groups is not None:
+            return changed | self.groups.update(folder, checkpoints, ended)
+        return changed | self._leaders.update(folder, checkpoints)
+
+    def shrink(self, folder: str, checkpoints: Sequence[Candidate], ended: bool) -> set[str]:
+        """As `update`, where checkpoints have only left. The rules are asked if they wanted one."""
+        gone = {c.id for c in self._folders.get(folder, ())} - {c.id for c in checkpoints}
+        if any(map(self.reasons, gone)):
+            return self.update(folder, checkpoints, ended)
+        self._replace(folder, checkpoints)
+        return set()
+
+    def _reasons(self, id: str, rules: Sequence["_Picks"]) -> list[str]:
+        folder = self._homes[id][0]
+        found = [reason for picks in rules if (reason := picks.reason(folder, id)) is not None]
+        if self.groups is not None:
+            return [*filter(None, [self.groups.reason(folder, id)]), *found]
+        return found or list(filter(None, [self._leaders.reason(folder, id)]))
+
+    def _replace(self, folder: str, checkpoints: Sequence[Candidate]) -> None:
+        for checkpoint in self._folders.pop(folder, ()):
             del self._homes[checkpoint.id]
         if checkpoints:
-            self._groups[group] = checkpoints
-            self._homes.update((checkpoint.id, (group, checkpoint)) for checkpoint in checkpoints)
+            self._folders[folder] = checkpoints
+            self._homes.update((c.id, (folder, c)) for c in checkpoints)
 
-    def _pool(
-        self, rule: KeepRule, picks: Mapping[str, str], changed: Sequence[Candidate]
-    ) -> list[Candidate]:
-        ids: Iterable[str] = self._homes
-        if type(rule) is TopK and all(id in self._homes for id in picks):
-            ids = {*picks, *(checkpoint.id for checkpoint in changed)}
+
+class _Picks:
+    """One keep rule's current answer."""
+
+    def __init__(self, rule: KeepRule, homes: Homes, on_error: OnError) -> None:
+        self.rule, self._homes, self._on_error = rule, homes, on_error
+        self.is_built_in = getattr(type(rule), "keep", None) in (TopK.keep, Latest.keep)
+        self._by_trial = self.is_built_in and getattr(rule, "scope", "trial") == "trial"
+        self._picks: dict[str, dict[str, str]] = {}
+        self._bars: dict[str, Bar] = {}
+
+    def reason(self, folder: str, id: str) -> str | None:
+        return self._picks.get(folder if self._by_trial else _WHOLE, {}).get(id)
+
+    def bar(self, folder: str) -> Bar | None:
+        return self._bars.get(folder) or self._bars.get(_WHOLE)
+
+    def of_experiment(self) -> list[Candidate]:
+        return best_first(self._homes[id][1] for id in self._picks.get(_WHOLE, ()))
+
+    def update(self, folder: str, checkpoints: Sequence[Candidate]) -> set[str]:
+        key = folder if self._by_trial else _WHOLE
+        before = self._picks.pop(key, {})
+        after = self._ask(checkpoints if self._by_trial else self._pool(before, checkpoints))
+        if after:
+            self._picks[key] = after
+        if isinstance(self.rule, TopK):
+            if self._by_trial:
+                self._bars.pop(folder, None)
+            else:
+                self._bars.clear()
+            self._set_bars(self.rule, best_first(self._homes[id][1] for id in after))
+        return {self._homes[id][0] for id, _ in before.items() ^ after.items() if id in self._homes}
+
+    def _set_bars(self, rule: TopK, picks: Sequence[Candidate]) -> None:
+        if rule.scope == "experiment" and len(picks) >= rule.k:
+            self._bars[_WHOLE] = _as_bar(picks[-1])
+        limit = rule.k if rule.scope == "trial" else rule.per_trial
+        counts: dict[str, int] = defaultdict(int)
+        for pick in picks if limit else ():
+            folder = self._homes[pick.id][0]
+            counts[folder] += 1
+            if counts[folder] >= (limit or 0):
+                self._bars[folder] = _as_bar(pick)
+
+    def _pool(self, picks: Mapping[str, str], changed: Sequence[Candidate]) -> list[Candidate]:
+        is_enough = self.is_built_in and all(id in self._homes for id in picks)
+        ids = {*picks, *(c.id for c in changed)} if is_enough else self._homes
         return sorted((self._homes[id][1] for id in ids), key=lambda c: c.sequence)
 
-    def _ask(self, rule: KeepRule, checkpoints: Sequence[Candidate]) -> dict[str, str]:
+    def _ask(self, checkpoints: Sequence[Candidate]) -> dict[str, str]:
         try:
-            picks = {id: str(reason) for id, reason in rule.keep(list(checkpoints)).items()}
-            if unknown := picks.keys() - self._homes.keys():
-                raise ValueError(f"{unknown.pop()!r} is not the id of a checkpoint")
+            picks = {id: str(reason) for id, reason in self.rule.keep(list(checkpoints)).items()}
+            for id in picks:
+                if id not in self._homes:
+                    raise ValueError(f"{id!r} is not the id of a checkpoint")
             return picks
         except Exception as error:
-            self._on_error(rule, error)
+            self._on_error(self.rule, error)
             return {checkpoint.id: "its keep rule failed" for checkpoint in checkpoints}
+
+
+def _as_bar(checkpoint: Candidate) -> Bar:
+    return Bar(checkpoint.score or 0.0, checkpoint.tie)

@@ -1,5 +1,6 @@
 """Stop rules: when a whole experiment has gone far enough."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple, Protocol
 
@@ -28,12 +29,35 @@ class Mark:
         )
 
 
+@dataclass(frozen=True)
+class AllMarks:
+    marks: tuple[Mark, ...]
+
+    def reached(self, result: Result, iteration: int) -> bool:
+        return all(mark.reached(result, iteration) for mark in self.marks)
+
+
 class StopRule(Protocol):
     objective: Objective
 
     def observe(self, trial_id: str, iteration: int, score: float) -> Verdict: ...
 
     def mark(self) -> Mark: ...
+
+
+def judge(rules: Sequence[StopRule], trial_id: str, iteration: int, result: Result) -> Verdict:
+    """Show a result to rules that must all hold in it. One with no score is passed over."""
+    verdicts = [
+        Verdict() if score is None else rule.observe(trial_id, iteration, score)
+        for rule in rules
+        for score in [rule.objective.score(result, iteration)]
+    ]
+    leads, reasons = all(v.leads for v in verdicts), [v.reason for v in verdicts if v.reason]
+    if len(reasons) < len(rules):
+        return Verdict(leads)
+    *first, last = reasons
+    where = f" in trial {trial_id} at iteration {iteration}"
+    return Verdict(leads, " and ".join([*(reason.removesuffix(where) for reason in first), last]))
 
 
 @dataclass

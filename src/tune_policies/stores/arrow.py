@@ -1,20 +1,25 @@
 """A folder on a pyarrow file system, which is how Tune reaches its own storage."""
 
+import glob
 import os
 import posixpath
-import secrets
 from contextlib import suppress
 from typing import IO, Any, cast
 
 from pyarrow import fs
 
 from tune_policies.stores.fsspec_store import FsspecStore, schemes_of
-from tune_policies.stores.local import TEMPORARY, LocalStore
-from tune_policies.stores.s3_settings import host_of, query_for
-from tune_policies.stores.store import Item, Progress, S3Object, Store, pump
-
-# These show a file only once it is whole.
-_OBJECT_STORES = {"s3": "s3", "gcs": "gs", "abfs": "abfs"}
+from tune_policies.stores.local import LocalStore
+from tune_policies.stores.s3_settings import host_of, uri_for
+from tune_policies.stores.store import (
+    OBJECT_STORES,
+    Item,
+    Progress,
+    S3Object,
+    Store,
+    pump,
+    with_empty_folders,
+)
 
 
 def from_arrow(filesystem: Any, root: str) -> Store:
@@ -24,8 +29,12 @@ def from_arrow(filesystem: Any, root: str) -> Store:
     if isinstance(filesystem, fs.LocalFileSystem):
         return LocalStore(root)
     handler = getattr(filesystem, "handler", None)
-    if handler is not None and type(handler) is fs.FSSpecHandler:
-        return FsspecStore(handler.fs, root, f"{schemes_of(handler.fs)[0]}://{root}")
+    # pyarrow's handler deletes by pattern, so even a subclass is passed over for such a name.
+    is_pattern = isinstance(handler, fs.FSSpecHandler) and glob.escape(root) != root
+    if handler is not None and (type(handler) is fs.FSSpecHandler or is_pattern):
+        store = FsspecStore(handler.fs, root, f"{schemes_of(handler.fs)[0]}://{root}")
+        store.has_uri = False
+        return store
     return ArrowStore(filesystem, root)
 
 
@@ -33,47 +42,51 @@ class ArrowStore(Store):
     def __init__(self, filesystem: Any, root: str) -> None:
         self._fs = filesystem
         self.root = root.rstrip("/") or root
-        self._scheme = _OBJECT_STORES.get(filesystem.type_name, filesystem.type_name)
+        self._scheme = "gs" if filesystem.type_name == "gcs" else filesystem.type_name
+        self._has_folders = self._scheme not in OBJECT_STORES
+        self.has_uri = self._scheme == "s3"
         self._endpoint: str | None = None
-        self._query = ""
+        self._given_endpoint = ""
         if isinstance(filesystem, fs.S3FileSystem):
             # pyarrow shows its settings only to pickle.
             settings = filesystem.__reduce__()[1][0]
             host = settings.get("endpoint_override") or ""
             if host and "://" not in host:
                 host = f"{settings.get('scheme') or 'https'}://{host}"
-            self._query = query_for(host)
+            self._given_endpoint = host
             self._endpoint = (
                 host or os.getenv("AWS_ENDPOINT_URL_S3") or os.getenv("AWS_ENDPOINT_URL", "")
             )
 
     def url(self, path: str = "") -> str:
-        return f"{self._scheme}://{self._full(path)}{self._query}"
+        if self._scheme == "s3":
+            return uri_for(self._full(path), self._given_endpoint)
+        return f"{self._scheme}://{self._full(path)}"
 
     def open(self, path: str) -> IO[bytes]:
-        return cast(IO[bytes], self._fs.open_input_file(self._full(path)))
+        return cast(IO[bytes], self._fs.open_input_stream(self._full(path), compression=None))
 
-    def read(self, path: str) -> bytes:
+    def read(self, path: str, limit: int | None = None) -> bytes:
         # pyarrow asks for an object's size and its bytes in two requests, so a record that is
         # replaced between them comes back cut. Two equal readings are a whole one.
-        data = self._read(path)
-        for _ in range(5 if self._fs.type_name in _OBJECT_STORES else 0):
-            previous, data = data, self._read(path)
+        data = super().read(path, limit)
+        for _ in range(0 if self._has_folders else 5):
+            previous, data = data, super().read(path, limit)
             if data == previous:
                 break
         return data
 
-    def _read(self, path: str) -> bytes:
-        with self._fs.open_input_stream(self._full(path), compression=None) as file:
-            return bytes(file.read())
-
     def write(self, path: str, data: bytes) -> None:
-        direct = self._fs.type_name in _OBJECT_STORES
-        temporary = posixpath.join(posixpath.dirname(path), secrets.token_hex(4) + TEMPORARY)
-        with self._create(path if direct else temporary) as file:
-            file.write(data)
-        if not direct:
-            self._fs.move(self._full(temporary), self._full(path))
+        def put(name: str) -> None:
+            with self._create(name) as file:
+                file.write(data)
+
+        if self._has_folders:
+            self._write_by_move(
+                path, data, put, lambda old: self._fs.move(self._full(old), self._full(path))
+            )
+        else:
+            put(path)
 
     def receive(self, path: str, source: Store, name: str, size: int, progress: Progress) -> None:
         with source.open(name) as reader, self._create(path) as writer:
@@ -90,7 +103,9 @@ class ArrowStore(Store):
         top = self._full(path)
         found = self._fs.get_file_info(fs.FileSelector(top, recursive=True, allow_not_found=True))
         start = len(top.strip("/")) + 1
-        return {info.path.lstrip("/")[start:]: info.size for info in found if info.is_file}
+        named = {info.path.strip("/")[start:]: info for info in found}
+        sizes = {name: info.size for name, info in named.items() if info.is_file}
+        return with_empty_folders(sizes, named.keys() - sizes.keys())
 
     def remove(self, path: str) -> None:
         with suppress(FileNotFoundError):
@@ -101,7 +116,7 @@ class ArrowStore(Store):
             self._fs.delete_dir(self._full(path))
 
     def make_folder(self, path: str) -> None:
-        if self._fs.type_name not in _OBJECT_STORES:
+        if self._has_folders:
             self._fs.create_dir(self._full(path))
 
     def arrow(self, path: str) -> tuple[Any, str]:

@@ -1,11 +1,10 @@
 """A folder on any of fsspec's file systems.
 
 Only the plainest calls are used. `exists`, `isdir` and `find` take a lost connection for a missing
-file, and `rm` reads a path as a pattern.
+file, and `rm` reads a path as a pattern. So may `mv`, which is why a move is read back.
 """
 
 import posixpath
-import secrets
 import weakref
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
@@ -13,12 +12,18 @@ from datetime import datetime
 from typing import IO, Any, cast
 
 from tune_policies.errors import StorageError
-from tune_policies.stores.local import TEMPORARY
-from tune_policies.stores.store import Item, Progress, Store, each, pump
+from tune_policies.stores.store import (
+    OBJECT_STORES,
+    Item,
+    Progress,
+    Store,
+    each,
+    pump,
+    read_up_to,
+    with_empty_folders,
+)
 from tune_policies.text import cause, redact
 
-# These have no folders, and show a file only once it is whole.
-_OBJECT_STORES = {"s3", "gs", "gcs", "abfs"}
 # Ray reads a checkpoint on several threads through one connection, and these then hang.
 _ONE_AT_A_TIME = {"ftp", "sftp"}
 
@@ -42,7 +47,7 @@ class FsspecStore(Store):
         self._pattern, self._idle = filesystem, list[Any]()
         shown = shown.partition("?")[0].removesuffix("/") + "/"
         self._prefix = shown.removesuffix(f"{self.root.strip('/')}/".lstrip("/"))
-        self._has_folders = _OBJECT_STORES.isdisjoint(schemes_of(filesystem))
+        self._has_folders = OBJECT_STORES.isdisjoint(schemes_of(filesystem))
 
     def url(self, path: str = "") -> str:
         return f"{self._prefix}{self._full(path).lstrip('/')}"
@@ -56,18 +61,24 @@ class FsspecStore(Store):
 
         return cast(IO[bytes], opened())
 
-    def read(self, path: str) -> bytes:
-        with self._client() as fs:
-            return bytes(fs.cat_file(self._full(path)))
+    def read(self, path: str, limit: int | None = None) -> bytes:
+        with self._client() as fs, fs.open(self._full(path), "rb") as file:
+            return read_up_to(file, limit)
 
     def write(self, path: str, data: bytes) -> None:
-        folder = posixpath.dirname(path)
-        temporary = posixpath.join(folder, secrets.token_hex(4) + TEMPORARY)
-        self.make_folder(folder)
-        with self._client() as fs:
-            fs.pipe_file(self._full(temporary if self._has_folders else path), data)
-            if self._has_folders:
-                fs.mv(self._full(temporary), self._full(path))
+        def put(name: str) -> None:
+            with self._client() as fs:
+                fs.pipe_file(self._full(name), data)
+
+        def move(old: str) -> None:
+            with self._client() as fs, suppress(NotImplementedError):
+                fs.mv(self._full(old), self._full(path))
+
+        self.make_folder(posixpath.dirname(path))
+        if self._has_folders:
+            self._write_by_move(path, data, put, move)
+        else:
+            put(path)
 
     def receive(self, path: str, source: Store, name: str, size: int, progress: Progress) -> None:
         self.make_folder(posixpath.dirname(path))
@@ -82,7 +93,9 @@ class FsspecStore(Store):
         return [Item(name, _is_folder(info), _modified(info)) for name, info in self._list(path)]
 
     def walk(self, path: str) -> dict[str, int]:
-        return {name: info["size"] for name, info in self._tree(path) if not _is_folder(info)}
+        tree = dict(self._tree(path))
+        sizes = {name: info["size"] for name, info in tree.items() if not _is_folder(info)}
+        return with_empty_folders(sizes, tree.keys() - sizes.keys())
 
     def remove(self, path: str) -> None:
         with suppress(FileNotFoundError), self._client() as fs:

@@ -2,70 +2,18 @@
 
 import errno
 import os
-import secrets
 import shutil
-import sys
-import time
-from collections.abc import Callable
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
-from typing import IO, Any, TypeVar
+from typing import IO, Any
 
 from tune_policies.errors import StorageError
-from tune_policies.stores.store import Item, Progress, Store, pump
+from tune_policies.stores import disk
+from tune_policies.stores.disk import retrying
+from tune_policies.stores.store import CHUNK, Item, Progress, Store, pump, temporary_beside
 
-_T = TypeVar("_T")
-
-TEMPORARY = ".tmp"
-_FICLONE = 0x40049409
-
-
-def is_held_open(error: BaseException) -> bool:
-    """Whether Windows refused because another program, often a scanner, has the file open."""
-    return getattr(error, "winerror", None) in (5, 32)
-
-
-def retrying(action: Callable[[], _T]) -> _T:
-    """Outwait a program that holds a file for a moment. Longer waits are the caller's."""
-    for pause in (0.01, 0.05, 0.2):
-        try:
-            return action()
-        except OSError as error:
-            if not is_held_open(error):
-                raise
-        time.sleep(pause)
-    return action()
-
-
-def _sync(path: Path) -> None:
-    if sys.platform == "win32":  # It flushes only files, and only those open for writing.
-        if path.is_dir():
-            return
-        descriptor = os.open(path, os.O_RDWR)
-    else:
-        descriptor = os.open(path, os.O_RDONLY)
-    try:
-        os.fsync(descriptor)
-    except OSError as error:
-        if error.errno not in (errno.EINVAL, errno.ENOTSUP, errno.ENOSYS):
-            raise
-    finally:
-        os.close(descriptor)
-
-
-def _clone(source: IO[bytes], target: IO[bytes]) -> bool:
-    """Share the blocks until either file is edited, on a disk that can."""
-    if sys.platform == "linux":
-        import fcntl
-
-        with suppress(OSError):
-            fcntl.ioctl(target.fileno(), _FICLONE, source.fileno())
-            return True
-    return False
-
-
-def _raise(error: OSError) -> None:
-    raise error
+_MANY_FILES = 200
 
 
 class LocalStore(Store):
@@ -77,46 +25,53 @@ class LocalStore(Store):
         return Path(self.root)
 
     def path(self, path: str) -> Path:
-        full = self.local.joinpath(*path.split("/"))
-        if ".." in full.parts or not full.is_relative_to(self.local):
-            raise StorageError(f"{path!r} leads outside {self.local}.")
-        return full
+        return Path(self.url(path))
 
     def url(self, path: str = "") -> str:
-        return str(self.path(path))
+        parts = path.replace(os.sep, "/").split("/")
+        if ".." in parts or any(os.path.splitdrive(part)[0] for part in parts):
+            raise StorageError(f"{path!r} leads outside {self.local}.")
+        return os.path.normpath(os.path.join(self.root, *parts))
 
     def open(self, path: str) -> IO[bytes]:
         try:
-            return retrying(lambda: self.path(path).open("rb"))
+            return retrying(lambda: open(self.url(path), "rb"))
         except NotADirectoryError as error:
             raise FileNotFoundError(self.url(path)) from error
 
     def write(self, path: str, data: bytes) -> None:
-        target = self.path(path)
-        self._make(target.parent)
-        temporary = target.with_name(f"{secrets.token_hex(4)}{TEMPORARY}")
+        target, temporary = self.url(path), self.url(temporary_beside(path))
         try:
-            temporary.write_bytes(data)
-            _sync(temporary)
-            retrying(lambda: os.replace(temporary, target))
+            with _create(temporary) as file:
+                file.write(data)
+            disk.sync(temporary)
+            if not disk.rename(temporary, target):
+                with _create(target) as file:  # A mounted bucket shows it only once it is closed.
+                    file.write(data)
+                os.unlink(temporary)
         except OSError:
             with suppress(OSError):
-                temporary.unlink()
+                os.unlink(temporary)
             raise
-        _sync(target.parent)
+        disk.sync(os.path.dirname(target))
 
     def receive(self, path: str, source: Store, name: str, size: int, progress: Progress) -> None:
-        target = self.path(path)
-        self._make(target.parent)
-        with source.open(name) as reader, target.open("wb") as writer:
-            if source.local is not None and _clone(reader, writer):
+        with source.open(name) as reader, _create(self.url(path)) as writer:
+            if size > CHUNK and source.local is not None and disk.clone(reader, writer):
                 progress(size)
             else:
                 pump(reader, writer.write, progress)
 
+    def move(self, old: str, new: str) -> None:
+        _make(os.path.dirname(self.url(new)))
+        if not disk.rename(self.url(old), self.url(new)):
+            with self.open(old) as reader, _create(self.url(new)) as writer:
+                shutil.copyfileobj(reader, writer)
+            os.unlink(self.url(old))
+
     def children(self, path: str = "") -> list[Item]:
         items = []
-        with suppress(FileNotFoundError, NotADirectoryError), os.scandir(self.path(path)) as found:
+        with suppress(FileNotFoundError, NotADirectoryError), os.scandir(self.url(path)) as found:
             for item in found:
                 with suppress(FileNotFoundError):
                     modified = None if item.is_dir() else item.stat().st_mtime
@@ -124,9 +79,14 @@ class LocalStore(Store):
         return items
 
     def walk(self, path: str) -> dict[str, int]:
-        top = self.path(path)
-        files = [Path(at, name) for at, _, names in os.walk(top, onerror=_raise) for name in names]
-        return {file.relative_to(top).as_posix(): file.stat().st_size for file in files}
+        top, sizes = self.url(path), {}
+        for at, folders, names in os.walk(top, onerror=_raise):
+            prefix = f"{os.path.relpath(at, top).replace(os.sep, '/')}/" if at != top else ""
+            for name in names:
+                sizes[prefix + name] = os.stat(os.path.join(at, name)).st_size
+            if prefix and not folders and not names:
+                sizes[prefix] = 0
+        return sizes
 
     def remove(self, path: str) -> None:
         target = self.path(path)
@@ -142,22 +102,57 @@ class LocalStore(Store):
             retrying(lambda: shutil.rmtree(target))
 
     def make_folder(self, path: str) -> None:
-        self._make(self.path(path))
+        _make(self.url(path))
 
     def flush(self, path: str) -> None:
-        top = self.path(path)
-        for folder, _, names in os.walk(top, onerror=_raise):
-            for name in (*names, ""):
-                _sync(Path(folder, name))
-        _sync(top.parent)
+        top = self.url(path)
+        found = os.walk(top, onerror=_raise)
+        paths = [os.path.join(at, name) for at, _, names in found for name in (*names, "")]
+        if len(paths) < _MANY_FILES or not disk.sync_file_system(top):
+            for one in (*paths, os.path.dirname(top)):
+                disk.sync(one)
 
     def arrow(self, path: str) -> tuple[Any, str]:
         from pyarrow.fs import LocalFileSystem
 
         return LocalFileSystem(), self.path(path).as_posix()
 
-    def _make(self, folder: Path) -> None:
-        if not folder.is_dir():
-            self._make(folder.parent)
-            folder.mkdir(exist_ok=True)
-            _sync(folder.parent)
+    @contextmanager
+    def lock(self, path: str) -> Iterator[bool]:
+        """The system frees it when its process dies. Gives False where the disk has no locks."""
+        from filelock import FileLock
+
+        _make(os.path.dirname(self.url(path)))
+        with ExitStack() as stack:
+            try:
+                locked = bool(stack.enter_context(FileLock(self.url(path))))
+            except (NotImplementedError, PermissionError):
+                locked = False
+            yield locked
+
+    def excludes_writers(self, path: str) -> bool:
+        with self.lock(path) as locked:
+            return locked
+
+
+def _create(file: str) -> IO[bytes]:
+    try:
+        return retrying(lambda: open(file, "wb"))
+    except FileNotFoundError:
+        _make(os.path.dirname(file))
+    except PermissionError as error:
+        if error.errno != errno.EPERM or not os.path.isfile(file):
+            raise
+        os.unlink(file)  # Mountpoint for S3 overwrites only if it was mounted to.
+    return open(file, "wb")
+
+
+def _make(folder: str) -> None:
+    if not os.path.isdir(folder):
+        _make(os.path.dirname(folder))
+        os.makedirs(folder, exist_ok=True)
+        disk.sync(os.path.dirname(folder))
+
+
+def _raise(error: OSError) -> None:
+    raise error

@@ -1,113 +1,112 @@
 """A prefix in an S3 bucket, through boto3."""
 
-import threading
-from collections.abc import Iterator
-from contextlib import closing, contextmanager, suppress
+from collections.abc import Callable
+from contextlib import AbstractContextManager, closing, suppress
 from typing import IO, TYPE_CHECKING, Any, cast
 
 from tune_policies.errors import StorageError, needs_extra
-from tune_policies.stores.s3_settings import S3Settings, host_of, query_for
-from tune_policies.stores.store import Item, Progress, S3Object, Store
+from tune_policies.stores.s3_client import Connection, code_of
+from tune_policies.stores.s3_settings import S3Settings, host_of, uri_for
+from tune_policies.stores.store import (
+    Item,
+    Progress,
+    S3Object,
+    Store,
+    each,
+    read_up_to,
+    with_empty_folders,
+)
+from tune_policies.stores.threads import DaemonPool
 
 with needs_extra("s3", "An s3:// location"):
     import boto3
-    from boto3.exceptions import Boto3Error
-    from boto3.s3.transfer import TransferConfig
-    from botocore import UNSIGNED
-    from botocore.config import Config
-    from botocore.exceptions import BotoCoreError, ClientError
+    from boto3.s3.transfer import ProgressCallbackInvoker
+    from botocore.exceptions import ClientError
+    from s3transfer.manager import TransferConfig, TransferManager
 
 if TYPE_CHECKING:
     from mypy_boto3_s3 import S3Client
 
 _DELETE_LIMIT = 1000
 # More threads are no faster, and stall the driver's loop for longer.
-_TRANSFER = TransferConfig(max_concurrency=4)
-_TRANSFER.max_in_memory_upload_chunks = 4
-
-_CREDENTIALS = "Check the credentials in storage_options, the AWS_* variables or the AWS profile"
-_ADVICE = {
-    "NoSuchBucket": "The bucket does not exist: create it, or correct its name",
-    "SignatureDoesNotMatch": f"The secret key is wrong. {_CREDENTIALS}",
-    "InvalidAccessKeyId": f"The access key is unknown. {_CREDENTIALS}",
-    "ExpiredToken": f"The credentials have expired. {_CREDENTIALS}",
-    "AccessDenied": "Access is denied: these credentials must list, get, put and delete there",
-}
-
-
-class _Connection:
-    """A client that is made anew after a failure, so that renewed credentials are picked up."""
-
-    def __init__(self, settings: S3Settings) -> None:
-        self._settings = settings
-        self._lock = threading.Lock()
-        self._client: S3Client | None = None
-
-    def client(self) -> "S3Client":
-        with self._lock:
-            if self._client is None:
-                config = Config(
-                    connect_timeout=5,
-                    read_timeout=30,
-                    retries={"mode": "standard", "total_max_attempts": 3},
-                    signature_version=UNSIGNED if self._settings.anonymous else None,
-                )
-                self._client = boto3.Session(**self._settings.session).client(
-                    "s3",
-                    endpoint_url=self._settings.endpoint_url,
-                    verify=self._settings.verify,
-                    config=config,
-                )
-            return self._client
-
-    def drop(self) -> None:
-        self._client = None
+_TRANSFER = TransferConfig(max_request_concurrency=4, max_in_memory_upload_chunks=4)
+_CHANGED = ("PreconditionFailed", "ConditionalRequestConflict", "NoSuchKey")
+_REFUSED = ("NotImplemented", "InvalidArgument", "InvalidRequest", "ExcessHeaderValues")
 
 
 class S3Store(Store):
     def __init__(self, settings: S3Settings) -> None:
         self._settings = settings
         self._bucket = settings.bucket
-        self._connection = _Connection(settings)
+        self._connection = Connection(settings)
         self.root = settings.prefix
 
     def url(self, path: str = "") -> str:
-        place = f"s3://{self._bucket}/{self._full(path)}".rstrip("/")
-        return place + query_for(self._settings.endpoint_url)
+        return uri_for(f"{self._bucket}/{self._full(path)}", self._settings.endpoint_url)
 
     def open(self, path: str) -> IO[bytes]:
         with self._client(path) as s3:
             body = s3.get_object(Bucket=self._bucket, Key=self._full(path))["Body"]
         return cast(IO[bytes], closing(body))
 
-    def read(self, path: str) -> bytes:
-        with self._client(path) as s3:
-            return s3.get_object(Bucket=self._bucket, Key=self._full(path))["Body"].read()
+    def read(self, path: str, limit: int | None = None) -> bytes:
+        with self._client(path), self.open(path) as body:
+            return read_up_to(body, limit)
 
     def write(self, path: str, data: bytes) -> None:
         with self._client(path) as s3:
             s3.put_object(Bucket=self._bucket, Key=self._full(path), Body=data)
 
+    def version(self, path: str) -> str | None:
+        with suppress(FileNotFoundError), self._client(path) as s3:
+            return s3.head_object(Bucket=self._bucket, Key=self._full(path))["ETag"]
+        return None
+
+    def write_if(self, path: str, data: bytes, version: str | None) -> bool:
+        if self._connection.is_conditional:
+            condition: Any = {"IfMatch": version} if version else {"IfNoneMatch": "*"}
+            with self._client(path) as s3:
+                try:
+                    s3.put_object(Bucket=self._bucket, Key=self._full(path), Body=data, **condition)
+                    return True
+                except ClientError as error:
+                    if code_of(error) in _CHANGED:
+                        return False
+                    if code_of(error) not in _REFUSED:
+                        raise
+            self._connection.is_conditional = False
+        return super().write_if(path, data, version)
+
+    def excludes_writers(self, path: str) -> bool:
+        return not self.write_if(path, b"", '"0"') and not self.write_if(path, b"", None)
+
     def receive(self, path: str, source: Store, name: str, size: int, progress: Progress) -> None:
         key = self._full(path)
         with self._client(path) as s3:
+
+            def transfer(method: Callable[..., Any], what: object) -> None:
+                # Not boto3's upload_file: with awscrt installed, that may ignore the endpoint.
+                told = [ProgressCallbackInvoker(progress)]
+                pool: Any = DaemonPool
+                with TransferManager(s3, _TRANSFER, executor_cls=pool) as manager:
+                    method(manager, what, self._bucket, key, subscribers=told).result()
+
             origin = source.s3_object(name)
             if origin is not None and origin.host == host_of(s3.meta.endpoint_url):
                 # Refused where these credentials cannot read the source: then it is streamed.
                 with suppress(ClientError):
-                    there: Any = {"Bucket": origin.bucket, "Key": origin.key}
-                    s3.copy(there, self._bucket, key, Callback=progress, Config=_TRANSFER)
+                    transfer(TransferManager.copy, {"Bucket": origin.bucket, "Key": origin.key})
                     return
             if size < _TRANSFER.multipart_threshold:
                 with source.open(name) as file:
                     s3.put_object(Bucket=self._bucket, Key=key, Body=file.read())
-                progress(size)
+                if size:
+                    progress(size)
             elif source.local is not None:
-                file_name = source.url(name)
-                s3.upload_file(file_name, self._bucket, key, Callback=progress, Config=_TRANSFER)
+                transfer(TransferManager.upload, source.url(name))
             else:
                 with source.open(name) as file:
-                    s3.upload_fileobj(file, self._bucket, key, Callback=progress, Config=_TRANSFER)
+                    transfer(TransferManager.upload, file)
 
     def children(self, path: str = "") -> list[Item]:
         start, items = len(self._prefix(path)), []
@@ -120,27 +119,36 @@ class S3Store(Store):
 
     def walk(self, path: str) -> dict[str, int]:
         start = len(self._prefix(path))
+        sizes = {found["Key"][start:]: found["Size"] for found in self._objects(path)}
         # pyarrow marks a folder with an empty object whose key ends in a slash.
-        return {o["Key"][start:]: o["Size"] for o in self._objects(path) if o["Key"][-1] != "/"}
+        files = {name: size for name, size in sizes.items() if name and name[-1] != "/"}
+        return with_empty_folders(files, (name[:-1] for name in sizes.keys() - files.keys()))
+
+    def make_empty_folder(self, path: str) -> None:
+        self.write(f"{path.rstrip('/')}/", b"")
 
     def remove(self, path: str) -> None:
-        with self._client(path) as s3:
-            s3.delete_object(Bucket=self._bucket, Key=self._full(path))
+        self._delete(self._full(path))
 
     def remove_folder(self, path: str) -> None:
-        keys: list[Any] = [{"Key": found["Key"]} for found in self._objects(path)]
-        with self._client(path) as s3:
-            for start in range(0, len(keys), _DELETE_LIMIT):
-                batch = keys[start : start + _DELETE_LIMIT]
-                answer = s3.delete_objects(
-                    Bucket=self._bucket, Delete={"Objects": batch, "Quiet": True}
-                )
-                # A partly failed delete answers 200.
-                if errors := answer.get("Errors"):
-                    raise StorageError(
-                        f"{len(errors)} files under {self.url(path)} could not be deleted "
-                        f"({errors[0].get('Code')})"
+        keys = [found["Key"] for found in self._objects(path)]
+        for start in range(0, len(keys), _DELETE_LIMIT):
+            batch = keys[start : start + _DELETE_LIMIT]
+            with self._client(path) as s3:
+                try:
+                    answer = s3.delete_objects(
+                        Bucket=self._bucket,
+                        Delete={"Objects": [{"Key": key} for key in batch], "Quiet": True},
                     )
+                except ClientError:
+                    # This request always has a checksum, which some servers refuse or lack.
+                    each(self, self._delete, batch)
+                    continue
+            if errors := answer.get("Errors"):  # A partly failed delete answers 200.
+                raise StorageError(
+                    f"{len(errors)} files under {self.url(path)} could not be deleted "
+                    f"({errors[0].get('Code')})"
+                )
 
     def abort_uploads(self, prefix: str) -> None:
         prefix = self._full(prefix)
@@ -159,25 +167,35 @@ class S3Store(Store):
     def arrow(self, path: str) -> tuple[Any, str]:
         from pyarrow.fs import S3FileSystem
 
+        from tune_policies.stores.as_arrow import as_arrow
+
+        settings, full = self._settings, f"{self._bucket}/{self._full(path)}"
+        for_reading = settings.extra_args.keys() & {"RequestPayer", "SSECustomerKey"}
+        if settings.verify not in (None, True) or settings.config or for_reading:
+            return as_arrow(S3Store, settings, self._bucket), full  # pyarrow has no such options.
         with self._client(path) as s3:
             endpoint = s3.meta.endpoint_url
-            options: dict[str, Any] = {"anonymous": self._settings.anonymous}
+            options: dict[str, Any] = {"anonymous": settings.anonymous}
             if host_of(endpoint):
                 options.update(endpoint_override=endpoint, region=s3.meta.region_name)
             else:
                 headers = s3.head_bucket(Bucket=self._bucket)["ResponseMetadata"]["HTTPHeaders"]
                 options.update(region=headers.get("x-amz-bucket-region", s3.meta.region_name))
             # Without options of its own, pyarrow finds and renews the credentials by itself.
-            if self._settings.session.keys() - {"region_name"} and (
-                found := boto3.Session(**self._settings.session).get_credentials()
+            if settings.session.keys() - {"region_name"} and (
+                found := boto3.Session(**settings.session).get_credentials()
             ):
                 key, secret, token = found.get_frozen_credentials()[:3]
                 options.update(access_key=key, secret_key=secret, session_token=token)
-        return S3FileSystem(**options), f"{self._bucket}/{self._full(path)}"
+        return S3FileSystem(**options), full
 
     def s3_object(self, path: str) -> S3Object:
         with self._client(path) as s3:
             return S3Object(host_of(s3.meta.endpoint_url), self._bucket, self._full(path))
+
+    def _delete(self, key: str) -> None:
+        with self._client("") as s3:
+            s3.delete_object(Bucket=self._bucket, Key=key)
 
     def _prefix(self, path: str) -> str:
         # The slash keeps "run-1" from matching "run-10".
@@ -191,14 +209,5 @@ class S3Store(Store):
             pages = s3.get_paginator("list_objects_v2")
             return list(pages.paginate(Bucket=self._bucket, Prefix=self._prefix(path), **options))
 
-    @contextmanager
-    def _client(self, path: str) -> Iterator["S3Client"]:
-        try:
-            yield self._connection.client()
-        except (ClientError, BotoCoreError, Boto3Error) as error:
-            code = error.response["Error"].get("Code", "") if isinstance(error, ClientError) else ""
-            if code == "NoSuchKey":
-                raise FileNotFoundError(self.url(path)) from None
-            self._connection.drop()
-            words = f"{_ADVICE[code]} ({code})" if code in _ADVICE else str(error)
-            raise StorageError(f"s3://{self._bucket}: {words}") from None
+    def _client(self, path: str) -> AbstractContextManager["S3Client"]:
+        return self._connection.client(self.url(path))

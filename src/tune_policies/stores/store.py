@@ -2,15 +2,23 @@
 
 import copy
 import posixpath
+import secrets
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Callable, Iterable, Mapping
+from contextlib import AbstractContextManager, nullcontext, suppress
 from pathlib import Path
 from typing import IO, Any, NamedTuple, TypeVar
 
-Progress = Callable[[int], None]  # Told of bytes as they move. It may raise, to cancel.
+from tune_policies.errors import StorageError
+from tune_policies.stores.threads import DaemonPool
+
+# Told of bytes as they move, and of 0 when a file is done. It may raise, to cancel.
+Progress = Callable[[int], None]
 
 CHUNK = 1 << 20
+TEMPORARY = ".tmp"
+# These have no folders, and show a file only once it is whole.
+OBJECT_STORES = frozenset({"s3", "gs", "gcs", "abfs"})
 
 _S = TypeVar("_S", bound="Store")
 _T = TypeVar("_T")
@@ -33,6 +41,8 @@ class Store(ABC):
     """A folder. Paths are relative to it, with `/` between their parts on every system."""
 
     root: str
+    has_uri = True  # Whether `open_store(url())` leads to the same folder.
+    options: Mapping[str, Any] = {}  # Those that it was opened with, if by its URI.
 
     @property
     def local(self) -> Path | None:
@@ -61,13 +71,14 @@ class Store(ABC):
     def open(self, path: str) -> IO[bytes]:
         """Open a file to read, or raise `FileNotFoundError`."""
 
-    def read(self, path: str) -> bytes:
+    def read(self, path: str, limit: int | None = None) -> bytes:
+        """A file's bytes, or the first `limit` of them."""
         with self.open(path) as file:
-            return file.read()
+            return read_up_to(file, limit)
 
     @abstractmethod
     def write(self, path: str, data: bytes) -> None:
-        """Replace a file in one step, durably."""
+        """Replace a file durably, and in one step where the store can."""
 
     @abstractmethod
     def receive(self, path: str, source: "Store", name: str, size: int, progress: Progress) -> None:
@@ -79,7 +90,7 @@ class Store(ABC):
 
     @abstractmethod
     def walk(self, path: str) -> dict[str, int]:
-        """The size of each file below a folder, by its path in that folder."""
+        """The size of each file below a folder, by its path there. An empty folder ends in `/`."""
 
     @abstractmethod
     def remove(self, path: str) -> None:
@@ -93,9 +104,17 @@ class Store(ABC):
     def arrow(self, path: str) -> tuple[Any, str]:
         """The pyarrow file system and path, which is how Ray names a folder."""
 
+    def move(self, old: str, new: str) -> None:
+        """Move a file."""
+        self.receive(new, self, old, self._size(old), no_progress)
+        self.remove(old)
+
     def make_folder(self, path: str) -> None:
-        """Make a folder, where the store has such things."""
+        """Make a folder for files that follow, where the store needs one."""
         return
+
+    def make_empty_folder(self, path: str) -> None:
+        self.make_folder(path)
 
     def flush(self, path: str) -> None:
         """Make a folder that another process wrote outlast a power cut."""
@@ -108,6 +127,67 @@ class Store(ABC):
     def s3_object(self, path: str) -> S3Object | None:
         """Where the file is on S3, for a copy within the server."""
         return None
+
+    # Two writers are kept apart by a lock, by a conditional write, or not at all.
+
+    def lock(self, path: str) -> AbstractContextManager[object]:
+        return nullcontext()
+
+    def version(self, path: str) -> str | None:
+        """Names the file's present content, for `write_if`. None if there is no such file."""
+        return None
+
+    def write_if(self, path: str, data: bytes, version: str | None) -> bool:
+        """Replace a file unless it has changed since `version`. Returns whether it did."""
+        self.write(path, data)
+        return True
+
+    def excludes_writers(self, path: str) -> bool:
+        """Try, on a file that exists, whether `lock` or `write_if` really works here."""
+        return False
+
+    def _size(self, path: str) -> int:
+        return self.walk(posixpath.dirname(path))[posixpath.basename(path)]
+
+    def _write_by_move(
+        self, path: str, data: bytes, put: Callable[[str], None], move: Callable[[str], None]
+    ) -> None:
+        """Some file systems refuse to move onto a file, and WebHDFS silently does nothing."""
+
+        def holds_data() -> bool:
+            with suppress(FileNotFoundError):
+                return self.read(path, len(data) + 1) == data
+            return False
+
+        temporary = temporary_beside(path)
+        put(temporary)
+        with suppress(FileExistsError, FileNotFoundError, NotImplementedError):
+            move(temporary)
+        if not holds_data():
+            self.remove(temporary)
+            put(path)
+            if not holds_data():
+                raise StorageError(f"{self.url(path)} did not come back as it was written")
+
+
+def temporary_beside(path: str) -> str:
+    return posixpath.join(posixpath.dirname(path), secrets.token_hex(4) + TEMPORARY)
+
+
+def with_empty_folders(sizes: dict[str, int], folders: Iterable[str]) -> dict[str, int]:
+    """What `walk` returns, from all the files and all the folders."""
+    folders, filled = set(folders), set[str]()
+    for name in (*sizes, *folders):
+        while (name := posixpath.dirname(name)) and name not in filled:
+            filled.add(name)
+    return {**sizes, **{f"{folder}/": 0 for folder in folders - filled if folder}}
+
+
+def read_up_to(file: IO[bytes], limit: int | None) -> bytes:
+    data = bytearray()
+    while (limit is None or len(data) < limit) and (chunk := file.read(CHUNK)):
+        data += chunk
+    return bytes(data[:limit])
 
 
 def pump(source: IO[bytes], write: Callable[[bytes], object], progress: Progress) -> None:
@@ -125,5 +205,5 @@ def each(store: Store, work: Callable[[_T], _R], items: Iterable[_T]) -> list[_R
     items = list(items)
     if store.local is not None or len(items) < 2:
         return [work(item) for item in items]
-    with ThreadPoolExecutor(8, "tune-policies") as pool:
+    with DaemonPool(8) as pool:
         return list(pool.map(work, items))

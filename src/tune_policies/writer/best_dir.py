@@ -1,99 +1,112 @@
 """The plain `best/` folder beside the records, on a local disk.
 
 A new one is built aside and swapped in by two renames. So `best/` never holds a mix of two
-checkpoints, and is absent only for the instant between the renames.
+checkpoints, and is absent only for the instant between the renames. On a mounted bucket, which
+renames no folder, it is emptied and then filled.
 """
 
 import os
 from contextlib import suppress
-from typing import NamedTuple
+from dataclasses import replace
 
-from tune_policies.errors import RecordError
 from tune_policies.records import codec, layout
-from tune_policies.records.checksums import mismatches
-from tune_policies.records.types import Entry
-from tune_policies.stores.local import LocalStore, retrying
+from tune_policies.records.checksums import list_files, mismatches
+from tune_policies.records.copying import copy_files
+from tune_policies.records.envelope import unless_damaged
+from tune_policies.records.types import Entry, File, Marker
+from tune_policies.stores import disk
+from tune_policies.stores.local import LocalStore
 from tune_policies.stores.store import Progress
 from tune_policies.text import log
+from tune_policies.writer.user_files import spare_added
 
-
-class Marker(NamedTuple):
-    """Says that `best/` is the package's own, and which checkpoint it holds."""
-
-    run: str
-    path: str | None  # None during the swap.
-
-
-def read_marker(store: LocalStore) -> Marker | None:
-    return codec.read(store, layout.BEST_DIR_MARKER, lambda d: Marker(d["run"], d["path"]))
+_SWAP = "swap-"
 
 
 def refresh(store: LocalStore, run: str, entry: Entry, progress: Progress, *, link: bool) -> None:
     """Make `best/` hold the files of `entry`, which is a checkpoint in the same store."""
-    marker, staging = _trusted_marker(store), _staging(run)
-    _put_back(store, run)
-    store.remove_folder(staging)
-    if marker == (run, entry.path) and not mismatches(store, layout.BEST_DIR, entry.files):
+    marker, staging = unless_damaged(codec.read_marker, store), f"{layout.RECORDS}/{_SWAP}{run}"
+    _clear_swaps(store)
+    is_named = marker is not None and (marker.run, marker.path) == (run, entry.path)
+    if marker and is_named and not mismatches(store, layout.BEST_DIR, entry.files):
+        if marker.entry is None:
+            codec.write_marker(store, Marker(run, entry.path, entry))
         return
     try:
         _stage(store, f"{staging}/new", entry, progress, link)
-        if marker is None and os.path.lexists(store.path(layout.BEST_DIR)):
+        ours = entry.files if marker is None else _files_in_it(store, marker, entry.files)
+        if marker is not None:
+            spare_added(store, layout.BEST_DIR, ours)
+        elif os.path.lexists(store.path(layout.BEST_DIR)):
             aside = f"{layout.BEST_DIR}-before-{run}"
-            _rename(store, layout.BEST_DIR, aside)
+            _move_folder(store, layout.BEST_DIR, aside)
             log.warning(
                 "%s was not made by tune-policies, so it was moved to %s.",
                 store.url(layout.BEST_DIR),
                 store.url(aside),
             )
-        codec.write(store, layout.BEST_DIR_MARKER, {"run": run, "path": None})
+        either = tuple({file.name: file for file in (*ours, *entry.files)}.values())
+        codec.write_marker(store, Marker(run, None, replace(entry, files=either)))
         with suppress(FileNotFoundError):
-            _rename(store, layout.BEST_DIR, f"{staging}/old")
-        _rename(store, f"{staging}/new", layout.BEST_DIR)
-        codec.write(store, layout.BEST_DIR_MARKER, {"run": run, "path": entry.path})
+            if not disk.rename(store.path(layout.BEST_DIR), store.path(f"{staging}/old")):
+                store.remove_folder(layout.BEST_DIR)
+        _move_folder(store, f"{staging}/new", layout.BEST_DIR)
+        codec.write_marker(store, Marker(run, entry.path, entry))
     finally:
-        _put_back(store, run)
-        store.remove_folder(staging)
+        _clear_swaps(store)
 
 
 def remove(store: LocalStore, run: str) -> None:
     """Delete `best/` if this run made it."""
-    marker = _trusted_marker(store)
+    marker = unless_damaged(codec.read_marker, store)
     if marker is not None and marker.run == run:
+        spare_added(store, layout.BEST_DIR, _files_in_it(store, marker, ()))
         store.remove_folder(layout.BEST_DIR)
         store.remove(layout.BEST_DIR_MARKER)
 
 
-def _staging(run: str) -> str:
-    return f"{layout.RECORDS}/swap-{run}"
+def _files_in_it(
+    store: LocalStore, marker: Marker, otherwise: tuple[File, ...]
+) -> tuple[File, ...]:
+    """The first release's marker lists none. Its checkpoint, or the next, has the same names."""
+    if marker.entry is not None:
+        return marker.entry.files
+    with suppress(FileNotFoundError):
+        return list_files(store, marker.path) if marker.path else otherwise
+    return otherwise
 
 
-def _trusted_marker(store: LocalStore) -> Marker | None:
-    try:
-        return read_marker(store)
-    except RecordError as error:
-        log.warning("%s", str(error))
-        return None
-
-
-def _put_back(store: LocalStore, run: str) -> None:
-    """Undo a swap that stopped halfway."""
-    old = f"{_staging(run)}/old"
-    if store.path(old).exists() and not store.path(layout.BEST_DIR).exists():
-        _rename(store, old, layout.BEST_DIR)
+def _clear_swaps(store: LocalStore) -> None:
+    """Undo any swap that stopped halfway, and delete what it had built."""
+    for item in store.children(layout.RECORDS):
+        if item.name.startswith(_SWAP):
+            old = f"{layout.RECORDS}/{item.name}/old"
+            if store.path(old).exists() and not store.path(layout.BEST_DIR).exists():
+                _move_folder(store, old, layout.BEST_DIR)
+            store.remove_folder(layout.folder_of(old))
 
 
 def _stage(store: LocalStore, folder: str, entry: Entry, progress: Progress, link: bool) -> None:
-    store.make_folder(folder)
-    for file in entry.files:
-        source, target = f"{entry.path}/{file.name}", f"{folder}/{file.name}"
-        if link:
-            store.make_folder(layout.folder_of(target))
-            with suppress(OSError):  # Not every disk has links.
-                os.link(store.path(source), store.path(target))
-                continue
-        store.receive(target, store, source, file.size, progress)
+    source, target = store.at(entry.path), store.at(folder)
+    linked: set[str] = set()
+    for parent in {layout.folder_of(file.name) for file in entry.files} if link else ():
+        target.make_folder(parent)
+    with suppress(OSError):  # Not every disk has links.
+        for file in entry.files if link else ():
+            if not file.is_folder:
+                os.link(source.url(file.name), target.url(file.name))
+                linked.add(file.name)
+    copy_files(source, target, entry.files, progress, linked)
     store.flush(folder)
 
 
-def _rename(store: LocalStore, old: str, new: str) -> None:
-    retrying(lambda: os.rename(store.path(old), store.path(new)))
+def _move_folder(store: LocalStore, old: str, new: str) -> None:
+    if disk.rename(store.path(old), store.path(new)):
+        return
+    store.make_folder(new)
+    for file in list_files(store, old):
+        if file.is_folder:
+            store.make_folder(f"{new}/{file.name}")
+        else:
+            store.move(f"{old}/{file.name}", f"{new}/{file.name}")
+    store.remove_folder(old)

@@ -3,20 +3,24 @@
 import threading
 from dataclasses import replace
 
-from tune_policies.records.checksums import list_files, sha256
+from tune_policies.records import layout
+from tune_policies.records.checksums import is_hashed, list_files, sha256
 from tune_policies.records.types import Entry, File
 from tune_policies.stores.store import Progress, Store, each
 
 
 class FileCache:
-    """Shared by the background threads of one experiment."""
+    """Shared by the background tasks of one experiment."""
 
     def __init__(self, store: Store) -> None:
         self.store = store
         self.total_size = 0
+        self.has_files = False  # Whether any checkpoint of the run has had one.
+        self.empty: set[str] = set()
         self._lock = threading.Lock()
         self._files: dict[str, tuple[File, ...]] = {}
         self._hashing: dict[str, threading.Lock] = {}
+        self._new_sizes: dict[str, int] = {}
 
     def learn(self, entry: Entry) -> None:
         """Take the files of an entry that was read from a record."""
@@ -26,31 +30,70 @@ class FileCache:
         with self._lock:
             self.total_size -= sum(file.size for file in self._files.pop(path, ()))
             self._hashing.pop(path, None)
+            self.empty.discard(path)
+
+    def known(self, path: str) -> tuple[File, ...] | None:
+        return self._files.get(path)
+
+    def take_sizes(self) -> dict[str, int]:
+        """The sizes that were found since the last call."""
+        with self._lock:
+            sizes, self._new_sizes = self._new_sizes, {}
+        return sizes
+
+    @property
+    def has_new_sizes(self) -> bool:
+        return bool(self._new_sizes)
 
     def is_hashed(self, entry: Entry) -> bool:
-        return entry.path in self._files and all(f.sha256 for f in self._files[entry.path])
+        files = self._files.get(entry.path)
+        return files is not None and is_hashed(files)
+
+    def files(self, path: str) -> tuple[File, ...]:
+        """A checkpoint's files, which are now safely on disk. Raises `FileNotFoundError`.
+
+        An object store lists a vanished folder as an empty one. So an empty checkpoint counts only
+        while its folder is there and none of the run's has had a file.
+        """
+        if (files := self._files.get(path)) is None:
+            self.store.flush(path)
+            files = list_files(self.store, path)
+            if _is_empty(files) and (
+                self.has_files
+                or layout.name_of(path)
+                not in layout.checkpoints_in(self.store, layout.folder_of(path))
+            ):
+                raise FileNotFoundError(f"{self.store.url(path)} is missing or empty")
+            files = self._note(path, files)
+        return files
 
     def listed(self, entry: Entry) -> Entry:
-        """The entry with its files, which are now safely on disk."""
-        files = self._files.get(entry.path)
-        if files is None:
-            self.store.flush(entry.path)
-            files = self._note(entry.path, list_files(self.store, entry.path))
-        return replace(entry, files=files)
+        return replace(entry, files=self.files(entry.path))
 
     def hashed(self, entry: Entry, progress: Progress) -> Entry:
         folder = self.store.at(entry.path)
 
-        def seal(file: File) -> File:
-            return replace(file, sha256=file.sha256 or sha256(folder, file.name, progress))
+        def with_hash(file: File) -> File:
+            if file.sha256 or file.is_folder:
+                return file
+            return File(file.name, file.size, sha256(folder, file.name, progress))
 
         with self._hashing.setdefault(entry.path, threading.Lock()):
-            files = self._files[entry.path] = tuple(each(folder, seal, self.listed(entry).files))
+            files = self._files[entry.path] = tuple(each(folder, with_hash, self.files(entry.path)))
         return replace(entry, files=files)
 
     def _note(self, path: str, files: tuple[File, ...]) -> tuple[File, ...]:
         with self._lock:
             if path not in self._files:
                 self._files[path] = files
-                self.total_size += sum(file.size for file in files)
+                self._new_sizes[path] = sum(file.size for file in files)
+                self.total_size += self._new_sizes[path]
+                if _is_empty(files):
+                    self.empty.add(path)
+                else:
+                    self.has_files = True
             return self._files[path]
+
+
+def _is_empty(files: tuple[File, ...]) -> bool:
+    return all(file.is_folder for file in files)

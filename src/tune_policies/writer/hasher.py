@@ -2,11 +2,12 @@
 
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager, suppress
 from dataclasses import replace
 
 from tune_policies.records import layout
-from tune_policies.records.types import Manifest
+from tune_policies.records.types import Entry, Manifest
 from tune_policies.stores.local import LocalStore
 from tune_policies.writer import best_dir
 from tune_policies.writer.background import Task, TaskGroup
@@ -23,92 +24,113 @@ class Hasher:
     def __init__(
         self,
         tasks: TaskGroup,
-        file_cache: FileCache,
+        files: FileCache,
         *,
         trial_dirs: bool,
         hashed: Callable[[str], None],
         released: Callable[[], None],
     ) -> None:
-        self._tasks, self._file_cache, self._trial_dirs = tasks, file_cache, trial_dirs
+        self._tasks, self._files, self._trial_dirs = tasks, files, trial_dirs
         self._hashed, self._released = hashed, released
-        self._worker = Task(tasks, "write the trials' best/ folders and checksums", self._step)
+        self._task = Task(tasks, "write the trials' best/ folders and checksums", self._step, 0.25)
         self._lock = threading.Lock()
-        self._to_link: dict[str, Manifest] = {}
-        self._to_hash: dict[str, tuple[float, Manifest]] = {}
-        self._current: Manifest | None = None
+        self._linked: dict[str, str] = {}  # What each unfinished trial's best/ was last asked for.
+        self._to_link: dict[str, tuple[str, Entry]] = {}  # By folder: the run and the trial's best.
+        self._settling: dict[str, tuple[float, Entry]] = {}  # By path, soonest first.
+        self._ready: dict[str, Entry] = {}
+        self._current: str | None = None
 
-    def offer(self, manifest: Manifest) -> None:
-        """Take a manifest that has just been recorded."""
-        if self._file_cache.store.local is None:
+    def offer(self, manifest: Manifest, entries: Iterable[Entry]) -> None:
+        """Take a manifest, and those of its entries that have just been recorded."""
+        if self._files.store.local is None:
             return
+        folder, best = manifest.folder, trial_best(manifest) if self._trial_dirs else None
         with self._lock:
-            self._to_link.pop(manifest.folder, None)
-            self._to_hash.pop(manifest.folder, None)
-            if not manifest.entries:
-                return
-            if self._trial_dirs:
-                self._to_link[manifest.folder] = manifest
-            if not all(map(self._file_cache.is_hashed, manifest.entries)):
-                due = time.monotonic() + (0 if manifest.ended else _SETTLE_S)
-                self._to_hash[manifest.folder] = (due, manifest)
-        self._worker.wake()
+            wake = not self._settling
+            if best is None:
+                self._to_link.pop(folder, None)
+            elif self._linked.get(folder) != best.path:
+                self._to_link[folder], self._linked[folder] = (manifest.run, best), best.path
+            for entry in entries:
+                if self._files.is_hashed(entry) or entry.path in self._ready:
+                    continue
+                if manifest.ended:
+                    self._settling.pop(entry.path, None)
+                    self._ready[entry.path] = entry
+                else:
+                    self._settling.setdefault(entry.path, (time.monotonic() + _SETTLE_S, entry))
+            wake = bool((wake and self._settling) or self._to_link or self._ready)
+        if wake or (self._tasks.closing and self._settling):
+            self._task.wake()
+
+    def withdraw(self, paths: Iterable[str]) -> None:
+        """These are no longer kept."""
+        with self._lock:
+            for path in paths:
+                self._settling.pop(path, None)
+                self._ready.pop(path, None)
 
     def in_use(self) -> list[str]:
         with self._lock:
-            return [entry.path for entry in self._current.entries] if self._current else []
+            linking = [
+                layout.join(folder, best.path) for folder, (_, best) in self._to_link.items()
+            ]
+            return [*filter(None, [self._current]), *linking]
 
     def _step(self) -> float | None:
         errors: list[Exception] = []
         for folder in list(self._to_link):
             with collecting(errors):
-                self._work(folder, link=True)
+                self._link(folder)
         with self._lock:
-            waiting = sorted((due, folder) for folder, (due, _) in self._to_hash.items())
-        for due, folder in waiting:
-            if due <= time.monotonic() or self._tasks.closing:
-                with collecting(errors):
-                    self._work(folder, link=False)
-                if self._to_link and not errors:
-                    break
+            now = float("inf") if self._tasks.closing else time.monotonic()
+            while self._settling and next(iter(self._settling.values()))[0] <= now:
+                path = next(iter(self._settling))
+                self._ready[path] = self._settling.pop(path)[1]
+        started = time.monotonic()
+        for path in list(self._ready):
+            with collecting(errors):
+                self._hash(path)
+            if self._to_link and not errors and time.monotonic() - started > 0.1:
+                return 0
         if errors:
             raise errors[0]
         with self._lock:
-            soonest = min((due for due, _ in self._to_hash.values()), default=None)
-        return None if soonest is None else max(soonest - time.monotonic(), 0)
+            soonest = next(iter(self._settling.values()), None)
+        return None if soonest is None else max(soonest[0] - time.monotonic(), 0.25)
 
-    def _work(self, folder: str, *, link: bool) -> None:
+    def _link(self, folder: str) -> None:
         with self._lock:
-            hashing = self._to_hash.get(folder)
-            manifest = self._current = self._to_link.get(folder) if link else hashing and hashing[1]
-        if manifest is None:
-            return
+            job = self._to_link.get(folder)
+            self._current = job and layout.join(folder, job[1].path)
+        with self._reading():
+            trial = self._files.store.at(folder)
+            if job and self._current and isinstance(trial, LocalStore):
+                best = replace(job[1], files=self._files.files(self._current))
+                best_dir.refresh(trial, job[0], best, self._task.progress, link=True)
+        with self._lock:
+            if self._to_link.get(folder) is job:
+                self._to_link.pop(folder, None)
+        self._released()
+
+    def _hash(self, path: str) -> None:
+        with self._lock:
+            entry = self._ready.get(path)
+            self._current = path if entry else None
+        with self._reading():
+            if entry is not None:
+                self._files.hashed(entry, self._task.progress)
+                self._task.progress(0)
+                self._hashed(layout.folder_of(path))
+        with self._lock:
+            self._ready.pop(path, None)
+        self._released()
+
+    @contextmanager
+    def _reading(self) -> Iterator[None]:
         try:
-            (self._link if link else self._hash)(manifest)
-        except FileNotFoundError:
-            # Someone else deleted it. The driver finds out at the end; there is nothing to retry.
-            if all(self._is_there(entry.path) for entry in manifest.entries):
-                raise
+            # Someone else deleted it. The check for losses finds that; there is nothing to retry.
+            with suppress(FileNotFoundError):
+                yield
         finally:
-            with self._lock:
-                self._current = None
-            self._released()
-        with self._lock:
-            if link and self._to_link.get(folder) is manifest:
-                del self._to_link[folder]
-            if not link and self._to_hash.get(folder) is hashing:
-                del self._to_hash[folder]
-
-    def _is_there(self, path: str) -> bool:
-        present = layout.checkpoints_in(self._file_cache.store, layout.folder_of(path))
-        return layout.name_of(path) in present
-
-    def _link(self, manifest: Manifest) -> None:
-        trial = self._file_cache.store.at(manifest.folder)
-        listed = replace(manifest, entries=tuple(map(self._file_cache.listed, manifest.entries)))
-        if isinstance(trial, LocalStore) and (best := trial_best(listed)):
-            best_dir.refresh(trial, manifest.run, best, self._worker.progress, link=True)
-
-    def _hash(self, manifest: Manifest) -> None:
-        for entry in manifest.entries:
-            self._file_cache.hashed(entry, self._worker.progress)
-        self._hashed(manifest.folder)
+            self._current = None

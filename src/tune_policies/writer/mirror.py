@@ -1,168 +1,177 @@
-"""Publishing a checkpoint to a mirror: a fresh generation, then the record, then the sweep."""
+"""One run's part of a mirror: upload, record, promote, and then delete what no record names."""
 
-import secrets
-from concurrent.futures import ThreadPoolExecutor
+import math
+import threading
+import time
 from dataclasses import replace
+from functools import cached_property
 
-from tune_policies.errors import NewerFormatError, RecordError, StorageError
 from tune_policies.records import codec, layout
 from tune_policies.records.checksums import mismatches
-from tune_policies.records.types import Best, Entry, File, Run
-from tune_policies.rules.scores import Objective, beats
-from tune_policies.stores.local import LocalStore
-from tune_policies.stores.store import CHUNK, Progress, Store, each
-from tune_policies.text import cause, log
-from tune_policies.writer import best_dir
+from tune_policies.records.envelope import unless_damaged
+from tune_policies.records.types import Best, Entry, Run, Top
+from tune_policies.rules.scores import Objective, merit
+from tune_policies.stores.store import Progress, Store
+from tune_policies.writer import promotion
+from tune_policies.writer.destination import Destination, check_usable
 from tune_policies.writer.file_cache import FileCache
-
-# A file this large is sent in parts, on threads of its own, and so waits its turn.
-_LARGE = 4 * CHUNK
+from tune_policies.writer.upload import Uploader
 
 
-class Mirror:
-    """One run's copy of its best, by one metric, at one destination."""
+class MirrorWriter:
+    """For one metric, at one destination. After a failure, call the same method again."""
 
     def __init__(
         self,
-        store: Store,
+        destination: Destination,
         run: str,
         objective: Objective,
         *,
+        experiment: str | None = None,
         first: bool = True,
         plain_folder: bool = True,
     ) -> None:
-        self.store, self.objective = store, objective
-        self.arrived: Entry | None = None  # The source of what the record names.
-        self._run = run
-        self._record = layout.best_record(None if first else objective.metric)
+        self.destination, self.objective, self.url = destination, objective, destination.url
+        self.arrived: list[Entry] = []  # The sources of what the run's record names.
+        self.promoted = False
+        self._run, self._experiment = run, experiment
+        self._name = layout.best_record(None if first else objective.metric)
         self._plain_folder = first and plain_folder
-        self._home = f"{layout.RUNS}/{run}"
-        self._generation_prefix = f"{layout.tag(objective.metric)}-"
-        self._published: Entry | None = None
-        self._inherited: Entry | None = None
-        self._attempt: tuple[str, str, set[str]] | None = None
-        self._may_have_uploads = True
+        self._preparing = threading.Lock()
+        self._prepared = False
+        self._inherited: Best | None = None  # What this run left here before a restart.
+        self._recorded: Best | None = None
+        self._offered: Best | None = None  # The last record that was considered for promotion.
 
-    @staticmethod
-    def record_at(store: Store) -> Best | None:
-        """What a destination holds now, as far as can be told before `prepare`."""
-        try:
-            return codec.read_best(store, layout.BEST)
-        except OSError:
-            return None
+    @cached_property
+    def store(self) -> Store:
+        return self.destination.open()
 
-    def prepare(self) -> None:
-        """Prove that the destination works, and see what is there. Raises `StorageError`."""
-        probe = f"{self._home}/probe"
-        try:
-            self.store.write(f"{probe}/probe", b"probe")
-            if self.store.read(f"{probe}/probe") != b"probe" or not self.store.walk(probe):
-                raise StorageError("a file that was just written there did not come back")
-            self.store.remove_folder(probe)
-            current = self._read(self._record)
-            own = self._read(layout.of_run(self._run, self._record))
-            if own and own.objective == self.objective and self._is_whole(own.entry):
-                self._inherited = own.entry
-        except NewerFormatError:
-            raise
-        except Exception as error:
-            raise StorageError(f"Cannot mirror to {self.store.url()}: {cause(error)}.") from None
-        if current is not None and current.kind != "mirror":
-            raise StorageError(
-                f"Cannot mirror to {self.store.url()}: it is the folder of a Tune "
-                f"{current.kind}. Choose a folder of its own."
-            )
-        if current is not None and current.run != self._run:
-            log.warning(
-                "%s holds the best of an earlier run (%s). This run takes over its best.json; "
-                "the earlier files and records stay.",
-                self.store.url(),
-                current.run,
-            )
-
-    def publish(self, source: FileCache, entry: Entry, progress: Progress) -> None:
-        """Make the mirror's record name a whole copy of `entry`. After a failure, call again."""
-        if self.arrived is not None and self.arrived.path == entry.path:
-            return
-        copy = self._inherited if self._covers(entry) else None
-        copy = copy or self._upload(source, entry, progress)
-        best = Best(self._run, "mirror", self.objective, copy)
-        codec.write_best(self.store, layout.of_run(self._run, self._record), best)
-        codec.write_best(self.store, self._record, best)
-        self.arrived, self._published = entry, copy
-
-    def publish_run(self, run: Run) -> None:
-        codec.write_run(self.store, layout.of_run(self._run, layout.RUN), run)
-
-    def tidy(self, progress: Progress, *, alone: bool = True) -> None:
-        """After `publish`: delete this run's other generations, and refresh `best/`.
-
-        Unless `alone`, the run may be uploading from another process, so only the generation
-        that was replaced goes.
-        """
-        if self._published is None:
-            return
-        if alone:
-            names = [item.name for item in self.store.children(self._home) if item.is_folder]
-        else:
-            names = [layout.name_of(self._inherited.path)] if self._inherited else []
-        for name in names:
-            path = f"{self._home}/{name}"
-            if name.startswith(self._generation_prefix) and path != self._published.path:
-                self.store.remove_folder(path)
-        if alone and self._may_have_uploads:
-            self.store.abort_uploads(f"{self._home}/{self._generation_prefix}")
-            self._may_have_uploads = False
-        if self._plain_folder and isinstance(self.store, LocalStore):
-            best_dir.refresh(self.store, self._run, self._published, progress, link=False)
-
-    def _covers(self, entry: Entry) -> bool:
-        """Whether what this run left here before a restart is `entry` itself, or better."""
-        if self._inherited is None:
-            return False
-        there, here = self._inherited.score(self.objective), entry.score(self.objective)
-        return self._inherited.same_result(entry) or (
-            there is not None and beats(there, here, self.objective.mode)
+    @cached_property
+    def _uploader(self) -> Uploader:
+        return Uploader(
+            self.store, f"{layout.RUNS}/{self._run}/{layout.tag(self.objective.metric)}-"
         )
 
-    def _upload(self, source: FileCache, entry: Entry, progress: Progress) -> Entry:
-        entry = source.listed(entry)
-        if self._attempt is None or self._attempt[0] != entry.path:
-            name = self._generation_prefix + secrets.token_hex(4)
-            self._attempt = (entry.path, f"{self._home}/{name}", set())
-        _, generation, sent = self._attempt
-        folder = source.store.at(entry.path)
-
-        def send(file: File) -> None:
-            if file.name in sent:
-                progress(file.size)
+    def prepare(self) -> None:
+        """Prove that the destination works, and see what is there."""
+        with self._preparing:
+            if self._prepared:
                 return
-            self.store.receive(f"{generation}/{file.name}", folder, file.name, file.size, progress)
-            sent.add(file.name)
+            store = self.store
+            check_usable(store, self.destination.promote, self._run, self.objective, self._name)
+            own = unless_damaged(codec.read_best, store, layout.of_run(self._run, self._name))
+            if own is not None and own.objective.bare != self.objective.bare:
+                # It stays under another name, since this ranking cannot judge it.
+                aside = layout.best_record(str(own.objective))
+                codec.write_best(store, layout.of_run(self._run, aside), own)
+            elif own is not None and all(map(self._is_whole, own.entries)):
+                self._inherited = self._recorded = own
+            self._prepared = True
 
-        had_uploads, self._may_have_uploads = self._may_have_uploads, True
-        self.store.make_folder(generation)
-        with ThreadPoolExecutor(1, "tune-policies") as beside:
-            hashing = beside.submit(source.hashed, entry, lambda _: progress(0))
-            each(self.store, send, [file for file in entry.files if file.size < _LARGE])
-            for file in entry.files:
-                if file.size >= _LARGE:
-                    send(file)
-            copy = replace(hashing.result(), path=generation)
-        self.store.flush(generation)
-        if found := mismatches(self.store, generation, copy.files):
-            sent.clear()
-            raise StorageError(f"the copy is not whole: {found[0]}")
-        self._may_have_uploads = had_uploads
-        return copy
+    def publish(
+        self, source: FileCache, top: Top, progress: Progress, *, running: bool, final: bool
+    ) -> None:
+        """Make the run's record name a whole copy of `top`, and promote it if that is due."""
+        self.prepare()
+        better = self._inherited if self._has_better(top) else None
+        best = replace(better or self._upload(source, top, progress), running=running)
+        if best != self._recorded:
+            codec.write_best(self.store, layout.of_run(self._run, self._name), best)
+            self._recorded = best
+        self.arrived = [] if better else list(map(source.listed, top.entries))
+        with self.store.lock(layout.LOCK):
+            self._promote(replace(best, running=False), final)
+
+    def publish_run(self, run: Run) -> None:
+        """Say why the run stopped. The winner is named only if the mirror has a copy of it."""
+        if run.stop_reason is None and self._inherited is None:  # Else a suspension may be over.
+            return
+        copy = run.winner and self._copy(run.winner[1])
+        winner = (
+            (run.winner[0], replace(run.winner[1], path=copy.path, files=copy.files))
+            if run.winner and copy
+            else None
+        )
+        codec.write_run(
+            self.store, layout.of_run(self._run, layout.RUN), replace(run, winner=winner)
+        )
+
+    def tidy(self, progress: Progress, *, alone: bool = True, last: bool = False) -> None:
+        """After `publish`: refresh `best/`, and delete this run's generations that no record names.
+
+        Unless `alone`, the run may be uploading from another process, so only what was replaced
+        goes. After the `last` publication, `keep_runs` is applied.
+        """
+        store, prefix, home = self.store, self._uploader.prefix, f"{layout.RUNS}/{self._run}"
+        if alone:
+            paths = [f"{home}/{item.name}" for item in store.children(home) if item.is_folder]
+        else:
+            paths = [entry.path for entry in self._inherited.entries] if self._inherited else []
+        with store.lock(layout.LOCK):
+            if self._name == layout.BEST:
+                promotion.refresh_best_dir(store, progress, create=self._plain_folder)
+            records = [
+                *promotion.records_in(store, layout.RECORDS),
+                *promotion.records_in(store, home),
+            ]
+            named = {entry.path for best in records for entry in best.entries}
+            for path in paths:
+                if path.startswith(prefix) and path not in named:
+                    store.remove_folder(path)
+            if last and self.destination.keep_runs is not None:
+                promotion.remove_old_runs(store, self._run, self.destination.keep_runs)
+        if alone and self._uploader.may_have_parts:
+            store.abort_uploads(prefix)
+            self._uploader.may_have_parts = False
+
+    def copy_of(self, entry: Entry) -> Store | None:
+        self.prepare()
+        copy = self._copy(entry)
+        return self.store.at(copy.path) if copy else None
+
+    def _copy(self, entry: Entry) -> Entry | None:
+        return next(
+            filter(entry.same_result, self._recorded.entries if self._recorded else ()), None
+        )
+
+    def _upload(self, source: FileCache, top: Top, progress: Progress) -> Best:
+        before = self._recorded
+        first, *others = self._uploader.upload(
+            source, top.entries, before.entries if before else (), progress
+        )
+        same = before is not None and before.entry.path == first.path
+        return Best(
+            self._run,
+            "mirror",
+            self.objective,
+            first,
+            mean=top.mean,
+            others=tuple(others),
+            experiment=self._experiment,
+            time=before.time if before and same and before.time else time.time(),
+        )
+
+    def _promote(self, best: Best, final: bool) -> None:
+        promote = self.destination.promote
+        if best == self._offered or (promote == "final" and not final):
+            return
+        if promote == "better":
+            self.promoted = promotion.promote_if_better(self.store, self._name, best)
+        else:
+            promotion.promote(self.store, self._name, best)
+            self.promoted = True
+        self._offered = best
+
+    def _has_better(self, top: Top) -> bool:
+        """A restart that has lost its best does not replace the mirror's copy with a worse one."""
+        here = Best(self._run, "mirror", self.objective, top.best, top.mean).standing
+        there = self._inherited.standing if self._inherited else None
+        mode = self.objective.mode
+        return there is not None and merit(there, mode) > (
+            -math.inf if here is None else merit(here, mode)
+        )
 
     def _is_whole(self, entry: Entry) -> bool:
-        ours = layout.folder_of(entry.path) == self._home
-        return ours and not mismatches(self.store, entry.path, entry.files)
-
-    def _read(self, record: str) -> Best | None:
-        try:
-            return codec.read_best(self.store, record)
-        except RecordError as error:
-            log.warning("%s", str(error))
-            return None
+        is_ours = layout.folder_of(entry.path) == f"{layout.RUNS}/{self._run}"
+        return is_ours and not mismatches(self.store, entry.path, entry.files)

@@ -6,7 +6,7 @@ from dataclasses import replace
 
 from tune_policies.errors import RecordError
 from tune_policies.records import codec, layout
-from tune_policies.records.types import Best, Entry, Manifest, Run, ranked
+from tune_policies.records.types import Best, Entry, Manifest, Page, Run, Top, ranked
 from tune_policies.rules.scores import Objective
 from tune_policies.stores.local import LocalStore
 from tune_policies.stores.store import Progress
@@ -26,57 +26,63 @@ def collecting(errors: list[Exception]) -> Iterator[None]:
 def trial_best(manifest: Manifest) -> Entry | None:
     """A trial's best by the first policy, with its path in the trial's own folder."""
     for entry in ranked(manifest.entries, manifest.objectives[0]):
-        return replace(entry, path=layout.name_of(entry.path))
+        return replace(entry, path=layout.name_of(entry.path), reasons=())
     return None
 
 
 class Recorder:
     """Writes only what differs from what it last wrote. One thread uses it at a time."""
 
-    def __init__(self, file_cache: FileCache, run: str, objectives: Sequence[Objective]) -> None:
-        self._store, self._file_cache = file_cache.store, file_cache
+    def __init__(self, files: FileCache, run: str, objectives: Sequence[Objective]) -> None:
+        self._store, self._files = files.store, files
         self._run, self._objectives = run, objectives
         self.manifests: dict[str, Manifest] = {}  # As they stand on storage.
-        self.bests: dict[Objective, Entry] = {}
+        self.tops: dict[Objective, Top] = {}
+        self._bests: dict[Objective, Best] = {}
         self._trial_bests: dict[str, Entry | None] = {}
+        self._unhashed_pages: dict[str, set[Page]] = {}
         self._run_record: Run | None = None
 
     def learn(self, manifest: Manifest) -> None:
         """Take a manifest that is on storage already."""
         self.manifests[manifest.folder] = manifest
-        for entry in manifest.entries:
-            self._file_cache.learn(entry)
+
+    def unrecorded(self, manifest: Manifest) -> list[Entry]:
+        """Its entries, less those in pages that are on storage."""
+        return [*(e for page in self._new_pages(manifest) for e in page.entries), *manifest.entries]
 
     def commit(
-        self,
-        manifests: Sequence[Manifest],
-        bests: Sequence[tuple[Objective, Entry]],
-        progress: Progress,
+        self, manifests: Sequence[Manifest], tops: Sequence[Top], progress: Progress
     ) -> None:
         """Record all that is new, and only then unrecord what goes.
 
         Between any two writes, each checkpoint that was worth keeping, or its better, is named.
         """
         errors: list[Exception] = []
-        for objective, entry in bests:
+        for top in tops:
             with collecting(errors):
-                self._write_best(objective, self._file_cache.listed(entry))
+                self._write_best(top)
         listed = []
         for manifest in manifests:
             with collecting(errors):
                 listed.append(self._add(manifest, last=manifest is manifests[-1] and not errors))
-            progress(1)
+            progress(0)
         if errors:
             raise errors[0]
         for manifest in listed:
             with collecting(errors):
                 self._write_trial_best(manifest)
                 self._write_manifest(manifest)
-            progress(1)
+            progress(0)
         if errors:
             raise errors[0]
 
     def write_run(self, run: Run) -> None:
+        if run.winner is not None:
+            try:
+                run = replace(run, winner=(run.winner[0], self._files.listed(run.winner[1])))
+            except FileNotFoundError:
+                run = replace(run, winner=None)
         if run != self._run_record:
             codec.write_run(self._store, layout.of_run(run.id, layout.RUN), run)
             codec.write_run(self._store, layout.RUN, run)
@@ -91,38 +97,75 @@ class Recorder:
     def _add(self, manifest: Manifest, *, last: bool) -> Manifest:
         """Record a manifest's new entries beside its old ones. Returns it with its files."""
         written = self.manifests.get(manifest.folder)
+        if written and written.ended and manifest.entries:
+            manifest = self._less_pruned(manifest)
+        manifest = replace(manifest, entries=tuple(map(self._files.listed, manifest.entries)))
+        self._write_pages(manifest)
         old = {entry.path: entry for entry in written.entries} if written else {}
-        entries = manifest.entries
-        if written and written.ended and entries:
-            # `tune-policies prune` may have been here since.
-            present = layout.checkpoints_in(self._store, manifest.folder)
-            entries = tuple(e for e in entries if layout.name_of(e.path) in present)
-        manifest = replace(manifest, entries=tuple(map(self._file_cache.listed, entries)))
-        new = {entry.path: entry for entry in manifest.entries}
-        if new.keys() - old.keys():
+        if any(entry.path not in old for entry in manifest.entries):
             # Once every other addition is recorded, this manifest can lose its old entries too.
-            both = replace(manifest, entries=tuple({**old, **new}.values()))
-            self._write_manifest(manifest if last else both)
+            for entry in self.unrecorded(manifest):
+                old.pop(entry.path, None)
+            both = replace(
+                manifest, entries=(*old.values(), *manifest.entries), discarded=frozenset()
+            )
+            self._write_manifest(manifest if last or not old else both)
         return manifest
 
+    def _less_pruned(self, manifest: Manifest) -> Manifest:
+        """`tune-policies prune` may have been here since the trial ended."""
+        present = layout.checkpoints_in(self._store, manifest.folder)
+        entries = manifest.all_entries
+        left = tuple(entry for entry in entries if layout.name_of(entry.path) in present)
+        return manifest if len(left) == len(entries) else replace(manifest, entries=left, pages=())
+
+    def _new_pages(self, manifest: Manifest) -> Sequence[Page]:
+        written = self.manifests.get(manifest.folder)
+        known = written.pages if written else ()
+        is_longer = manifest.pages[: len(known)] == known
+        return manifest.pages[len(known) :] if is_longer else manifest.pages
+
+    def _write_pages(self, manifest: Manifest) -> None:
+        """A page is written when it is made, and once more when all its hashes are known."""
+        if not manifest.pages:
+            self._unhashed_pages.pop(manifest.folder, None)
+            return
+        waiting = self._unhashed_pages.setdefault(manifest.folder, set())
+        waiting.intersection_update(manifest.pages)
+        hashed = [page for page in waiting if all(map(self._files.is_hashed, page.entries))]
+        for page in (*self._new_pages(manifest), *hashed):
+            entries = tuple(map(self._files.listed, page.entries))
+            codec.write_page(self._store, manifest, Page(entries, page.name))
+            if self._store.local is None or all(map(self._files.is_hashed, entries)):
+                waiting.discard(page)
+            else:
+                waiting.add(page)
+
     def _write_manifest(self, manifest: Manifest) -> None:
-        if manifest != self.manifests.get(manifest.folder):
+        written = self.manifests.get(manifest.folder)
+        if manifest != written:
             codec.write_manifest(self._store, manifest)
             self.manifests[manifest.folder] = manifest
+            if written and written.pages != manifest.pages[: len(written.pages)]:
+                for page in set(written.pages) - set(manifest.pages):
+                    self._store.remove(
+                        layout.join(manifest.folder, layout.page(self._run, page.name))
+                    )
 
-    def _write_best(self, objective: Objective, entry: Entry) -> None:
-        entry = replace(entry, reasons=())
-        if entry != self.bests.get(objective):
-            first = objective == self._objectives[0]
-            record = layout.best_record(None if first else objective.metric)
-            best = Best(self._run, "experiment", objective, entry)
+    def _write_best(self, top: Top) -> None:
+        objective, entry = top.objective, replace(self._files.listed(top.best), reasons=())
+        best = Best(self._run, "experiment", objective, entry, top.mean)
+        if best != self._bests.get(objective):
+            record = layout.best_record(
+                None if objective == self._objectives[0] else objective.metric
+            )
             codec.write_best(self._store, record, best)
             codec.write_best(self._store, layout.of_run(self._run, record), best)
-            self.bests[objective] = entry
+            self._bests[objective] = best
+        self.tops[objective] = top
 
     def _write_trial_best(self, manifest: Manifest) -> None:
         best, trial = trial_best(manifest), self._store.at(manifest.folder)
-        best = best and replace(best, reasons=())
         if manifest.folder not in self.manifests and best is None:
             self._trial_bests[manifest.folder] = None
         if self._trial_bests.get(manifest.folder, False) == best:
@@ -132,10 +175,12 @@ class Recorder:
                 trial, layout.BEST, Best(self._run, "trial", manifest.objectives[0], best)
             )
         else:
-            if isinstance(trial, LocalStore):
-                best_dir.remove(trial, self._run)
             with suppress(RecordError):
                 record = codec.read_best(trial, layout.BEST)
                 if record is not None and record.run == self._run:
+                    if any(layout.name_of(e.path) == record.entry.path for e in manifest.entries):
+                        return  # It is the best by an earlier start's metric.
                     trial.remove(layout.BEST)
+            if isinstance(trial, LocalStore):
+                best_dir.remove(trial, self._run)
         self._trial_bests[manifest.folder] = best

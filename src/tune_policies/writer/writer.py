@@ -1,30 +1,29 @@
 """Brings storage into line with the driver's index, off the driver's loop.
 
-The driver hands over changes and never waits. From there a checkpoint moves one way:
+The driver hands over changes and never waits. From there a checkpoint moves one way: checked,
 recorded, then hashed and copied, and what it displaced is deleted once no copy is reading it.
 """
 
-import threading
-import time
 from collections.abc import Iterable, Sequence
-from functools import partial
 
 from tune_policies.records import layout
-from tune_policies.records.types import Entry, Manifest, Run
-from tune_policies.retention.index import Change
+from tune_policies.records.types import Entry, Run, Top, ranked
+from tune_policies.retention.index import Change, CheckpointIndex
 from tune_policies.rules.scores import Objective
-from tune_policies.stores.local import LocalStore
 from tune_policies.stores.store import Store, each
-from tune_policies.writer import best_dir
-from tune_policies.writer.background import Follower, Task, TaskGroup
+from tune_policies.text import Once, cause
+from tune_policies.writer.background import Task, TaskGroup
+from tune_policies.writer.deleter import Deleter
+from tune_policies.writer.deliveries import Deliveries, OnBest
 from tune_policies.writer.file_cache import FileCache
 from tune_policies.writer.hasher import Hasher
-from tune_policies.writer.mirror import Mirror
-from tune_policies.writer.recorder import Recorder, collecting
+from tune_policies.writer.losses import Losses
+from tune_policies.writer.mirror import MirrorWriter
+from tune_policies.writer.pending import Batch, Pending
+from tune_policies.writer.recorder import Recorder
 
-# Until Tune's snapshot knows that a trial has ended, its empty manifest keeps a restore from
-# running it again. Tune takes a snapshot every ten seconds or so.
-_EMPTY_MANIFEST_S = 120.0
+# Several quick saves share one writing of the records, and one displaced meanwhile is not flushed.
+_LONGEST_RECORD_REST_S = 0.25
 
 
 class Writer:
@@ -33,163 +32,168 @@ class Writer:
         store: Store,
         run: Run,
         *,
-        mirrors: Sequence[Mirror] = (),
+        mirrors: Sequence[MirrorWriter] = (),
+        on_best: Sequence[tuple[Objective, OnBest]] = (),
         best_dir: bool = False,
         trial_dirs: bool = False,
     ) -> None:
         self.store = store
-        self.file_cache = FileCache(store)
-        self.recorder = Recorder(self.file_cache, run.id, run.objectives)
-        self._run, self._best_dir = run, best_dir
-        self._lock = threading.Lock()
-        self._manifests: dict[str, Manifest] = {}  # The newest of each folder.
-        self._dirty: set[str] = set()
-        self._bests: dict[Objective, Entry] = {}
-        self._dropped: list[str] = []
-        self._deletable: set[str] = set()
-        self._empty_since: dict[str, float] = {}
-        self._sealed: dict[Objective, str] = {}
-
-        tasks = self._tasks = TaskGroup()
-        self._records = Task(tasks, f"write the records in {store.url()}", self._record)
-        self._deletes = Task(tasks, "delete the checkpoints that are not kept", self._delete)
-        self._hasher = Hasher(
+        self.tasks = tasks = TaskGroup()
+        self.files = files = FileCache(store)
+        self.recorder = Recorder(files, run.id, run.objectives)
+        self.losses = Losses(files, run.id, mirrors)
+        self.deleter = Deleter(tasks, files, self._in_use, self._deleted)
+        released = self.deleter.wake
+        self.deliveries = Deliveries(
             tasks,
-            self.file_cache,
-            trial_dirs=trial_dirs,
+            files,
+            run,
+            mirrors=mirrors,
+            on_best=on_best,
+            best_dir=best_dir,
             hashed=self._touch,
-            released=self._release,
+            missing=self._missing,
+            released=released,
         )
-        self._copies: dict[Objective, Follower[Entry]] = {
-            goal: Follower(
-                tasks,
-                f"copy and hash the best {goal.metric}",
-                partial(self._seal_best, goal),
-                self._release,
-            )
-            for goal in run.objectives
-        }
-        self.mirrors: dict[Mirror, Follower[Entry]] = {
-            mirror: Follower(
-                tasks, f"mirror to {mirror.store.url()}", partial(self._send, mirror), self._release
-            )
-            for mirror in mirrors
-        }
+        self._hasher = Hasher(
+            tasks, files, trial_dirs=trial_dirs, hashed=self._touch, released=released
+        )
+        self._pending = Pending()
+        purpose = f"write the records in {store.url()}"
+        self._records = Task(tasks, purpose, self._record, _LONGEST_RECORD_REST_S)
+        self._once = Once()
 
-    def submit(self, change: Change, run: Run | None = None) -> None:
-        with self._lock:
-            for manifest in change.manifests:
-                self._manifests[manifest.folder] = manifest
-                self._dirty.add(manifest.folder)
-                self._empty_since.pop(manifest.folder, None)
-            stopped = run is not None and run.stop_reason != self._run.stop_reason
-            self._run = run or self._run
-            before = dict(self._bests)
-            self._bests.update(change.bests)
-            # A mirror does not wait for the records: it matters most when this disk is failing.
-            for mirror, follower in self.mirrors.items():
-                old, new = before.get(mirror.objective), self._bests.get(mirror.objective)
-                if new is not None and (old is None or old.path != new.path or stopped):
-                    follower.offer(new)
-            self._dropped += change.dropped
+    # What the driver calls
+
+    def has_news_for(self, index: CheckpointIndex) -> bool:
+        return bool(self._pending.lost) or (index.limit is not None and self.files.has_new_sizes)
+
+    def sync(self, index: CheckpointIndex, *, drop: bool = True) -> Change:
+        """Tell the index what storage has shown since, review it, and take on the change."""
+        index.sized(self.files.take_sizes())
+        if settles_losses := bool(self._pending.lost):
+            for path in self._pending.lost:
+                self.files.forget(path)
+            spared = [e for e in self._pending.undo(index) if self.files.known(e.path) is not None]
+            index.sized({entry.path: self.files.listed(entry).size for entry in spared})
+        change = index.review(drop=drop)
+        self._pending.add(change, settles_losses=settles_losses)
+        for top in change.tops:
+            self.deliveries.decided(top)
         self._records.wake()
+        return change
+
+    def record_run(self, run: Run) -> None:
+        before, self.deliveries.run = self.deliveries.run, run
+        if (run.stop_reason, run.state) != (before.stop_reason, before.state):
+            for top in list(self._pending.tops.values()):
+                self.deliveries.decided(top, again=True)
+        self._records.wake()
+
+    def check(self, index: CheckpointIndex) -> None:
+        """Look for every kept checkpoint, and wait until what is missing has been dealt with."""
+        manifests = [manifest for manifest in index.manifests.values() if manifest.entries]
+        try:
+            found = each(
+                self.store, lambda m: layout.checkpoints_in(self.store, m.folder), manifests
+            )
+        except OSError as error:
+            self._once.warn("list", "Could not list %s: %s.", self.store.url(), cause(error))
+            return
+        for manifest, present in zip(manifests, found, strict=True):
+            self._pending.suspect(
+                e for e in manifest.all_entries if layout.name_of(e.path) not in present
+            )
+        self._pending.suspect(top.best for top in list(self._pending.tops.values()))
+        self.flush()
+
+    def flush(self) -> None:
+        """Wait until the records are written, or have failed."""
+        self._records.wake()
+        self.tasks.wait_for(self._records)
 
     def close(self) -> list[Task]:
-        """Wait for the work in hand. Returns the workers that had to be given up."""
-        self._tasks.closing = True
+        """Wait for the work in hand. Returns the tasks that had to be given up."""
+        self.tasks.closing = True
+        for folder, manifest in list(self.recorder.manifests.items()):
+            if manifest.discarded:
+                self._pending.touch(folder)
         self._records.wake()
-        self._tasks.close()
-        return [worker for worker in self._tasks.workers if worker.abandoned]
+        self.tasks.close()
+        for top in self.recorder.tops.values():
+            self.deliveries.call_finally(top)
+        self.tasks.close()
+        return [task for task in self.tasks.tasks if task.abandoned]
+
+    # The recording task
 
     def _record(self) -> None:
-        with self._lock:
-            manifests = [self._manifests[folder] for folder in sorted(self._dirty)]
-            bests, run, dropped = list(self._bests.items()), self._run, list(self._dropped)
-            self._dirty.clear()
+        run = self.deliveries.run  # First, so that a stop is never recorded before its winner.
+        batch = self._pending.take(self.deleter.pending())
+        if batch is None or not self._commit(batch):
+            return
+        self.recorder.write_run(run)
+        spent = self._pending.spent(self.deleter.pending(), closing=self.tasks.closing)
+        each(self.store, self.recorder.retire, spent)
+        self._pending.retired(spent)
+
+    def _commit(self, batch: Batch) -> bool:
+        entries = [self.recorder.unrecorded(manifest) for manifest in batch.manifests]
         try:
-            self.recorder.commit(manifests, bests, self._records.progress)
+            if self._finds_losses(batch, [entry for some in entries for entry in some]):
+                return False
+            self.recorder.commit(batch.manifests, batch.tops, self._records.progress)
         except BaseException:
-            with self._lock:
-                self._dirty.update(manifest.folder for manifest in manifests)
+            self._pending.give_back(batch)
             raise
         finally:
-            self._offer_recorded_bests()
-        for manifest in manifests:
-            self._hasher.offer(manifest)
-        with self._lock:
-            del self._dropped[: len(dropped)]
-            self._deletable.update(dropped)
-            for manifest in manifests:
-                if manifest.is_spent and manifest.folder not in self._dirty:
-                    self._empty_since[manifest.folder] = time.monotonic()
-        self._release()
-        self.recorder.write_run(run)
-        self._retire()
+            for top in self.recorder.tops.values():
+                self.deliveries.recorded(top)
+        for manifest, its_entries in zip(batch.manifests, entries, strict=True):
+            self._hasher.offer(manifest, its_entries)
+        self._hasher.withdraw(entry.path for entry in batch.dropped)
+        self.deleter.add(entry.path for entry in batch.dropped)
+        self._pending.done(batch)
+        return True
 
-    def _offer_recorded_bests(self) -> None:
-        for objective, entry in self.recorder.bests.items():
-            if self._sealed.get(objective) != entry.path:
-                self._sealed[objective] = entry.path
-                self._copies[objective].offer(entry)
+    def _finds_losses(self, batch: Batch, entries: list[Entry]) -> bool:
+        """Nothing is deleted in favour of a checkpoint that has not just been seen to be there."""
+        bests = [entry for top in batch.tops for entry in top.entries]
+        trial_bests = [e for m in batch.manifests for e in ranked(m.entries, m.objectives[0])[:1]]
+        seen = [e for e in (*bests, *trial_bests) if self.files.known(e.path) is not None]
+        relied_on = [*batch.suspects, *(seen if batch.dropped else ())]
+        lost = self.losses.find([*entries, *bests], relied_on, batch.dropped)
+        if not lost:
+            for top in batch.tops if batch.suspects else ():
+                self.deliveries.retry(top)
+            return False
+        recovered = []
+        if gone := [entry.path for entry in bests if entry.path in lost]:
+            self._once.warn(
+                "lost", "%s is missing or empty, so it no longer counts.", self.store.url(gone[0])
+            )
+            for entry in self.losses.earlier_bests():
+                self.deleter.cancel(entry.path)
+                if entry.path not in lost and self.losses.recover(entry):
+                    self.files.learn(entry)
+                    recovered.append(entry)
+        self._pending.give_back(batch, lost, recovered)
+        return True
 
-    def _retire(self) -> None:
-        oldest = time.monotonic() - (0 if self._tasks.closing else _EMPTY_MANIFEST_S)
-        with self._lock:
-            # A manifest also tells a restore whose the half-deleted folders beside it are.
-            deleting = {layout.folder_of(path) for path in self._deletable}
-            folders = [
-                f for f, at in self._empty_since.items() if at <= oldest and f not in deleting
-            ]
-        each(self.store, self.recorder.retire, folders)
-        with self._lock:
-            for folder in folders:
-                if self._empty_since.pop(folder, None) is not None:
-                    del self._manifests[folder]
+    # What the other tasks call
 
     def _touch(self, folder: str) -> None:
         """Have a folder's records written again, now that its hashes are known."""
-        with self._lock:
-            if folder in self._manifests and folder not in self._empty_since:
-                self._dirty.add(folder)
+        self._pending.touch(folder)
         self._records.wake()
 
-    def _release(self) -> None:
-        if self._deletable:
-            self._deletes.wake()
+    def _deleted(self, folder: str) -> None:
+        if self.tasks.closing:
+            self._touch(folder)
+
+    def _missing(self, top: Top) -> None:
+        self._pending.suspect(top.entries)
+        self._records.wake()
 
     def _in_use(self) -> Iterable[str]:
-        yield from self._hasher.in_use()
-        for follower in (*self._copies.values(), *self.mirrors.values()):
-            yield from (entry.path for entry in follower.in_use())
-
-    def _delete(self) -> None:
-        with self._lock:
-            paths = set(self._deletable)
-        errors: list[Exception] = []
-        # What is deletable is never offered again, so a path that is free now stays free.
-        for path in sorted(paths.difference(self._in_use())):
-            with collecting(errors):
-                self.store.remove_folder(path)
-                self.file_cache.forget(path)
-                with self._lock:
-                    self._deletable.discard(path)
-            self._deletes.progress(1)
-        if self._tasks.closing and paths - self._deletable:
-            self._records.wake()  # To retire the manifests that were waiting for these.
-        if errors:
-            raise errors[0]
-
-    def _seal_best(self, objective: Objective, entry: Entry, worker: Task) -> None:
-        first = objective == self._run.objectives[0]
-        if first and self._best_dir and isinstance(self.store, LocalStore):
-            best_dir.refresh(self.store, self._run.id, entry, worker.progress, link=False)
-        if self._bests[objective].path == entry.path and not self.file_cache.is_hashed(entry):
-            self.file_cache.hashed(entry, worker.progress)
-        self._touch(layout.folder_of(entry.path))
-
-    def _send(self, mirror: Mirror, entry: Entry, worker: Task) -> None:
-        worker.expected = self.file_cache.listed(entry).size
-        mirror.publish(self.file_cache, entry, worker.progress)
-        if self._run.stop_reason is not None:
-            mirror.publish_run(self._run)
-        mirror.tidy(worker.progress)
+        return [*self._hasher.in_use(), *self.deliveries.in_use()]

@@ -1,0 +1,122 @@
+"""The commands for mirrors: mirror, history and promote."""
+
+from argparse import Namespace
+from datetime import datetime, timezone
+
+from tune_policies.cli import views
+from tune_policies.cli.terminal import Answer, progress_bar, table
+from tune_policies.errors import NoCheckpointError
+from tune_policies.reader import messages
+from tune_policies.reader.history import read_history, resolve_run
+from tune_policies.reader.listing import find, read_listing
+from tune_policies.reader.lookup import Reader
+from tune_policies.reader.origin import Origin
+from tune_policies.records import codec, layout
+from tune_policies.records.envelope import unless_damaged
+from tune_policies.records.types import Best, Top
+from tune_policies.stores.locations import open_store
+from tune_policies.writer.destination import Destination, check_apart
+from tune_policies.writer.file_cache import FileCache
+from tune_policies.writer.mirror import MirrorWriter
+from tune_policies.writer.promotion import promote_run
+
+
+def mirror(args: Namespace) -> Answer:
+    store, target = open_store(args.source), open_store(args.destination)
+    check_apart(target, store)
+    origin, run_id = find(Reader(store), args.metric, args.mode)
+    run, record = Reader(store, run_id).run_record(), Reader(store).record()
+    running = run is not None and run.state == "running"
+    there = unless_damaged(codec.read_best, target, layout.BEST)
+    beside = (
+        there is not None
+        and there.run == run_id
+        and there.objective.metric != origin.objective.metric
+    )
+    copy = MirrorWriter(
+        Destination(target.url(), lambda: target, args.promote),
+        run_id,
+        origin.objective,
+        experiment=(record and record.experiment) or origin.store.split()[1],
+        first=not beside,
+    )
+    while True:
+        top, files = Top(origin.objective, [[origin.entry]]), FileCache(origin.store)
+        if origin.objective.over is not None:
+            top = read_listing(Reader(store), args.metric, args.mode).top()
+        for entry in top.entries:
+            files.learn(entry)
+        try:
+            with progress_bar("Mirroring", sum(entry.size for entry in top.entries)) as progress:
+                final = run is None or run.state == "finished"
+                copy.publish(files, top, progress, running=running, final=final)
+            break
+        except OSError:
+            if (successor := origin.successor()) is None:
+                raise
+            origin = successor  # The run has found a better one meanwhile.
+    if run is not None:
+        copy.publish_run(run)
+    with progress_bar("Tidying") as progress:
+        copy.tidy(progress, alone=not running)
+    data = {
+        **views.as_data(origin),
+        "destination": target.url(),
+        "run": run_id,
+        "promoted": copy.promoted,
+    }
+    note = "" if copy.promoted else f", as run {run_id}. It was not promoted."
+    return Answer(data, [f"Mirrored {views.brief(origin)} to {target.url()}{note}"])
+
+
+def history(args: Namespace) -> Answer:
+    store = open_store(args.source)
+    if not (bests := read_history(store)):
+        raise NoCheckpointError(messages.no_records(store))
+    current = unless_damaged(codec.read_best, store, layout.BEST)
+    data = [
+        {
+            "run": best.run,
+            "promoted": current is not None and current.run == best.run,
+            "time": best.time
+            and datetime.fromtimestamp(best.time, timezone.utc).isoformat("T", "seconds"),
+            "experiment": best.experiment,
+            "mean": best.mean,
+            **views.as_data(Origin(store, best.objective, best.entry)),
+        }
+        for best in bests
+    ]
+    rows = [
+        (
+            "*" if one["promoted"] else "",
+            best.run,
+            f"{datetime.fromtimestamp(best.time).astimezone():%Y-%m-%d %H:%M:%S %Z}"
+            if best.time
+            else "-",
+            best.experiment or "-",
+            _score(best),
+            best.entry.trial_id,
+            best.entry.iteration,
+        )
+        for best, one in zip(bests, data, strict=True)
+    ]
+    lines = table(
+        [("", "run", "time", "experiment", "best", "trial", "iteration"), *rows], right=(6,)
+    )
+    return Answer(data, [*lines, "* is the promoted run." if current else "No run is promoted."])
+
+
+def promote(args: Namespace) -> Answer:
+    store = open_store(args.source)
+    with progress_bar("Checking") as progress:
+        best = promote_run(store, resolve_run(store, args.run), progress)
+    origin = Origin(store, best.objective, best.entry)
+    return Answer(
+        {**views.as_data(origin), "run": best.run},
+        [f"Promoted run {best.run}: {views.brief(origin)}"],
+    )
+
+
+def _score(best: Best) -> str:
+    mean = "" if best.mean is None else f" (group mean {best.mean:.6g})"
+    return f"{best.objective.metric} {views.score_text(best.entry.score(best.objective))}{mean}"

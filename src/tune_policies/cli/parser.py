@@ -1,0 +1,190 @@
+"""The command line's arguments."""
+
+import argparse
+from collections.abc import Callable
+from typing import Any, NoReturn
+
+import tune_policies
+from tune_policies.cli import delivering, launching, managing, reading, replaying
+from tune_policies.cli.terminal import Answer
+from tune_policies.plugins import flags
+from tune_policies.rules.promote import PROMOTE
+from tune_policies.text import printable, redact
+
+_RAW = argparse.RawDescriptionHelpFormatter
+_HERE, _MIRROR = "~/ray_results/digits", "s3://models/digits"
+_STOCK = "~/ray_results/old --metric loss --mode min"
+_SOURCES = {
+    "SOURCE": "an experiment, a trial or a mirror",
+    "EXPERIMENT": "an experiment",
+    "MIRROR": "a mirror",
+}
+_EPILOG = f"""\
+examples:
+  tune-policies run --scope experiment -- python train.py
+  tune-policies best {_HERE}
+  tune-policies fetch {_MIRROR} ./model
+
+exit status: 0 for success, 1 for a finding or failure, 2 for wrong use."""
+
+
+class _Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        super().error(printable(redact(message)))
+
+
+def _positive(text: str) -> int:
+    if not text.isdecimal() or int(text) < 1:
+        raise argparse.ArgumentTypeError(f"expected a whole number, 1 or more, got {text!r}")
+    return int(text)
+
+
+def _place(text: str) -> str:
+    if not text.strip():
+        raise argparse.ArgumentTypeError("expected a path or URI, got nothing")
+    return text
+
+
+def _add(
+    commands: Any,
+    action: Callable[[argparse.Namespace], Answer],
+    purpose: str,
+    *examples: str,
+    source: str | None = "SOURCE",
+    ranks: bool = True,
+) -> argparse.ArgumentParser:
+    name = action.__name__
+    epilog = "\n".join(["examples:", *(f"  tune-policies {name} {e}" for e in examples)])
+    command: argparse.ArgumentParser = commands.add_parser(
+        name, help=purpose, description=purpose, epilog=epilog, formatter_class=_RAW
+    )
+    command.set_defaults(action=action, parser=command, json=False, csv=False)
+    if source is not None:
+        command.add_argument(
+            "source", metavar=source, type=_place, help=f"the path or URI of {_SOURCES[source]}"
+        )
+        command.add_argument("--json", action="store_true", help="print JSON")
+    if ranks:
+        command.add_argument("--metric", help="what to rank by, if not the run's own metric")
+        command.add_argument(
+            "--mode",
+            choices=("max", "min"),
+            help="which way is better; with --metric, needed for an experiment of Tune alone",
+        )
+    return command
+
+
+def make_parser() -> argparse.ArgumentParser:
+    parser = _Parser(
+        prog="tune-policies",
+        description="Keep, see, fetch and deliver the best checkpoints of a Ray Tune experiment.",
+        epilog=_EPILOG,
+        formatter_class=_RAW,
+    )
+    parser.add_argument("--version", action="version", version=tune_policies.__version__)
+    commands = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
+    _add_for_trying(commands)
+    _add_for_reading(commands)
+    _add_for_mirrors(commands)
+    _add_for_managing(commands)
+    return parser
+
+
+def _add_for_trying(commands: Any) -> None:
+    example = "--metric accuracy --mode max --k 3 --scope experiment --stop-at 0.96"
+    purpose = "run an unchanged script with KeepBest added"
+    run = _add(
+        commands, launching.run, purpose, f"{example} -- python train.py", source=None, ranks=False
+    )
+    flags.add_flags(run, delivery=True)
+    run.add_argument(
+        "command", metavar="-- COMMAND", nargs=argparse.REMAINDER, help="what starts Tune"
+    )
+
+    purpose = "show what KeepBest would have done for a finished experiment"
+    replay = _add(
+        commands,
+        replaying.replay,
+        purpose,
+        f"~/ray_results/old {example}",
+        source="EXPERIMENT",
+        ranks=False,
+    )
+    flags.add_flags(replay, delivery=False)
+    replay.add_argument(
+        "--plot", metavar="FILE", type=_place, help="draw it, as .png, .svg or .pdf"
+    )
+
+
+def _add_for_reading(commands: Any) -> None:
+    _add(commands, reading.best, "show the best checkpoint", _HERE, f"{_MIRROR} --json", _STOCK)
+    ls = _add(
+        commands, reading.ls, "list the kept checkpoints, and why each is kept", _HERE, _STOCK
+    )
+    ls.add_argument("--csv", action="store_true", help="print CSV, with the config in columns")
+
+    examples = f"{_MIRROR} ./model", f"{_MIRROR} ./second --rank 2"
+    fetch = _add(commands, reading.fetch, "download the best checkpoint and check it", *examples)
+    fetch.add_argument("folder", metavar="FOLDER", type=_place, help="where the files go")
+    fetch.add_argument("--run", help="a run from `history`, in place of the promoted one")
+    fetch.add_argument("--rank", metavar="N", type=_positive, default=1, help="the Nth best")
+    _add(commands, reading.verify, "check every record and checksum", _HERE, ranks=False)
+
+
+def _add_for_mirrors(commands: Any) -> None:
+    mirror = _add(
+        commands, delivering.mirror, "publish the best checkpoint to a mirror", f"{_HERE} {_MIRROR}"
+    )
+    mirror.add_argument("destination", metavar="DESTINATION", type=_place, help="a path or URI")
+    mirror.add_argument(
+        "--promote",
+        choices=PROMOTE,
+        default="live",
+        help="move best.json at once (the default), if the run has finished, or if it is better",
+    )
+    _add(
+        commands,
+        delivering.history,
+        "list each run's best in a mirror",
+        _MIRROR,
+        source="MIRROR",
+        ranks=False,
+    )
+    purpose, example = (
+        "make one run's best the mirror's best, or roll back",
+        f"{_MIRROR} 20260301-02",
+    )
+    promote = _add(commands, delivering.promote, purpose, example, source="MIRROR", ranks=False)
+    promote.add_argument("run", metavar="RUN", help="an id from `history`, or its start or end")
+
+
+def _add_for_managing(commands: Any) -> None:
+    prune = _add(
+        commands,
+        managing.prune,
+        "show, or delete, the checkpoints outside the top K",
+        f"{_HERE} --keep 1 --scope experiment",
+        f"{_STOCK} --keep 2 --scope trial --delete",
+        source="EXPERIMENT",
+    )
+    prune.add_argument("--keep", metavar="K", type=_positive, required=True, help="how many stay")
+    prune.add_argument(
+        "--scope",
+        choices=("trial", "experiment"),
+        default="trial",
+        help="K of each trial (the default), or K in all",
+    )
+    prune.add_argument("--delete", action="store_true", help="delete; without it, only show")
+    prune.add_argument(
+        "--not-running",
+        action="store_true",
+        help="the run was killed, so prune its unfinished trials too",
+    )
+    _add(
+        commands,
+        managing.stop,
+        "suspend a run that has stop=OnRequest()",
+        _HERE,
+        source="EXPERIMENT",
+        ranks=False,
+    )

@@ -1,0 +1,153 @@
+"""The commands that change nothing at their source: best, ls, fetch and verify."""
+
+from argparse import Namespace
+from contextlib import suppress
+from typing import Any
+
+from tune_policies.cli import views
+from tune_policies.cli.terminal import Answer, as_csv, progress_bar, table
+from tune_policies.maintenance import verify as verifying
+from tune_policies.reader.download import download
+from tune_policies.reader.history import resolve_run
+from tune_policies.reader.listing import Listing, find, read_listing
+from tune_policies.reader.lookup import Reader
+from tune_policies.reader.origin import Origin
+from tune_policies.reader.pbt import read_schedule
+from tune_policies.reader.rows import flattened, row_of, rows_of
+from tune_policies.records import layout
+from tune_policies.records.types import Run
+from tune_policies.rules.groups import deviation, without
+from tune_policies.stores.locations import open_store
+from tune_policies.text import plural, size
+
+
+def best(args: Namespace) -> Answer:
+    store = open_store(args.source)
+    origin, run_id = find(Reader(store), args.metric, args.mode)
+    run = Reader(store, run_id).run_record() or Reader(store).run_record()
+    data = {**views.as_data(origin), "stop_reason": run and run.stop_reason}
+    rows = [
+        ("score", f"{data['score']:.6g} ({data['metric']}, {data['mode']})"),
+        ("trial", data["trial_id"]),
+        ("iteration", data["iteration"]),
+        ("config", views.config_text(data["config"])),
+        ("path", data["path"]),
+        *([("stopped", _stopped(run))] if run else []),
+    ]
+    if origin.objective.over is not None:
+        for group in _groups(read_listing(Reader(store), args.metric, args.mode))[:1]:
+            data["group"] = group
+            rows.insert(1, ("group", f"mean {group['mean']:.6g}, {_fill(group)}"))
+    return Answer(data, table([*rows, *_schedule(origin, data)]))
+
+
+def ls(args: Namespace) -> Answer:
+    listing = read_listing(Reader(open_store(args.source)), args.metric, args.mode)
+    if args.metric is not None:
+        listing.require_scores()
+    if args.csv:
+        return Answer(None, as_csv(rows_of(listing)))
+    entries = listing.with_files(listing.best_first())
+    rows = [(*views.cells(listing, e), ", ".join(e.reasons) or "kept by Tune") for e in entries]
+    lines = table([(*views.heading(listing), "kept because"), *rows], right=(0, 2, 3))
+    if groups := _groups(listing):
+        shown = [
+            (f"{g['mean']:.6g}", f"{g['std']:.3g}", _fill(g), views.config_text(g["config"]))
+            for g in groups
+        ]
+        lines += ["", *table([("mean", "std", "group", "config"), *shown], right=(0, 1)), ""]
+    copy = _size_of_copy(listing)
+    total = size(sum(entry.size for entry in entries) + copy)
+    with_copy = f" with the copy in {layout.BEST_DIR}/" if copy else ""
+    lines.append(f"{views.count(entries)}, {total}{with_copy}, in {listing.store.url()}")
+    return Answer([row_of(listing, entry) for entry in entries], lines)
+
+
+def fetch(args: Namespace) -> Answer:
+    store = open_store(args.source)
+    reader = Reader(store, None if args.run is None else resolve_run(store, args.run))
+    origin, _ = find(reader, args.metric, args.mode, args.rank)
+    with progress_bar("Fetching", origin.entry.size) as progress:
+        origin = download(origin, args.folder, progress)
+    folder = open_store(args.folder).url()
+    return Answer(
+        {**views.as_data(origin), "folder": folder},
+        [f"Fetched {views.brief(origin)} into {folder}"],
+    )
+
+
+def verify(args: Namespace) -> Answer:
+    with progress_bar("Checking") as progress:
+        report = verifying.verify(open_store(args.source), progress)
+    unhashed = sorted(url for url, hashed in report.checked.items() if not hashed)
+    note = f" ({len(unhashed)} by size alone, having no checksums)" if unhashed else ""
+    verdict = plural(len(report.findings), "problem") if report.findings else "all sound"
+    data = {
+        "ok": not report.findings,
+        "records": report.records,
+        "folders": len(report.checked),
+        "without_checksums": unhashed,
+        "findings": report.findings,
+    }
+    checked = f"{plural(report.records, 'record')} and {plural(len(report.checked), 'folder')}"
+    return Answer(
+        data, [*report.findings, f"Checked {checked}{note}: {verdict}."], not report.findings
+    )
+
+
+def _stopped(run: Run) -> str:
+    states = {"running": "not yet, or it was killed", "interrupted": "it was interrupted"}
+    return run.stop_reason or states.get(run.state, "no trial was left to run")
+
+
+def _groups(listing: Listing) -> list[dict[str, Any]]:
+    return [
+        {
+            "mean": group.mean,
+            "std": deviation(group.scores),
+            "trials": len(group.scores),
+            "repeats": listing.objective.repeats,
+            "full": group.full,
+            "config": without(group.members[0].config, listing.objective.over or ""),
+        }
+        for group in listing.groups()
+    ]
+
+
+def _fill(group: dict[str, Any]) -> str:
+    return (
+        f"{group['trials']} of {group['repeats']} trials{'' if group['full'] else ', unfinished'}"
+    )
+
+
+def _size_of_copy(listing: Listing) -> int:
+    """A trial's own `best/` is hard links, and takes no room."""
+    is_listed = any(entry.path == layout.BEST_DIR for entry in listing.copies)
+    if listing.kind != "trial" and not listing.is_stock and not is_listed:
+        with suppress(FileNotFoundError):
+            return sum(listing.store.walk(layout.BEST_DIR).values())
+    return 0
+
+
+def _schedule(origin: Origin, data: dict[str, Any]) -> list[tuple[str, object]]:
+    """For PBT: the settings that changed on the way to this checkpoint. Adds them to `data`."""
+    if (schedule := read_schedule(origin.store, origin.entry)) is None:
+        return []
+    data["schedule"] = [{"from_iteration": at, "config": config} for at, config in schedule.changes]
+    data["replay_file"] = schedule.replay_file
+    rows: list[tuple[str, object]] = []
+    before: dict[str, Any] = {}
+    for at, config in schedule.changes:
+        now = dict(flattened(config))
+        changed = {
+            key: value for key, value in now.items() if key not in before or before[key] != value
+        }
+        when = f"after iteration {at}" if before else "at the start"
+        rows.append(("" if rows else "schedule", f"{when}: {views.config_text(changed)}"))
+        before = now
+    none = (
+        "none: PBT never changed these settings"
+        if len(rows) == 1
+        else "none: PBT has overwritten it"
+    )
+    return [*rows, ("replay file", schedule.replay_file or none)]

@@ -1,0 +1,136 @@
+"""The replay command."""
+
+from argparse import Namespace
+from dataclasses import replace
+from datetime import timedelta
+from typing import Any
+
+from tune_policies.cli import views
+from tune_policies.cli.terminal import Answer, table
+from tune_policies.plugins import flags, settings
+from tune_policies.reader.lookup import Reader
+from tune_policies.records import layout
+from tune_policies.records.types import Entry
+from tune_policies.replay.comparison import Outcome, compare
+from tune_policies.replay.curves import Curves
+from tune_policies.rules import arguments
+from tune_policies.rules.plan import Plan
+from tune_policies.rules.scores import Objective
+from tune_policies.stores.locations import open_store
+from tune_policies.stores.store import Store
+from tune_policies.text import plural, size
+
+_NAME = "replay"
+
+
+def replay(args: Namespace) -> Answer:
+    store, given = open_store(args.source), flags.given(args)
+    plan = _plan(store, given)
+    goal, stop_at = plan.objective, given.get("stop_at")
+    curves = Curves(goal) if args.plot else None
+    found = compare(store, plan, stop_at and arguments.number(_NAME, "--stop-at", stop_at), curves)
+    actual, replayed = found.actual, found.replayed
+    if curves is not None:
+        curves.draw(args.plot, replayed.kept)
+
+    def column(outcome: Outcome, about: str) -> list[str]:
+        return [
+            str(outcome.writes),
+            str(len(outcome.kept)),
+            "unknown" if outcome.bytes is None else about + size(outcome.bytes),
+            about + str(timedelta(seconds=round(outcome.seconds))),
+            views.score_text(outcome.best.score(goal) if outcome.best else None),
+        ]
+
+    names = [
+        "checkpoints written",
+        "checkpoints kept",
+        "disk at the end",
+        "time",
+        f"best {goal.metric} kept",
+    ]
+    rows = zip(names, column(actual, ""), column(replayed, "~"), strict=True)
+    estimates = ["bytes", "peak_bytes", "seconds", *(["writes"] if plan.hold_seconds else [])]
+    lines = [
+        f"{plural(found.results, 'result')} of {plural(found.trials, 'trial')}. "
+        f"The best {goal.metric} reported was {found.best_score:.6g}.",
+        "",
+        *table([("", "what happened", "with these settings"), *rows], right=(1, 2)),
+        "",
+        *([f"It would stop because {found.stop_reason}."] if found.stop_reason else []),
+        *(
+            ["No result reaches --stop-at."]
+            if stop_at is not None and not found.stop_reason
+            else []
+        ),
+        *(
+            [f"The checkpoints would take at most ~{size(found.peak_bytes)}."]
+            if found.peak_bytes
+            else []
+        ),
+        "~ is an estimate, from the mean size of the stored checkpoints and the results' times.",
+        "Saves that the script or its scheduler would add are not counted. Tune logs whole",
+        "seconds, so the writes are estimates too with --hold-seconds, or for parallel trials.",
+    ]
+    data = {
+        "metric": goal.metric,
+        "mode": goal.mode,
+        "trials": found.trials,
+        "results": found.results,
+        "best_score": found.best_score,
+        "actual": _as_data(actual, goal),
+        "replayed": {
+            **_as_data(replayed, goal),
+            "peak_bytes": found.peak_bytes,
+            "stop_reason": found.stop_reason,
+        },
+        "estimates": estimates,
+    }
+    return Answer(data, lines)
+
+
+def _plan(store: Store, given: dict[str, Any]) -> Plan:
+    metric, mode = given.get("metric"), given.get("mode")
+    if mode is None:
+        run = Reader(store).run_record()
+        known = [goal for goal in (run.objectives if run else ()) if metric in (None, goal.metric)]
+        if not known:
+            raise ValueError(
+                "replay needs --metric and --mode, as in --metric accuracy --mode max."
+            )
+        metric, mode = known[0].metric, known[0].mode
+    scope, warmup = (
+        given.get("scope", "trial"),
+        arguments.whole(_NAME, "warmup", given.get("warmup", 0), 0),
+    )
+    over, repeats = settings.grouping(_NAME, given.get("over"), given.get("repeats"))
+    goal = Objective(arguments.metric(_NAME, metric), mode, warmup, over=over, repeats=repeats)
+    goal = replace(goal, tie_break=arguments.tie_break(_NAME, given.get("tie_break", "earliest")))
+    recovery = given.get("recovery_iterations"), given.get("recovery_seconds", 600)
+    most = settings.per_trial(_NAME, given.get("per_trial"), scope, over)
+    return Plan(
+        goal,
+        tuple(settings.save_rules(_NAME, given.get("min_delta", 0), *recovery)),
+        settings.keep_rules(arguments.whole(_NAME, "k", given.get("k", 1), 1), scope, most, goal),
+        arguments.number(_NAME, "hold_seconds", given.get("hold_seconds", 0), 0),
+        settings.byte_count(_NAME, "max_bytes", given.get("max_bytes")),
+    )
+
+
+def _as_data(outcome: Outcome, goal: Objective) -> dict[str, Any]:
+    def checkpoint(entry: Entry) -> dict[str, Any]:
+        folder = layout.folder_of(entry.path)
+        return {
+            "score": entry.score(goal),
+            "trial_id": entry.trial_id,
+            "iteration": entry.iteration,
+            "folder": folder,
+        }
+
+    return {
+        "writes": outcome.writes,
+        "kept": list(map(checkpoint, outcome.kept)),
+        "bytes": outcome.bytes,
+        "seconds": outcome.seconds,
+        "best": outcome.best and checkpoint(outcome.best),
+    }

@@ -1,0 +1,56 @@
+"""How checkpoints are shown, for all the commands."""
+
+import json
+from collections.abc import Mapping, Sized
+from dataclasses import fields
+from typing import Any
+
+from tune_policies.reader.listing import Listing
+from tune_policies.reader.origin import Origin
+from tune_policies.reader.saved import SavedCheckpoint
+from tune_policies.records import layout
+from tune_policies.records.types import Entry
+from tune_policies.text import plural, size
+
+_CONFIG_WIDTH = 400  # A framework's config, such as RLlib's, would fill several screens.
+
+
+def as_data(origin: Origin) -> dict[str, Any]:
+    saved = SavedCheckpoint(origin)
+    return {field.name: getattr(saved, field.name) for field in fields(saved)}
+
+
+def brief(origin: Origin) -> str:
+    saved = SavedCheckpoint(origin)
+    return (
+        f"{saved.metric} {saved.score:.6g} (trial {saved.trial_id}, iteration {saved.iteration}, "
+        f"{size(origin.entry.size)})"
+    )
+
+
+def config_text(config: Mapping[str, Any]) -> str:
+    text = json.dumps(config, ensure_ascii=False)
+    return text if len(text) <= _CONFIG_WIDTH else f"{text[:_CONFIG_WIDTH]}... (--json has it all)"
+
+
+def score_text(score: float | None) -> str:
+    return "-" if score is None else f"{score:.6g}"
+
+
+def heading(listing: Listing) -> tuple[str, ...]:
+    return listing.objective.metric, "trial", "iteration", "size", "checkpoint"
+
+
+def cells(listing: Listing, entry: Entry) -> tuple[object, ...]:
+    score = score_text(entry.score(listing.objective))
+    return (
+        score,
+        entry.trial_id,
+        entry.iteration or "-",
+        size(entry.size),
+        layout.name_of(entry.path),
+    )
+
+
+def count(entries: Sized) -> str:
+    return plural(len(entries), "checkpoint")

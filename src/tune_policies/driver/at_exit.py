@@ -1,0 +1,34 @@
+"""Finishing a run's records and mirrors when the process exits in the middle of it."""
+
+import atexit
+import time
+from collections.abc import Callable
+
+import ray
+
+# A notebook may exit hours after an exception left a run, which may have been restored since.
+_RECENT_S = 60.0
+
+_open: dict[str, Callable[[bool], None]] = {}  # By experiment.
+_stepped_at = [0.0]
+
+
+def watch(experiment: str, close: Callable[[bool], None]) -> None:
+    """`close` is told whether Ray is still up."""
+    _open[experiment] = close
+    # Registered anew, so that it runs before Ray's own shutdown.
+    atexit.unregister(_close_all)
+    atexit.register(_close_all)
+
+
+def forget(experiment: str) -> None:
+    _open.pop(experiment, None)
+
+
+def note_step() -> None:
+    _stepped_at[0] = time.monotonic()
+
+
+def _close_all() -> None:
+    if _open and time.monotonic() - _stepped_at[0] < _RECENT_S:
+        _open.popitem()[1](ray.is_initialized())

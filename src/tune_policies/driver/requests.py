@@ -1,0 +1,57 @@
+"""Listening for a request to suspend the run: a signal, or a file from `tune-policies stop`."""
+
+import secrets
+import signal
+import threading
+from collections.abc import Iterable
+from contextlib import suppress
+from types import FrameType
+from typing import Any
+
+from tune_policies.ray_compat.controller import is_in_a_run
+from tune_policies.records import codec, layout
+from tune_policies.stores.store import Store
+from tune_policies.text import log
+
+_POLL_S = 1.0
+
+
+class Requests:
+    def __init__(self, store: Store) -> None:
+        # A request must quote this, so that one left for an earlier start stops nothing.
+        self.listener = secrets.token_hex(8)
+        self.reason: str | None = None
+        self._store, self._closed = store, threading.Event()
+        self._handlers: dict[int, Any] = {}
+        threading.Thread(target=self._watch, name="tune-policies", daemon=True).start()
+
+    def catch(self, names: Iterable[str]) -> None:
+        for number in {signal.Signals[name] for name in names}.difference(self._handlers):
+            try:
+                self._handlers[number] = signal.signal(number, self._on_signal)
+            except ValueError:
+                log.warning(
+                    "OnRequest cannot catch %s, since Tune is not running in the main thread. "
+                    "`tune-policies stop` still works.",
+                    number.name,
+                )
+
+    def close(self) -> None:
+        self._closed.set()
+        while self._handlers:
+            number, handler = self._handlers.popitem()
+            signal.signal(number, signal.SIG_DFL if handler is None else handler)
+
+    def _on_signal(self, number: int, frame: FrameType | None) -> None:
+        if is_in_a_run():
+            self.reason = self.reason or f"{signal.Signals(number).name} asked it to suspend"
+        else:  # An exception left Tune without a word to its callbacks.
+            self.close()
+            signal.raise_signal(number)
+
+    def _watch(self) -> None:
+        while self.reason is None and not self._closed.wait(_POLL_S):
+            with suppress(OSError):
+                if codec.read_stop_request(self._store) == self.listener:
+                    self.reason = "`tune-policies stop` asked it to suspend"
+                    self._store.remove(layout.STOP_REQUEST)

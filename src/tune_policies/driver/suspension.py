@@ -1,0 +1,78 @@
+"""Suspending a run so that `Tuner.restore` carries on where it left off."""
+
+import math
+import time
+from collections.abc import Callable, Iterable
+
+from ray.tune.experiment import Trial
+
+from tune_policies.driver.requests import Requests
+from tune_policies.driver.run_state import RunState
+from tune_policies.in_trial.messages import SUSPENDING
+from tune_policies.ray_compat import stopping
+from tune_policies.ray_compat.controller import Tune
+from tune_policies.ray_compat.mailbox import Mailbox
+from tune_policies.stores.store import Store
+from tune_policies.text import log
+
+
+class Suspension:
+    def __init__(self, tune: Tune, store: Store, state: RunState, mailbox: Mailbox) -> None:
+        self.active = False
+        self.started = time.time()  # A restore starts a fresh clock.
+        self._tune, self._store, self._state, self._mailbox = tune, store, state, mailbox
+        self._deadline = (math.inf, 0.0, "")  # When, with how much grace, and why.
+        self._requests: Requests | None = None
+        self._request_grace_s = math.inf
+        self._saved: set[Trial] = set()
+
+    @property
+    def is_possible(self) -> bool:
+        return self._requests is not None or self._deadline[0] < math.inf
+
+    def at(self, when: float, grace_s: float, reason: str) -> None:
+        self._deadline = min(self._deadline, (when, grace_s, reason))
+
+    def on_request(self, signals: Iterable[str], grace_s: float) -> None:
+        if self._requests is None:
+            self._requests = Requests(self._store)
+            self._state.record(listener=self._requests.listener)
+        self._requests.catch(signals)
+        self._request_grace_s = min(self._request_grace_s, grace_s)
+
+    def due(self) -> tuple[str, float] | None:
+        """The reason and the grace, once it is time."""
+        if self._requests is not None and self._requests.reason is not None:
+            return self._requests.reason, self._request_grace_s
+        when, grace_s, reason = self._deadline
+        return (reason, grace_s) if time.time() >= when else None
+
+    def saved(self, trial: Trial) -> None:
+        if self.active:
+            self._saved.add(trial)
+            stopping.withhold_next_step(self._tune, trial)
+
+    def wind_down(
+        self, reason: str, grace_s: float, after_event: Callable[[], None]
+    ) -> list[Trial]:
+        """Let each running trial finish its step and save. Returns those that did not in time."""
+        log.info("Suspending, because %s. Running trials have %g s to save.", reason, grace_s)
+        self.active, deadline = True, time.monotonic() + grace_s
+        self._mailbox.put(SUSPENDING, True)
+        stopping.cancel_starts(self._tune)
+        while self._tune.running - self._saved and time.monotonic() < deadline:
+            stopping.take_event(self._tune)
+            after_event()
+        late = sorted(self._tune.running - self._saved, key=lambda trial: trial.trial_id)
+        if late:
+            log.warning(
+                "These trials did not save within %g s, so a restore takes them back to their "
+                "last checkpoints: %s.",
+                grace_s,
+                ", ".join(trial.trial_id for trial in late),
+            )
+        return late
+
+    def close(self) -> None:
+        if self._requests is not None:
+            self._requests.close()

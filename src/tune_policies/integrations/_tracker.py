@@ -1,0 +1,30 @@
+"""What the experiment trackers share. They are pickled with the policy, as a stored format."""
+
+import tempfile
+from abc import ABC, abstractmethod
+from pathlib import Path
+from typing import Any
+
+from tune_policies.plugins.pickles import Stored
+from tune_policies.reader.saved import SavedCheckpoint
+from tune_policies.stores.locations import without_secrets
+
+
+class Tracker(Stored, ABC):
+    """An `on_best` callable that makes one run in the tracker for each model that it uploads."""
+
+    def __init__(self, every_best: bool, **settings: Any) -> None:
+        self._every_best, self._settings = every_best, settings
+        self._uploaded: str | None = None
+
+    def __call__(self, saved: SavedCheckpoint, final: bool) -> None:
+        if (final or self._every_best) and saved.path != self._uploaded:
+            with tempfile.TemporaryDirectory(prefix="tune-policies-") as folder:
+                self._upload(saved, saved.download(Path(folder, "files")))
+            self._uploaded = saved.path
+
+    @abstractmethod
+    def _upload(self, saved: SavedCheckpoint, folder: Path) -> None: ...
+
+    def _stored_state(self) -> dict[str, Any]:
+        return {**vars(self), "_settings": without_secrets(self._settings)}

@@ -1,0 +1,54 @@
+"""Sending only the best checkpoint to Weights & Biases."""
+
+from pathlib import Path
+from typing import Any
+
+from tune_policies.errors import needs_extra
+from tune_policies.integrations._tracker import Tracker
+from tune_policies.reader.saved import SavedCheckpoint
+
+with needs_extra("wandb", "tune_policies.integrations.wandb"):
+    import wandb
+
+__all__ = ["LogBest"]
+
+
+class LogBest(Tracker):
+    """Makes a W&B run with the best's score, its config, and its files as a model artifact.
+
+    The run is its own, so it works beside Ray's `WandbLoggerCallback` and the script's own run.
+
+    Example:
+        KeepBest("accuracy", "max", on_best=LogBest(project="digits"))
+
+    Args:
+        artifact_name: Each upload is a new version of it, with the alias "best".
+        every_best: Upload each new best too, and not only the final one.
+        options: For `wandb.init`, such as `project`, `entity`, `group` or `mode`.
+    """
+
+    def __init__(
+        self, *, artifact_name: str = "best-model", every_best: bool = False, **options: Any
+    ) -> None:
+        wandb.Artifact(artifact_name, "model")  # A name that W&B refuses fails before training.
+        super().__init__(every_best, **options)
+        self._artifact_name = artifact_name
+
+    def _upload(self, saved: SavedCheckpoint, folder: Path) -> None:
+        facts = {
+            saved.metric: saved.score,
+            "trial_id": saved.trial_id,
+            "iteration": saved.iteration,
+        }
+        defaults = {"name": "best", "job_type": "best", "settings": {"console": "off"}}
+        options = {
+            **defaults,
+            **self._settings,
+            "config": dict(saved.config),
+            "reinit": "create_new",
+        }
+        with wandb.init(**options) as run:
+            artifact = wandb.Artifact(self._artifact_name, "model", metadata=facts)
+            artifact.add_dir(str(folder))
+            run.log_artifact(artifact, aliases=["best"])
+            run.summary.update(facts)

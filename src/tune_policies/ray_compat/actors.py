@@ -1,0 +1,46 @@
+"""Calls from the driver to a trial's actor. An actor runs them in order, between its steps."""
+
+from collections.abc import Callable
+from typing import Any
+
+import ray
+from ray import cloudpickle
+
+from tune_policies.ray_compat.controller import actor_of
+from tune_policies.ray_compat.worker import GATE
+from tune_policies.rules.gate import Gate
+
+
+def send_gate(trial: Any, gate: Gate) -> None:
+    payload, key = cloudpickle.dumps(gate), GATE
+
+    # Sent by value and as bytes: a worker that never calls report() need not have the package.
+    def deliver(_: Any) -> None:
+        from ray.train._internal import session
+
+        if (current := session.get_session()) is not None:
+            current.set_state(key, payload)
+
+    if (actor := actor_of(trial)) is not None:
+        actor.execute.remote(deliver)
+
+
+def call(actor: Any, function: Callable[..., Any], *arguments: Any) -> Any:
+    """Run `function(trainable, *arguments)` in the actor. Returns a handle for `answer`."""
+    return actor.__ray_call__.remote(function, *arguments)
+
+
+def ping(actor: Any) -> Any:
+    return actor.__ray_ready__.remote()
+
+
+def is_answered(handle: Any) -> bool:
+    return bool(ray.wait([handle], timeout=0)[0])
+
+
+def answer(handle: Any) -> Any:
+    """What the call returned, or its error as a value: the function's own, or the actor's death."""
+    try:
+        return ray.get(handle)
+    except ray.exceptions.RayError as error:
+        return getattr(error, "cause", None) or error

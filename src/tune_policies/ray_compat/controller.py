@@ -1,0 +1,173 @@
+"""One run of Tune: its settings and its trials."""
+
+import threading
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from ray.tune import Callback
+from ray.tune.experiment import Trial
+
+from tune_policies.ray_compat import checks, worker
+from tune_policies.rules import arguments
+from tune_policies.rules.scores import Objective, as_number
+from tune_policies.rules.script import Script
+
+with checks.private_imports():
+    from ray.tune.execution.tune_controller import TuneController
+
+_RUN_STAMP = "tune_policies_run"
+
+
+def find_controller() -> Any | None:
+    """The controller that is calling. Tune hands it to neither callbacks nor stoppers."""
+    for frame in checks.frames(TuneController.__module__):
+        if isinstance(controller := frame.f_locals.get("self"), TuneController):
+            return controller
+    return None
+
+
+def is_in_a_run() -> bool:
+    return any(checks.frames("ray.tune.tune"))
+
+
+def require_controller() -> Any:
+    return find_controller() or checks.unsupported("a callback was not set up by Tune's controller")
+
+
+def callbacks_of(controller: Any) -> list[Callback]:
+    try:
+        return list(controller._callbacks._callbacks)
+    except AttributeError as error:
+        checks.unsupported(str(error))
+
+
+def stamp_of(trials: Sequence[Any]) -> str | None:
+    return next(filter(None, (getattr(t.storage, _RUN_STAMP, None) for t in trials)), None)
+
+
+def folder_of(trial: Any) -> str:
+    """The name of the trial's folder. It is empty until the trial is about to start."""
+    return trial.storage.trial_dir_name if trial.relative_logdir else ""
+
+
+def actor_of(trial: Any) -> Any | None:
+    return trial.temporary_state.ray_actor
+
+
+def last_result(trial: Any) -> Mapping[str, Any]:
+    # Trial.last_result would wait for the actor of a trial that has not reported.
+    return trial.run_metadata.last_result  # type: ignore[no-any-return]
+
+
+def last_score(trial: Any, metric: str) -> float | None:
+    """What `get_best_result` compares: the newest value, even if later results lack the key."""
+    return as_number(trial.run_metadata.metric_analysis.get(metric, {}).get("last"))
+
+
+@dataclass(frozen=True)
+class Settings:
+    script: Script
+    trainable_name: Any
+    experiments: int
+    resumed: bool
+    asked_to_resume: bool
+    resumes_finished: bool
+    filesystem: Any
+    path: str
+    staging_path: str
+
+
+class Tune:
+    """Only the modules of this package use `controller`."""
+
+    def __init__(self, controller: Any) -> None:
+        if checks.VERSION < checks.OLDEST:
+            checks.unsupported("it needs {}.{} or later".format(*checks.OLDEST))
+        checks.require("controller", controller)
+        checks.require("trial", Trial("probe", stub=True))
+        worker.check_names()
+        callers = checks.frames("ray.tune.tune")
+        run = next((frame.f_locals for frame in callers if frame.f_code.co_name == "run"), {})
+        needed = {"experiments", "metric", "mode", "resume_config", "experiment_interrupted_event"}
+        if missing := needed.difference(run):
+            checks.unsupported(f"tune.run has no {min(missing)}")
+        self.controller = controller
+        self.settings = _settings(controller, run)
+        # Ctrl-C sets it. Tune then takes a last snapshot, from which a restore carries on.
+        self.interrupted: threading.Event = run["experiment_interrupted_event"]
+
+    @property
+    def trials(self) -> list[Trial]:
+        return self.controller.get_trials()  # type: ignore[no-any-return]
+
+    @property
+    def running(self) -> set[Trial]:
+        return self.controller._running_trials  # type: ignore[no-any-return]
+
+    @property
+    def fails_fast(self) -> bool:
+        """Whether an error is ending the whole run."""
+        return bool(self.controller._fail_fast and self.controller._has_errored)
+
+    def is_finished(self) -> bool:
+        controller = self.controller
+        if controller._running_trials or controller._pending_trials or controller._paused_trials:
+            return False
+        return bool(controller.is_finished())
+
+    def was_cut_short(self) -> bool:
+        """Whether Tune stopped trials wholesale, which is the one way that leaves them "live"."""
+        return any(trial.status == Trial.TERMINATED for trial in self.controller._live_trials)
+
+    def add_callback(self, callback: Callback) -> None:
+        # A new list, since Tune may be in the middle of the old one, which may be the user's own.
+        self.controller._callbacks._callbacks = [*callbacks_of(self.controller), callback]
+
+    def stamp(self, run: str) -> None:
+        """Put the run's id in Tune's snapshot and results, so that both name their own records."""
+        setattr(self.controller._storage, _RUN_STAMP, run)
+        for trial in self.trials:
+            setattr(trial.storage, _RUN_STAMP, run)
+            self.changed(trial)
+
+    def stop_buffering(self) -> bool:
+        """Buffered results arrive after the weights have moved on. Returns whether they were."""
+        buffered = self.controller._buffer_length > 1
+        self.controller._buffer_length = 1
+        return bool(buffered)
+
+    def snapshot(self) -> None:
+        self.controller.checkpoint(force=True, wait=True)
+
+    def changed(self, trial: Any) -> None:
+        """Have the next snapshot take the trial afresh."""
+        trial.invalidate_json_state()
+        trial.run_metadata.invalidate_cache()
+        self.controller._mark_trial_to_checkpoint(trial)
+
+
+def _settings(controller: Any, run: Mapping[str, Any]) -> Settings:
+    config, storage = controller._trial_checkpoint_config, controller._storage
+    return Settings(
+        script=Script(
+            num_to_keep=config.num_to_keep,
+            frequency=config.checkpoint_frequency or 0,
+            keeps_by=_objective(config.checkpoint_score_attribute, config.checkpoint_score_order),
+            tunes_by=_objective(run["metric"], run["mode"]),
+        ),
+        trainable_name=run["experiments"][0].run_identifier,
+        experiments=len(run["experiments"]),
+        resumed=controller.resumed,
+        asked_to_resume=run["resume_config"] is not None,
+        resumes_finished=controller.resumed and run["resume_config"].finished.name != "SKIP",
+        filesystem=storage.storage_filesystem,
+        path=storage.experiment_fs_path,
+        staging_path=storage.experiment_driver_staging_path,
+    )
+
+
+def _objective(metric: object, mode: object) -> Objective | None:
+    if isinstance(metric, str) and mode in ("max", "min"):
+        return Objective(metric, arguments.mode("Tune", mode))
+    return None

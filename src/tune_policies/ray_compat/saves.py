@@ -1,0 +1,73 @@
+"""Asking a class trainable to save, following the save, and numbering checkpoints."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import ray
+
+from tune_policies.ray_compat import checks
+from tune_policies.ray_compat.checkpoint_lists import Saved, as_saved
+from tune_policies.ray_compat.controller import Tune, actor_of
+
+
+def is_due(trial: Any, result: Mapping[str, Any]) -> bool:
+    """Whether Tune saves this result anyway."""
+    frequency, iteration = trial.checkpoint_freq, result.get("training_iteration", 0)
+    return bool(
+        trial.is_saving
+        or (result.get("done") and trial.checkpoint_at_end)
+        or (frequency and iteration % frequency == 0)
+        # Before 2.50 the flag counts only if the trainable set it, and a callback may have.
+        or (result.get("should_checkpoint") and checks.VERSION >= (2, 50))
+    )
+
+
+def request(tune: Tune, trial: Any, result: Mapping[str, Any]) -> None:
+    tune.controller._schedule_trial_save(trial, result)
+
+
+def in_flight(trial: Any) -> Any | None:
+    """A handle that outlives Tune's own interest in the save."""
+    saving = trial.temporary_state.saving_to
+    return saving.future if saving is not None else None
+
+
+def landed(save: Any, timeout: float) -> Saved | bool:
+    """A save's checkpoint and result; False while it is under way; True if it gave nothing."""
+    if not ray.wait([save], timeout=timeout)[0]:
+        return False
+    try:
+        return as_saved(ray.get(save)) or True
+    except ray.exceptions.RayError:
+        return True
+
+
+def next_number(trial: Any) -> int:
+    return int(trial.storage.current_checkpoint_index) + 1
+
+
+def count_to(tune: Tune, trial: Any, number: int) -> None:
+    """Have the trial's next actor number its checkpoints from `number` on, at least."""
+    if number > next_number(trial):
+        trial.storage.current_checkpoint_index = number - 1
+        tune.changed(trial)
+
+
+def skip_to(tune: Tune, trial: Any, number: int) -> None:
+    """As `count_to`, for a trial that is starting: its actor has a copy of the counter."""
+    actor = actor_of(trial)
+
+    def move(trainable: Any) -> None:
+        storage = trainable._storage
+        storage.current_checkpoint_index = max(storage.current_checkpoint_index, number - 1)
+
+    # A held checkpoint may have moved the driver's counter since the actor got its copy.
+    if number > 0 and actor is not None:
+        count_to(tune, trial, number)
+        actor.__ray_call__.remote(move)  # An actor's calls run in order, and training is next.
+
+
+def last_reported(trial: Any) -> Any | None:
+    """A handle, for `landed`, on what a function reports in the step that it is now taking."""
+    actor = actor_of(trial)
+    return actor and actor.__ray_call__.remote(lambda trainable: trainable._last_training_result)

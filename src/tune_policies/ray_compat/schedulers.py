@@ -1,0 +1,94 @@
+"""What Tune's schedulers need of a trial's checkpoints, and when."""
+
+from typing import Any
+
+from ray.tune.schedulers import (
+    AsyncHyperBandScheduler,
+    FIFOScheduler,
+    HyperBandScheduler,
+    PopulationBasedTraining,
+)
+
+from tune_policies.ray_compat import checks, saves
+from tune_policies.ray_compat.checkpoint_lists import relative
+from tune_policies.ray_compat.controller import Tune
+from tune_policies.rules.gate import ALWAYS, Pause
+
+
+class Scheduler:
+    def __init__(self, tune: Tune) -> None:
+        self._controller = tune.controller
+        outer = self._controller._scheduler_alg
+        inner = getattr(outer, "_base_scheduler", outer)
+        self._pbt: Any = inner if isinstance(inner, PopulationBasedTraining) else None
+        self._hyperband: Any = inner if isinstance(inner, HyperBandScheduler) else None
+        for kind, scheduler in (("pbt", self._pbt), ("hyperband", self._hyperband)):
+            if scheduler is not None:
+                checks.require(kind, scheduler)
+        self._never_pauses = type(outer) in (FIFOScheduler, AsyncHyperBandScheduler)
+        self._is_plain_pbt = type(outer).on_trial_result is PopulationBasedTraining.on_trial_result
+
+    @property
+    def lends(self) -> bool:
+        """Whether it may hand one trial's checkpoint to another."""
+        return not self._never_pauses and self._hyperband is None
+
+    @property
+    def changes_configs(self) -> bool:
+        return self._pbt is not None
+
+    def donors(self) -> set[str]:
+        """The checkpoints that PBT keeps for other trials to copy."""
+        paths = set()
+        for trial, state in self._pbt._trial_state.items() if self._pbt else ():
+            kept: Any = None if trial.is_finished() else state.last_checkpoint
+            if hasattr(kept, "future"):
+                if isinstance(saved := saves.landed(kept.future, 0), tuple):
+                    paths.add(saved.path)
+            elif kept is not None:
+                paths.add(relative(kept))
+        return paths
+
+    def next_pause(self, trial: Any) -> Pause | None:
+        """When the scheduler may next need this trial's checkpoint."""
+        if self._never_pauses:
+            return None
+        if not self._is_plain_pbt:
+            return ALWAYS
+        pbt = self._pbt
+        due = pbt._trial_state[trial].last_perturbation_time + pbt._perturbation_interval
+        return Pause(pbt._time_attr, max(due, pbt._burn_in_period))
+
+    def release_stuck(self) -> None:
+        """Move on when every trial is paused, waiting for one that has ended.
+
+        HyperBand and synchronous PBT act only on a result, so a trial that was still saving when
+        the last result came can leave them waiting for ever. Extra saves make that likelier.
+        """
+        controller = self._controller
+        if controller._running_trials or controller._pending_trials:
+            return
+        if not controller._paused_trials:
+            return
+        if self._hyperband is not None:
+            for bracket in (b for band in self._hyperband._hyperbands for b in band if b):
+                self._release_bracket(bracket)
+        elif self._pbt and self._pbt._synch and not self._pbt.choose_trial_to_run(controller):
+            self._pbt._next_perturbation_sync += self._pbt._perturbation_interval
+
+    def _release_bracket(self, bracket: Any) -> None:
+        for trial in bracket.current_trials():
+            if trial.is_finished():
+                bracket.cleanup_trial(trial)
+        paused = bracket.current_trials()
+        if not paused or bracket.trials_to_unpause.intersection(paused):
+            return
+        if bracket.finished():
+            for trial in paused:
+                self._controller.stop_trial(trial)
+        elif type(self._hyperband) is not HyperBandScheduler:
+            return  # BOHB waits for its searcher on purpose.
+        elif bracket.cur_iter_done():
+            self._hyperband._process_bracket(self._controller._wrapped(), bracket)
+        else:
+            bracket.trials_to_unpause.update(filter(bracket.continue_trial, paused))

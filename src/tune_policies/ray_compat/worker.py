@@ -1,0 +1,115 @@
+"""What code inside a trial needs from Ray."""
+
+import copy
+import os
+import sys
+import time
+from collections.abc import Callable
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+from pyarrow.fs import LocalFileSystem
+from ray import cloudpickle
+from ray.tune import Checkpoint, Trainable
+
+from tune_policies.ray_compat import checks
+from tune_policies.rules.gate import Gate
+
+with checks.private_imports():
+    from ray._private.utils import estimate_available_memory
+    from ray._private.worker import global_worker
+    from ray.train._internal.session import _TrainSession, get_session
+    from ray.train._internal.storage import StorageContext
+    from ray.tune.trainable import FunctionTrainable
+
+GATE = "tune_policies_gate"
+
+
+def check_names() -> None:
+    """Called on the driver, so that a Ray that lacks one fails before training."""
+    checks.require_of_class("worker", type(global_worker))
+    checks.require_of_class("session", _TrainSession)
+    checks.require_of_class("storage", StorageContext)
+    checks.require_of_class("trainable", Trainable)
+    checks.require_of_class("function", FunctionTrainable)
+
+
+def in_function_trainable() -> bool:
+    session = get_session()
+    return session is not None and session.world_rank is None
+
+
+def in_train_worker() -> bool:
+    """In a worker of Ray Train, V1 or V2."""
+    if (session := get_session()) is not None:
+        return session.world_rank is not None
+    context = sys.modules.get("ray.train.v2._internal.execution.context")
+    return getattr(context, "_train_context", None) is not None
+
+
+def received_gate() -> Gate | None:
+    session: Any = get_session()
+    payload = session.get_state(GATE) if in_function_trainable() else None
+    return cloudpickle.loads(payload) if payload else None
+
+
+def own_trainable() -> Any:
+    return global_worker.actors[global_worker.actor_id]
+
+
+def trial_progress() -> tuple[int, float, float]:
+    """The iterations that this function's trial has reported, their seconds, and this one's."""
+    session: Any = get_session()
+    trainable = own_trainable()
+    return trainable.iteration, trainable._time_total, time.time() - session.last_report_time
+
+
+def free_memory() -> int:
+    """In bytes, within a container's limit, as Ray's own memory monitor counts it."""
+    return int(estimate_available_memory())
+
+
+def save_into(trainable: Any, folder: Path) -> None:
+    """Have a class write its checkpoint into a folder, and nowhere else."""
+    storage, trainable._storage = trainable._storage, None
+    try:
+        trainable.save(str(folder))
+    finally:
+        trainable._storage = storage
+
+
+def before_cleanup(trainable: Any, action: Callable[[], None]) -> None:
+    """Tune calls this one object's `cleanup` when it gives up the actor, even after an error."""
+    cleanup = trainable.cleanup
+
+    def both() -> None:
+        action()
+        cleanup()
+
+    trainable.cleanup = both
+
+
+class Slot:
+    """The trial's next checkpoint folder on storage, set aside now and filled later."""
+
+    def __init__(self, trainable: Any) -> None:
+        trainable._storage.current_checkpoint_index += 1
+        self._storage = copy.copy(trainable._storage)
+        self.path: str = f"{self._storage.trial_dir_name}/{self._storage.checkpoint_dir_name}"
+
+    def fill(self, folder: Path) -> None:
+        """Move the folder there if both are on one disk, and otherwise copy it as Tune does."""
+        storage = self._storage
+        if isinstance(storage.storage_filesystem, LocalFileSystem):
+            storage._check_validation_file()
+            with suppress(OSError):
+                os.makedirs(os.path.dirname(storage.checkpoint_fs_path), exist_ok=True)
+                return os.rename(folder, storage.checkpoint_fs_path)
+        try:
+            storage.persist_current_checkpoint(Checkpoint.from_directory(folder))
+        except Exception:
+            with suppress(OSError):
+                storage.storage_filesystem.delete_dir(storage.checkpoint_fs_path)
+            raise
+        return None

@@ -1,0 +1,110 @@
+"""What an experiment did, beside what a policy would have done with the same results."""
+
+from collections import Counter
+from dataclasses import dataclass
+
+from tune_policies.errors import NoCheckpointError
+from tune_policies.ray_compat import snapshot
+from tune_policies.reader import messages
+from tune_policies.reader.listing import read_listing
+from tune_policies.reader.lookup import Reader
+from tune_policies.records import layout
+from tune_policies.records.types import Entry, ranked
+from tune_policies.replay.curves import Curves
+from tune_policies.replay.events import read_events
+from tune_policies.replay.simulation import Simulation
+from tune_policies.rules.plan import Plan
+from tune_policies.rules.scores import beats, iteration_of, keys, suggest
+from tune_policies.stores.store import Store
+
+_SAMPLED_ROWS = 100
+
+
+@dataclass(frozen=True)
+class Outcome:
+    writes: int
+    kept: list[Entry]  # Best first.
+    bytes: int | None
+    seconds: float
+    best: Entry | None
+
+
+@dataclass(frozen=True)
+class Comparison:
+    trials: int
+    results: int
+    best_score: float
+    actual: Outcome
+    replayed: Outcome
+    peak_bytes: int | None
+    stop_reason: str | None
+
+
+def compare(store: Store, plan: Plan, stop_at: float | None, curves: Curves | None) -> Comparison:
+    if not snapshot.is_tunes(store):
+        raise NoCheckpointError(messages.no_records(store))
+    goal = plan.objective
+    listing = read_listing(Reader(store), goal.metric, goal.mode)
+    if listing.kind != "experiment":
+        raise ValueError(f"replay takes an experiment's folder, and this is a {listing.kind}'s.")
+    stored = listing.with_files(listing.best_first())
+    size = sum(entry.size for entry in stored) // len(stored) if stored else None
+    if size is None and plan.max_bytes is not None:
+        raise ValueError(
+            "--max-bytes needs a size to go by, and this experiment has no checkpoint."
+        )
+
+    run = Simulation(plan, stop_at, size or 0, curves.saved if curves else lambda entry: None)
+    results, seen, best_score, first, last = 0, set[str](), None, 0.0, 0.0
+    reported: Counter[str] = Counter()  # A function's checkpoints, by folder.
+    for event in read_events(store):
+        result, results, last = event.result, results + 1, event.time
+        first = first or event.time
+        reported[event.folder] += bool(result.get("checkpoint_dir_name"))
+        score = goal.score(result, iteration := iteration_of(result))
+        if score is None and results <= _SAMPLED_ROWS:
+            seen.update(keys(result))
+        elif score is not None and beats(score, best_score, goal.mode):
+            best_score = score
+        if curves is not None and score is not None:
+            curves.add(event.folder, iteration, score, after_stop=run.stop is not None)
+        run.take(event)
+    if not results:
+        raise NoCheckpointError(f"No trial in {store.url()} has a result.json with a result.")
+    if best_score is None:
+        raise NoCheckpointError(
+            f"No result has a score for {goal.metric!r}. {suggest(goal.metric, seen)}"
+        )
+    run.finish()
+
+    # Tune numbers a class's checkpoints as it writes them, and always keeps the newest.
+    for entry in stored:
+        folder, after = (
+            layout.folder_of(entry.path),
+            layout.number_after([layout.name_of(entry.path)]),
+        )
+        reported[folder] = max(reported[folder], after)
+    counted = listing.run.counts.get("written") if listing.run and not listing.is_stock else None
+    kept = [entry for manifest in run.index.manifests.values() for entry in manifest.all_entries]
+    scored = ranked(kept, goal)
+    return Comparison(
+        trials=len(reported),
+        results=results,
+        best_score=best_score,
+        actual=Outcome(
+            writes=sum(reported.values()) if counted is None else counted,
+            kept=stored,
+            bytes=sum(entry.size for entry in stored),
+            seconds=last - first,
+            best=next(iter(listing.ranked()), None),
+        ),
+        replayed=Outcome(
+            writes=run.writes,
+            kept=scored + [entry for entry in kept if entry.score(goal) is None],
+            bytes=size and size * len(kept),
+            seconds=(run.stop[0] if run.stop else last) - first,
+            best=run.index.best(goal),
+        ),
+        peak_bytes=size and size * run.most_kept,
+        stop_reason=run.stop[1] if run.stop else None,
+    )

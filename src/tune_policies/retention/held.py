@@ -1,0 +1,96 @@
+"""The bests that are held on their nodes and not yet written. Time comes in as data."""
+
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, replace
+
+from tune_policies.records import layout
+from tune_policies.records.types import Entry
+from tune_policies.rules.keep import KeepRule, Latest, TopK
+from tune_policies.rules.plan import Plan
+from tune_policies.rules.standings import OnError, Standings
+
+
+@dataclass(eq=False)
+class Hold:
+    entry: Entry  # Its path is its trial's folder and a token, until it is written.
+    due: float
+
+    @property
+    def folder(self) -> str:
+        return layout.folder_of(self.entry.path)
+
+    @property
+    def token(self) -> str:
+        return layout.name_of(self.entry.path)
+
+
+class HeldBests:
+    """Ranks held and stored checkpoints together.
+
+    That ranking sets the score to beat, and says which holds are displaced. It never decides a
+    delete: a stored checkpoint stays until a better one is stored.
+    """
+
+    def __init__(self, plans: Sequence[Plan], on_error: OnError) -> None:
+        self._plans = list(map(_by_score_alone, plans))
+        self.standings = [Standings(plan, on_error) for plan in self._plans]
+        self._stored: dict[str, Sequence[Entry]] = {}
+        self._holds: dict[str, list[Hold]] = defaultdict(list)
+        self._changed: set[str] = set()
+
+    def stored(self, folder: str, entries: Sequence[Entry]) -> None:
+        self._stored[folder] = entries
+        self._rank(folder)
+
+    def add(self, hold: Hold, now: float) -> list[Hold]:
+        """Returns the holds that it displaces. The oldest of them sets its clock."""
+        self.reinstate(hold)
+        displaced = self.displaced(now)
+        hold.due = min([hold.due, *(other.due for other in displaced)])
+        return displaced
+
+    def reinstate(self, hold: Hold) -> None:
+        self._holds[hold.folder].append(hold)
+        self._rank(hold.folder)
+
+    def remove(self, hold: Hold) -> None:
+        if hold in self._holds.get(hold.folder, ()):
+            self._holds[hold.folder].remove(hold)
+            self._rank(hold.folder)
+
+    def displaced(self, now: float) -> list[Hold]:
+        """Take out the holds that no rule wants any more. One that is due is being written."""
+        found = [
+            hold
+            for folder in sorted(self._changed)
+            for hold in self._holds.get(folder, ())
+            if hold.due > now
+            and (
+                not any(standings.reasons(hold.entry.path) for standings in self.standings)
+                or any(map(hold.entry.same_result, self._stored.get(folder, ())))
+            )
+        ]
+        for hold in found:
+            self.remove(hold)
+        self._changed.clear()
+        return found
+
+    def _rank(self, folder: str) -> None:
+        entries = [*self._stored.get(folder, ()), *(hold.entry for hold in self._holds[folder])]
+        entries.sort(key=lambda entry: entry.sequence)
+        for plan, standings in zip(self._plans, self.standings, strict=True):
+            candidates = [entry.candidate(plan.objective) for entry in entries]
+            self._changed |= standings.update(folder, candidates, ended=False)
+        for memory in (self._stored, self._holds):
+            if not memory.get(folder):
+                memory.pop(folder, None)
+
+
+def _by_score_alone(plan: Plan) -> Plan:
+    """Being the newest does not keep a hold, and in a group each trial has only its own to beat."""
+    rules: Iterable[KeepRule] = plan.keep
+    if plan.objective.over is not None or not plan.tops:
+        rules = [TopK(1), *(rule for rule in plan.keep if not isinstance(rule, TopK))]
+    keep = tuple(rule for rule in rules if not isinstance(rule, Latest))
+    return replace(plan, objective=replace(plan.objective, over=None), keep=keep)

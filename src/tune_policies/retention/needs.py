@@ -1,0 +1,79 @@
+"""What stays under any keep rules: for the run itself, and for the script's own code."""
+
+import math
+from collections.abc import Callable, Iterator, Sequence
+
+from tune_policies.records import layout, reasons
+from tune_policies.records.types import Entry, Manifest, ranked
+from tune_policies.rules.scores import Objective, merit
+from tune_policies.rules.script import Script
+
+
+class Needs:
+    """The driver keeps the fields up to date, and marks the folders that they concern."""
+
+    def __init__(self, script: Script, objectives: Sequence[Objective]) -> None:
+        self.lent: set[str] = set()  # The paths that the scheduler or another trial needs.
+        self.restoring: dict[str, str] = {}  # The path that each folder's trial is loading.
+        self.winners: dict[str, str] = {}  # The path that each stopper's reason holds.
+        self.leader: str | None = None  # The ended trial that Tune's results would call best.
+        self.judge = script.tunes_by or objectives[0].bare
+        self._script, self._objectives = script, objectives
+        self._leaders_merit = -math.inf
+
+    def trial_ended(
+        self, folder: str, last_score: float | None, comes_before: Callable[[str], bool]
+    ) -> set[str]:
+        """Returns the folders whose reasons may differ. Like Tune, it passes over an infinity."""
+        is_score = last_score is not None and math.isfinite(last_score)
+        its_merit = merit(last_score or 0.0, self.judge.mode) if is_score else -math.inf
+        before = self.leader
+        if before is not None and (
+            its_merit < self._leaders_merit
+            or (its_merit == self._leaders_merit and not (is_score and comes_before(before)))
+        ):
+            return set()
+        self.leader, self._leaders_merit = folder, its_merit
+        return {folder, before or folder}
+
+    def of(
+        self, manifest: Manifest, *, is_placed: bool, has_scores: bool
+    ) -> Iterator[tuple[str, str]]:
+        """Paths that must stay, each with a reason. `is_placed`: the trial is in a top k."""
+        entries = manifest.entries
+        if not entries:
+            return
+        yield from self._for_the_script(manifest, has_scores)
+        if not manifest.ended:
+            yield entries[-1].path, reasons.RESUME_POINT
+            if restoring := self.restoring.get(manifest.folder):
+                yield restoring, reasons.RESUME_POINT
+        elif is_placed:
+            saved = [entry for entry in entries if not entry.requested]
+            if saved and self.is_unscored(saved[-1]):
+                yield saved[-1].path, reasons.EXPORT
+        for entry in entries:
+            if entry.path in self.lent:
+                yield entry.path, reasons.BORROWED
+            if layout.name_of(entry.path) in manifest.foreign:
+                yield entry.path, reasons.FOREIGN
+            yield from ((entry.path, why) for why in entry.reasons if reasons.is_lasting(why))
+        yield from ((path, reason) for reason, path in self.winners.items())
+
+    def is_unscored(self, entry: Entry) -> bool:
+        """A checkpoint of the warm-up has a score, although it does not count."""
+        return all(goal.bare.score(entry.metrics, 0) is None for goal in self._objectives)
+
+    def _for_the_script(self, manifest: Manifest, has_scores: bool) -> Iterator[tuple[str, str]]:
+        saved = [entry for entry in manifest.entries if not entry.requested]
+        if self._script.num_to_keep is not None or self._script.frequency:
+            yield from self._script.keep([e.candidate(self.judge) for e in saved]).items()
+        if self._script.num_to_keep is None and not has_scores:
+            # A misspelt metric must not cost the script the checkpoints that it saved itself.
+            yield from ((entry.path, reasons.NO_SCORES) for entry in saved)
+        leads = manifest.ended and manifest.folder == self.leader
+        if saved and (leads or not manifest.ended):
+            for best in ranked(saved, self.judge)[:1]:
+                yield best.path, reasons.LEADERS_BEST if leads else reasons.UNFINISHED_BEST
+            if leads or saved[-1] is not manifest.entries[-1]:
+                yield saved[-1].path, reasons.LEADERS_LAST if leads else reasons.UNFINISHED_LAST

@@ -1,0 +1,44 @@
+"""Keeping the checkpoints under a number of bytes."""
+
+import bisect
+from typing import Any, NamedTuple
+
+
+class Item(NamedTuple):
+    rank: tuple[Any, ...]  # Less is better. Items of equal rank, a group's members, go together.
+    id: str
+    size: int
+
+
+class Budget:
+    """The lowest-ranked go first. What is fixed counts against the budget and never goes."""
+
+    def __init__(self, max_bytes: int) -> None:
+        self.max_bytes = max_bytes
+        self._ranked: list[Item] = []
+        self._items: dict[str, Item] = {}
+        self._total = 0
+
+    def put(self, item: Item, *, fixed: bool) -> None:
+        self.remove(item.id)
+        self._items[item.id] = item
+        self._total += item.size
+        if not fixed:
+            bisect.insort(self._ranked, item)
+
+    def remove(self, id: str) -> None:
+        if (item := self._items.pop(id, None)) is not None:
+            self._total -= item.size
+            place = bisect.bisect_left(self._ranked, item)
+            if self._ranked[place : place + 1] == [item]:
+                del self._ranked[place]
+
+    def evict(self) -> list[Item]:
+        """Take out what does not fit, worst first."""
+        gone: list[Item] = []
+        while self._ranked and (
+            self._total > self.max_bytes or (gone and gone[-1].rank == self._ranked[-1].rank)
+        ):
+            gone.append(self._ranked[-1])
+            self.remove(gone[-1].id)
+        return gone

@@ -1,0 +1,24 @@
+"""When a run's best becomes a mirror's best, and which old runs leave the mirror."""
+
+from collections.abc import Collection, Sequence
+from typing import Literal
+
+from tune_policies.rules.arguments import Mode
+from tune_policies.rules.scores import beats
+
+Promote = Literal["live", "final", "better"]
+
+PROMOTE: tuple[Promote, ...] = ("live", "final", "better")
+
+
+def replaces(score: float | None, current: float | None, mode: Mode, *, same_run: bool) -> bool:
+    """Under "better". A score is None for an unfinished group, which beats nothing."""
+    if score is None:
+        return False
+    return beats(score, current, mode) or (same_run and score == current)
+
+
+def surplus_runs(newest_first: Sequence[str], spared: Collection[str], limit: int) -> list[str]:
+    """The runs to remove so that `limit` are left. The spared count, and stay even beyond it."""
+    room = max(limit - sum(run in spared for run in newest_first), 0)
+    return [run for run in newest_first if run not in spared][room:]

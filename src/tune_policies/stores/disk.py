@@ -1,0 +1,88 @@
+"""What operating systems and mounted buckets do differently."""
+
+import ctypes
+import errno
+import os
+import sys
+import time
+from collections.abc import Callable
+from contextlib import suppress
+from typing import IO, TypeVar
+
+_T = TypeVar("_T")
+
+_FICLONE = 0x40049409
+_UNSUPPORTED = (errno.EINVAL, errno.ENOTSUP, errno.ENOSYS)
+
+
+def is_held_open(error: BaseException) -> bool:
+    """Whether Windows refused because another program, often a scanner, has the file open."""
+    code = getattr(error, "winerror", None)
+    # open() goes through the C library, which reports it as a plain refusal.
+    is_refusal = isinstance(error, PermissionError) and sys.platform.startswith("win")
+    return code in (5, 32) or (code is None and is_refusal)
+
+
+def retrying(action: Callable[[], _T]) -> _T:
+    """Outwait a program that holds a file for a moment. Longer waits are the caller's."""
+    for pause in (0.01, 0.05, 0.2):
+        try:
+            return action()
+        except OSError as error:
+            if not is_held_open(error):
+                raise
+        time.sleep(pause)
+    return action()
+
+
+def rename(old: str | os.PathLike[str], new: str | os.PathLike[str]) -> bool:
+    """Rename, or return False where the file system cannot.
+
+    Mountpoint for S3 renames nothing (ENOSYS). gcsfuse renames no folder (ENOTSUP), or only a
+    small one (EMFILE).
+    """
+    try:
+        retrying(lambda: os.replace(old, new))
+    except OSError as error:
+        if error.errno not in (*_UNSUPPORTED, errno.EXDEV, errno.EMFILE):
+            raise
+        return False
+    return True
+
+
+def sync(path: str | os.PathLike[str]) -> None:
+    flags = os.O_RDONLY
+    if sys.platform == "win32":  # It flushes only files, and only those open for writing.
+        if os.path.isdir(path):
+            return
+        flags = os.O_RDWR
+    descriptor = retrying(lambda: os.open(path, flags))
+    try:
+        os.fsync(descriptor)
+    except OSError as error:
+        if error.errno not in _UNSUPPORTED:
+            raise
+    finally:
+        os.close(descriptor)
+
+
+def sync_file_system(path: str) -> bool:
+    """Flush the whole disk in one call, where the system can. That is faster for many files."""
+    if sys.platform != "linux":
+        return False
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        return bool(ctypes.CDLL(None).syncfs(descriptor) == 0)
+    finally:
+        os.close(descriptor)
+
+
+def clone(source: IO[bytes], target: IO[bytes]) -> bool:
+    """Share the blocks until either file is edited, on a disk that can."""
+    if sys.platform == "linux":
+        import fcntl
+
+        with suppress(OSError):
+            fcntl.ioctl(target.fileno(), _FICLONE, source.fileno())
+            return True
+    return False

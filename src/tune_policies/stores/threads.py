@@ -1,0 +1,41 @@
+"""Threads that never keep the process from exiting."""
+
+import queue
+import threading
+from collections.abc import Callable
+from concurrent.futures import Executor, Future
+from typing import Any, TypeVar
+
+_R = TypeVar("_R")
+
+
+class DaemonPool(Executor):
+    """Python joins a `ThreadPoolExecutor`'s threads at exit, even one that a dead server holds."""
+
+    def __init__(self, max_workers: int) -> None:
+        self._limit = max_workers
+        self._work: queue.SimpleQueue[Any] = queue.SimpleQueue()
+        self._threads: list[threading.Thread] = []
+
+    def submit(self, fn: Callable[..., _R], /, *args: Any, **kwargs: Any) -> Future[_R]:
+        future: Future[_R] = Future()
+        self._work.put((future, fn, args, kwargs))
+        if len(self._threads) < self._limit:
+            thread = threading.Thread(target=self._serve, name="tune-policies", daemon=True)
+            thread.start()
+            self._threads.append(thread)
+        return future
+
+    def shutdown(self, wait: bool = True, *, cancel_futures: bool = False) -> None:
+        for _ in self._threads:
+            self._work.put(None)
+        for thread in self._threads if wait else ():
+            thread.join()
+
+    def _serve(self) -> None:
+        for future, fn, args, kwargs in iter(self._work.get, None):
+            if future.set_running_or_notify_cancel():
+                try:
+                    future.set_result(fn(*args, **kwargs))
+                except BaseException as error:
+                    future.set_exception(error)

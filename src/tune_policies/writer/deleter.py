@@ -1,0 +1,66 @@
+"""Deleting the checkpoints that the records no longer name."""
+
+import threading
+from collections.abc import Callable, Iterable
+
+from tune_policies.records import layout
+from tune_policies.writer.background import Task, TaskGroup
+from tune_policies.writer.file_cache import FileCache
+from tune_policies.writer.recorder import collecting
+from tune_policies.writer.user_files import spare_added
+
+
+class Deleter:
+    """Deletes only the paths that it is handed, each once no copy is reading it."""
+
+    def __init__(
+        self,
+        tasks: TaskGroup,
+        files: FileCache,
+        in_use: Callable[[], Iterable[str]],
+        deleted: Callable[[str], None],
+    ) -> None:
+        self._files, self._in_use, self._deleted = files, in_use, deleted
+        self._task = Task(tasks, "delete the checkpoints that are not kept", self._step)
+        self._lock = threading.Lock()
+        self._deleting = threading.Lock()
+        self._paths: set[str] = set()
+
+    def add(self, paths: Iterable[str]) -> None:
+        with self._lock:
+            self._paths.update(paths)
+        self.wake()
+
+    def wake(self) -> None:
+        if self._paths:
+            self._task.wake()
+
+    def cancel(self, path: str) -> None:
+        """When this returns, the folder is either gone or left alone."""
+        with self._deleting, self._lock:
+            self._paths.discard(path)
+
+    def pending(self) -> set[str]:
+        with self._lock:
+            return set(self._paths)
+
+    def _step(self) -> None:
+        errors: list[Exception] = []
+        # What is to be deleted is never offered to a copy again, so a path that is free stays free.
+        for path in sorted(self.pending().difference(self._in_use())):
+            with collecting(errors), self._deleting:
+                if path in self._paths:
+                    self._delete(path)
+            self._task.progress(0)
+        if errors:
+            raise errors[0]
+
+    def _delete(self, path: str) -> None:
+        store = self._files.store
+        if (files := self._files.known(path)) is not None:
+            spare_added(store, path, files)
+        store.remove_folder(path)
+        self._files.forget(path)
+        with self._lock:
+            self._paths.discard(path)
+        self._deleted(layout.folder_of(path))

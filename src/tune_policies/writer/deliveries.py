@@ -1,0 +1,167 @@
+"""Where the best goes once it is stored: `best/`, the mirrors and the `on_best` callables."""
+
+from collections.abc import Callable, Iterator, Sequence
+from functools import partial
+
+from tune_policies.reader.origin import Origin
+from tune_policies.reader.saved import SavedCheckpoint
+from tune_policies.records import layout
+from tune_policies.records.checksums import mismatches
+from tune_policies.records.types import Run, Top
+from tune_policies.rules.scores import Objective
+from tune_policies.stores.local import LocalStore
+from tune_policies.text import Once, cause
+from tune_policies.writer import best_dir
+from tune_policies.writer.background import Task, TaskGroup
+from tune_policies.writer.file_cache import FileCache
+from tune_policies.writer.follower import Follower
+from tune_policies.writer.mirror import MirrorWriter
+
+OnBest = Callable[[SavedCheckpoint, bool], object]
+
+
+class Deliveries:
+    """Each destination has a task of its own, so a slow one holds up no other."""
+
+    def __init__(
+        self,
+        tasks: TaskGroup,
+        files: FileCache,
+        run: Run,
+        *,
+        mirrors: Sequence[MirrorWriter],
+        on_best: Sequence[tuple[Objective, OnBest]],
+        best_dir: bool,
+        hashed: Callable[[str], None],
+        missing: Callable[[Top], None],
+        released: Callable[[], None],
+    ) -> None:
+        self.run = run
+        self.succeeded = False  # Whether the run has ended normally or by a stopper.
+        self._files, self._best_dir, self._hashed, self._missing = files, best_dir, hashed, missing
+        self._final = self._interrupted = False
+        self._once = Once()
+
+        def follower(
+            purpose: str, deliver: Callable[[Top, Task], None], **options: bool
+        ) -> Follower:
+            return Follower(
+                tasks, purpose, partial(self._unless_gone, deliver), released, **options
+            )
+
+        self._copies = {
+            goal: follower(f"copy and hash the best {goal.metric}", self._copy)
+            for goal in run.objectives
+        }
+        self.mirrors = {
+            mirror: follower(
+                f"mirror to {mirror.url}", partial(self._send, mirror), remote="://" in mirror.url
+            )
+            for mirror in mirrors
+        }
+        self._calls = [
+            (
+                goal,
+                Follower(
+                    tasks,
+                    f"call {_name(call)}",
+                    partial(self._call, call),
+                    released,
+                    longest_rest_s=0,
+                ),
+            )
+            for goal, call in on_best
+        ]
+
+    def decided(self, top: Top, *, again: bool = False) -> None:
+        """A mirror does not wait for the records: it matters most when this disk is failing."""
+        for mirror, follower in self.mirrors.items():
+            if mirror.objective == top.objective:
+                follower.offer(top.head(mirror.destination.k), again=again)
+
+    def recorded(self, top: Top) -> None:
+        best = _best_alone(top)
+        self._copies[top.objective].offer(best)
+        for objective, follower in self._calls:
+            if objective == top.objective:
+                follower.offer(best)
+
+    def retry(self, top: Top) -> None:
+        """A checkpoint that was missing may have been put back."""
+        if self._interrupted:
+            self._interrupted = False
+            self.decided(top, again=True)
+            self._copies[top.objective].offer(_best_alone(top), again=True)
+
+    def announced(self, top: Top) -> None:
+        """A restore found this best, so `on_best` has had it."""
+        for objective, follower in self._calls:
+            if objective == top.objective:
+                follower.offered = _best_alone(top).identity
+
+    def call_finally(self, top: Top) -> None:
+        self._final = True
+        for objective, follower in self._calls:
+            if objective == top.objective:
+                follower.offer(_best_alone(top), again=True)
+
+    def in_use(self) -> Iterator[str]:
+        calls = (follower for _, follower in self._calls)
+        for follower in (*self._copies.values(), *self.mirrors.values(), *calls):
+            yield from follower.in_use()
+
+    def _unless_gone(self, deliver: Callable[[Top, Task], None], top: Top, task: Task) -> None:
+        try:
+            deliver(top, task)
+        except FileNotFoundError:
+            files = self._files
+            if not any(
+                (known := files.known(entry.path)) is None
+                or mismatches(files.store, entry.path, known)
+                for entry in top.entries
+            ):
+                raise
+            self._interrupted = True
+            self._missing(top)
+
+    def _copy(self, top: Top, task: Task) -> None:
+        entry, store = self._files.listed(top.best), self._files.store
+        if (
+            top.objective == self.run.objectives[0]
+            and self._best_dir
+            and isinstance(store, LocalStore)
+        ):
+            best_dir.refresh(store, self.run.id, entry, task.progress, link=False)
+        if self._copies[top.objective].offered == top.identity and not self._files.is_hashed(entry):
+            self._files.hashed(entry, task.progress)
+        self._hashed(layout.folder_of(entry.path))
+
+    def _send(self, mirror: MirrorWriter, top: Top, task: Task) -> None:
+        arrived = {entry.path for entry in mirror.arrived}
+        new = [self._files.listed(entry) for entry in top.entries if entry.path not in arrived]
+        task.expected = sum(entry.size for entry in new), sum(len(entry.files) for entry in new)
+        run = self.run
+        running = run.state == "running"
+        mirror.publish(self._files, top, task.progress, running=running, final=self.succeeded)
+        mirror.publish_run(run)
+        mirror.tidy(task.progress, last=not running)
+
+    def _call(self, call: OnBest, top: Top, task: Task) -> None:
+        try:
+            origin = Origin(self._files.store, top.objective, self._files.listed(top.best))
+            call(SavedCheckpoint(origin), self._final)
+        except (Exception, SystemExit) as error:
+            self._once.warn(
+                (id(call), self._final),
+                "on_best: %s failed: %s. The run goes on.",
+                _name(call),
+                cause(error),
+            )
+
+
+def _best_alone(top: Top) -> Top:
+    return Top(top.objective, [[top.best]])
+
+
+def _name(call: object) -> str:
+    return getattr(call, "__name__", type(call).__name__)

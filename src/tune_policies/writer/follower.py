@@ -1,0 +1,70 @@
+"""A background task that keeps something up to date with the head of the ranking."""
+
+import threading
+import time
+from collections.abc import Callable
+
+from tune_policies.records.types import Top
+from tune_policies.writer.background import Task, TaskGroup
+
+LONGEST_COPY_REST_S = 15.0
+
+
+class Follower:
+    """Delivers the newest `Top` offered. Those offered while it was busy are skipped."""
+
+    def __init__(
+        self,
+        tasks: TaskGroup,
+        purpose: str,
+        deliver: Callable[[Top, Task], None],
+        released: Callable[[], None],
+        *,
+        longest_rest_s: float = LONGEST_COPY_REST_S,
+        remote: bool = False,
+    ) -> None:
+        self.task = Task(tasks, purpose, self._step, longest_rest_s, remote=remote)
+        self.offered: tuple[object, ...] | None = None
+        self._deliver, self._released = deliver, released
+        self._lock = threading.Lock()
+        self._next: Top | None = None
+        self._current: Top | None = None
+        self._offers = 0
+        self._behind_since: float | None = None
+
+    def offer(self, top: Top, *, again: bool = False) -> None:
+        with self._lock:
+            if top.identity == self.offered and not again:
+                return
+            self._next, self.offered = top, top.identity
+            self._offers += 1
+            self._behind_since = self._behind_since or time.monotonic()
+        self.task.wake()
+
+    def in_use(self) -> list[str]:
+        """The checkpoints that must not be deleted yet."""
+        with self._lock:
+            return [e.path for top in (self._current, self._next) if top for e in top.entries]
+
+    @property
+    def lag_s(self) -> float:
+        since = self._behind_since
+        return 0.0 if since is None else time.monotonic() - since
+
+    def _step(self) -> None:
+        with self._lock:
+            top = self._current = self._next
+            offers = self._offers
+        if top is None:
+            return
+        started = time.monotonic()
+        try:
+            self._deliver(top, self.task)
+            with self._lock:
+                if self._offers == offers:
+                    self._next = None
+                self._behind_since = None if self._next is None else started
+        finally:
+            with self._lock:
+                self._current = None
+            self._released()

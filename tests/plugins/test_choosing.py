@@ -1,0 +1,280 @@
+"""Groups, ties, a share for each trial, a byte budget, and two thresholds at once."""
+
+import math
+
+import pytest
+from ray import tune
+from ray.tune.schedulers import PopulationBasedTraining
+from ray.tune.search import BasicVariantGenerator, Repeater, Searcher
+
+from tune_policies import (
+    CheckpointPolicy,
+    GlobalPlateau,
+    GlobalThreshold,
+    KeepBest,
+    Mirror,
+    NoCheckpointError,
+    TopK,
+    best,
+    groups,
+    ranking,
+    stop_reason,
+    table,
+    winner,
+)
+
+from support.sweeps import assert_sound, iterations_on_disk, on_disk, sweep, traced
+from support.trainables import Replay, Snapshotting, read_model, replay_gated
+
+PEAKS = {"A": [0.99, 0.50, 0.51], "B": [0.80, 0.81, 0.82]}
+ways = pytest.mark.parametrize(
+    ("trainable", "hold"), [(Replay, 0), (replay_gated, 0), (Snapshotting, 600)]
+)
+
+
+class Fold(Replay):
+    def step(self):
+        fold = self.config.get("fold", self.config.get("__trial_index__"))
+        if self.iteration == 1 and (self.config["name"], fold) == tuple(
+            self.config.get("fails", ())
+        ):
+            with open(self.config["once"], "x"):
+                raise RuntimeError("a planned failure")
+        peak = PEAKS[self.config["name"]][fold]
+        return {"score": [0.1, peak, 0.2][self.iteration], "done": self.iteration == 2}
+
+
+def fold_function(config):
+    replay_gated({"curve": [0.1, PEAKS[config["name"]][config["fold"]], 0.2]})
+
+
+def cross_validate(
+    tmp_path, trainable=Fold, names="AB", folds_first=False, config=None, tuning=None, **options
+):
+    keys = ["name", "fold"]
+    pairs = [(name, fold) for name in names for fold in range(3)]
+    points = [
+        dict(zip(keys, pair, strict=True))
+        for pair in sorted(pairs, key=lambda p: p[1] * folds_first)
+    ]
+    space = {"name": tune.choice("AB"), "fold": tune.randint(0, 3), **(config or {})}
+    tuning = {
+        "search_alg": BasicVariantGenerator(points, max_concurrent=1),
+        "num_samples": 6,
+        "max_concurrent_trials": None,
+        **(tuning or {}),
+    }
+    policy = KeepBest("score", "max", **{"over": "fold", "repeats": 3, **options})
+    return sweep(tmp_path, None, policy, trainable=trainable, config=space, tuning=tuning)
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {},
+        {"names": "BA", "scope": "experiment"},
+        {"folds_first": True, "hold_seconds": 600},
+        {"trainable": fold_function, "names": "BA"},
+    ],
+)
+def test_the_best_group_wins_and_not_the_luckiest_fold(tmp_path, cli, options):
+    results = cross_validate(tmp_path, mirror=tmp_path / "mirror", **options)
+    for source in (results, tmp_path / "mirror"):
+        [group] = groups(source)
+        assert (group.config, group.mean, group.std) == (
+            {"name": "B"},
+            pytest.approx(0.81),
+            pytest.approx(0.01),
+        )
+        assert [member.score for member in group.members] == [0.82, 0.81, 0.80]
+        assert best(source).score == 0.82
+    assert len(on_disk(results.experiment_path)) == 3
+    assert "mean 0.81, 3 of 3 trials" in cli("best", results.experiment_path)
+    assert_sound(results)
+
+
+def test_groups_through_repeater(tmp_path):
+    class Names(Searcher):
+        names = "AB"
+
+        def suggest(self, trial_id):
+            name, self.names = self.names[:1], self.names[1:]
+            return {"name": name} if name else Searcher.FINISHED
+
+        def on_trial_complete(self, trial_id, result=None, error=False):
+            pass
+
+    tuning = {
+        "search_alg": Repeater(Names("score", "max"), 3),
+        "num_samples": 6,
+        "max_concurrent_trials": None,
+    }
+    policy = KeepBest("score", "max", over="__trial_index__", repeats=3)
+    results = sweep(tmp_path, None, policy, trainable=Fold, tuning=tuning)
+    assert [saved.score for saved in ranking(results)] == [0.82, 0.81, 0.80]
+
+
+def test_a_failed_fold_leaves_its_group_unfinished_until_a_restore(tmp_path, cli, said):
+    class Flaky(Fold):
+        def step(self):
+            try:
+                return super().step()
+            except FileExistsError:
+                self.config["fails"] = ()
+                return super().step()
+
+    results = cross_validate(
+        tmp_path, Flaky, config={"fails": ("B", 2), "once": str(tmp_path / "once")}
+    )
+    assert [(group.config["name"], group.full) for group in groups(results)] == [
+        ("A", True),
+        ("B", False),
+    ]
+    assert "1 group did not fill" in said()[-1]
+    assert "unfinished" in cli("ls", results.experiment_path)
+    results = tune.Tuner.restore(results.experiment_path, Flaky, resume_errored=True).fit()
+    assert [saved.score for saved in ranking(results)] == [0.82, 0.81, 0.80]
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"over": "flod"}, "Did you mean 'fold'?"),
+        ({"config": {"lr": tune.uniform(0, 1)}}, "constant_grid_search"),
+    ],
+)
+def test_when_no_group_can_fill_every_trials_best_stays(tmp_path, said, options, message):
+    results = cross_validate(tmp_path, **options)
+    [warning] = said()
+    assert message in warning
+    assert len(ranking(results)) == 6
+
+
+@ways
+@pytest.mark.parametrize(
+    ("tie_break", "step", "saves"), [("earliest", 1, 1), ("latest", 3, 3), (("loss", "min"), 2, 2)]
+)
+def test_a_tie(tmp_path, trace, trainable, hold, tie_break, step, saves):
+    curve = [{"score": 0.9, "loss": loss} for loss in (0.3, 0.1, 0.2)]
+    policy = KeepBest("score", "max", scope="experiment", tie_break=tie_break, hold_seconds=hold)
+    results = sweep(tmp_path, [curve], policy, trainable=trainable, config={"trace": str(trace)})
+    assert read_model(best(results.experiment_path).path)["iteration"] == step
+    assert len(traced(trace, "save")) == (1 if hold else saves)
+
+
+@ways
+def test_per_trial_gives_three_different_models(tmp_path, trainable, hold):
+    mirror = Mirror(tmp_path / "mirror", k=3)
+    policy = KeepBest(
+        "score", "max", k=3, scope="experiment", per_trial=1, hold_seconds=hold, mirror=mirror
+    )
+    results = sweep(tmp_path, [[1], [7, 8, 9], [3, 2], [4]], policy, trainable=trainable)
+    for source in (results, tmp_path / "mirror"):
+        assert [saved.score for saved in ranking(source)] == [9, 4, 3]
+    frame = table(results)
+    assert list(frame["score"]) == [9, 4, 3]
+    assert list(frame["config/curve"]) == [[7, 8, 9], [4], [3, 2]]
+
+
+@ways
+def test_a_byte_budget_leaves_the_best_that_fit(tmp_path, cli, trainable, hold):
+    most = []
+
+    class Watch(tune.Callback):
+        def on_trial_result(self, iteration, trials, trial, result, **info):
+            most.append(len(on_disk(tmp_path / "sweep")))
+
+    policy = KeepBest(
+        "score", "max", k=10, scope="experiment", max_bytes="3.5MB", hold_seconds=hold
+    )
+    curves = [[1, 5, 2, 8], [3, 4, 6, 9]]
+    results = sweep(
+        tmp_path,
+        curves,
+        policy,
+        Watch(),
+        trainable=trainable,
+        config={"megabytes": 1, "step_s": 0.1},
+    )
+    assert [saved.score for saved in ranking(results)] == [9, 8, 6]
+    assert hold or max(most) <= 3 + 3  # A resume point, and two on their way in or out.
+    assert "3 checkpoints, 4.0 MB with the copy in best/" in cli("ls", results.experiment_path)
+    assert_sound(results)
+
+
+def test_the_best_stays_over_a_budget_with_a_warning(tmp_path, said):
+    results = sweep(tmp_path, [[1, 5, 2]], KeepBest("score", "max", k=3, max_bytes=10))
+    assert iterations_on_disk(results[0].path) == [2]
+    assert "over max_bytes (10 B)" in said()[0]
+
+
+@pytest.mark.parametrize("trainable", [Replay, replay_gated])
+def test_two_thresholds_must_hold_in_one_result(tmp_path, trainable):
+    def run(name, *pairs):
+        curve = [{"score": score, "latency": latency} for score, latency in pairs]
+        stop = GlobalThreshold("score", 5, mode="max") & GlobalThreshold("latency", 20, mode="min")
+        policy = KeepBest("score", "max", scope="experiment")
+        return sweep(tmp_path, [curve], policy, trainable=trainable, stop=stop, name=name)
+
+    results = run("never together", (1, 30), (9, 30), (1, 30), (1, 10), (1, 30))
+    assert (stop_reason(results), results[0].metrics["training_iteration"]) == (None, 5)
+    with pytest.raises(NoCheckpointError, match="no winner"):
+        winner(results)
+    results = run("together", (9, 30), (6, 10), (7, 10))
+    assert (best(results).score, winner(results).score) == (9, 6)
+    assert read_model(winner(results.experiment_path).path)["iteration"] == 2
+    assert "score reached 6 (>= 5) and latency reached 10 (<= 20) in trial" in stop_reason(results)
+
+
+@pytest.mark.parametrize(
+    ("typed", "count"),
+    [
+        ("20GB", 20e9),
+        ("20 gb", 20e9),
+        (" 1.5GiB ", 1.5 * 2**30),
+        ("500M", 5e8),
+        ("1000", 1e3),
+        (20e9, 20e9),
+    ],
+)
+def test_sizes_as_people_type_them(typed, count):
+    assert KeepBest("score", "max", max_bytes=typed)._max_bytes == count
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        *[
+            ({"max_bytes": size}, "max_bytes must be")
+            for size in ("20 gallons", "20XB", "-1GB", "1,5GB", "", 0, math.inf, True)
+        ],
+        ({"over": "fold", "repeats": 1}, "2 or more"),
+        ({"over": "fold"}, "needs repeats"),
+        ({"repeats": 3}, "over must be"),
+        ({"per_trial": 1}, "scope='experiment'"),
+        (
+            {"per_trial": 1, "scope": "experiment", "over": "fold", "repeats": 2},
+            "Leave out per_trial",
+        ),
+        ({"tie_break": "newest"}, "tie_break must be"),
+        ({"tie_break": ("loss", "lowest")}, "tie_break must be"),
+        ({"on_best": "notify"}, "on_best must be"),
+    ],
+)
+def test_an_unclear_setting_is_refused(options, message):
+    with pytest.raises(ValueError, match=message):
+        KeepBest("score", "max", **options)
+
+
+def test_an_unclear_combination_is_refused(tmp_path):
+    threshold = GlobalThreshold("a", 1, mode="max")
+    for other in (GlobalPlateau("a", mode="max", patience=1), {"training_iteration": 3}):
+        with pytest.raises(ValueError, match=r"Use \| to stop when either holds"):
+            threshold & other
+    with pytest.raises(ValueError, match="Leave out per_trial"):
+        CheckpointPolicy(
+            "a", "max", keep=TopK(2, "experiment", per_trial=1), over="fold", repeats=2
+        )
+    pbt = PopulationBasedTraining(metric="score", mode="max", custom_explore_fn=dict)
+    with pytest.raises(ValueError, match="which this scheduler changes"):
+        cross_validate(tmp_path, tuning={"scheduler": pbt})
