@@ -1,7 +1,7 @@
 """tune-policies beside stock Tune: python benchmarks [--s3 s3://bucket/prefix] [PART ...]
 
 Contenders run in turn, several times, and only ratios within one run mean anything. It needs
-Linux, a quiet machine and about 5 GB of free disk. docs/performance.md has the method.
+Linux, a quiet machine and about 15 GB of free disk. docs/performance.md has the method.
 """
 
 import argparse
@@ -9,6 +9,7 @@ import os
 import tempfile
 from pathlib import Path
 
+import growth
 import overhead
 import ray
 import sweep
@@ -16,10 +17,15 @@ import upload
 
 PARTS = {
     "sweep": sweep.run,
-    "wait": sweep.wait,
+    "large": sweep.large,
+    "curves": sweep.other_curves,
+    "memory": growth.memory,
+    "long": growth.long_trial,
+    "files": growth.many_files,
     "trials": overhead.many_trials,
     "driver": overhead.driver_time,
     "upload": upload.run,
+    "replay": growth.replay,
 }
 
 
@@ -28,13 +34,13 @@ def main():
     parser.add_argument("parts", nargs="*", metavar="PART", help=f"of {', '.join(PARTS)}")
     parser.add_argument("--repeats", type=int, default=3)
     parser.add_argument("--s3", metavar="URI", help="where the parts that need S3 may write")
-    parser.add_argument("--only", metavar="TEXT", nargs="+", help="sweep only such contenders")
+    parser.add_argument("--only", metavar="NAME", nargs="+", help="sweep only these contenders")
     parser.add_argument("--small", action="store_true", help="tiny sizes, to see that it runs")
     settings = parser.parse_args()
     if unknown := set(settings.parts) - set(PARTS):
         parser.error(f"there is no part {min(unknown)!r}")
 
-    os.environ["PYTHONPATH"] = str(Path(__file__).resolve().parent)  # Workers import replay.py.
+    os.environ["PYTHONPATH"] = str(Path(__file__).resolve().parent)  # Workers import from here.
     ray.init(num_cpus=2, include_dashboard=False, log_to_driver=False, logging_level="ERROR")
     for name in settings.parts or PARTS:
         with tempfile.TemporaryDirectory() as scratch:

@@ -38,12 +38,6 @@ def resident_bytes():
     return int(Path("/proc/self/statm").read_text().split()[1]) * os.sysconf("SC_PAGE_SIZE")
 
 
-def written_bytes():
-    """What this process has written to disk."""
-    fields = dict(line.split(": ") for line in Path("/proc/self/io").read_text().splitlines())
-    return int(fields["write_bytes"])
-
-
 def in_turn(contenders, repeats, run):
     """For each contender the median of each figure, and the range of its seconds."""
     rounds = [{name: run(one) for name, one in contenders.items()} for _ in range(repeats)]

@@ -5,15 +5,16 @@ import statistics
 import subprocess
 import sys
 import time
-import tracemalloc
 
 from measure import in_turn, measured, table
 from ray import tune
-from replay import CURVES, fit, replay
-from tune_policies.ray_compat.ray_private import find_controller
+from trainables import CURVES, fit, function
 
 from tune_policies import KeepBest
 from tune_policies.driver.session import session_of
+from tune_policies.ray_compat.controller import find_controller, folder_of
+from tune_policies.retention.index import CheckpointIndex
+from tune_policies.rules.script import Script
 
 
 def many_trials(scratch, settings):
@@ -53,7 +54,7 @@ def many_trials(scratch, settings):
 
 
 class Probe(tune.Callback):
-    """In a real run, fills the index with other trials, and repeats a result that saves nothing."""
+    """In a real run, fills the index with other trials, and then times two kinds of result."""
 
     def __init__(self, trials, calls):
         self.trials, self.calls = trials, calls
@@ -62,41 +63,59 @@ class Probe(tune.Callback):
         if result["training_iteration"] != 2:
             return
         session = session_of(find_controller())
-        index = session._keeper.index
-        others = {f"other{n}": f"other{n}/checkpoint_000000" for n in range(self.trials - 1)}
-        for folder, path in others.items():
-            index.admit(path, folder, {"accuracy": 0.1, "training_iteration": 1})
-        index.review(session._keeper._holds)
+        live = session._keeper.index
+        # The other trials have no files, so the saves go to a copy that no writer follows.
+        index = CheckpointIndex(live.run, live.plans, Script())
 
-        def repeat():
-            for _ in range(self.calls):
-                session.on_step_begin(iteration, trials)
-                session.on_trial_result(iteration, trials, trial, result)
-                session.on_step_end(iteration, trials)
-
-        start = time.perf_counter()
-        repeat()
-        self.microseconds = (time.perf_counter() - start) / self.calls * 1e6
-        tracemalloc.start()
-        repeat()
-        self.growth = tracemalloc.get_traced_memory()[0]
-        tracemalloc.stop()
-        for folder, path in others.items():
-            index.forget(folder, [path])
+        def save(n):
+            folder, config = f"other{n}", {"group": n // 5, "number": n % 5}
+            score = {"accuracy": n * 7919 % 1009 / 1e4, "training_iteration": 1, "config": config}
+            entry = index.label(f"{folder}/checkpoint_000000", folder, score, requested=True)
+            index.admit(entry)
+            index.sized({entry.path: 1000})
             index.amend(folder, ended=True)
-        index.review(session._keeper._holds)
+            index.review()
+
+        for n in range(self.trials):
+            save(n)
+        saves = range(self.trials, self.trials + 100)
+        self.save_us = _microseconds(save, saves)
+        session._decisions._index = index
+        losing = {**result, "accuracy": -1}
+        index.admit(
+            index.label(f"{folder_of(trial)}/checkpoint_000000", "own", result, requested=True)
+        )
+
+        def step(_):
+            session.on_step_begin(iteration, trials)
+            session.on_trial_result(iteration, trials, trial, losing)
+            session.on_step_end(iteration, trials)
+
+        self.skip_us = _microseconds(step, range(self.calls))
+
+
+def _microseconds(action, items):
+    start = time.perf_counter()
+    for item in items:
+        action(item)
+    return (time.perf_counter() - start) / len(items) * 1e6
 
 
 def driver_time(scratch, settings):
     calls, rows = 100 if settings.small else 20_000, []
-    for name, options in (("class", {}), ("function", {"trainable": replay})):
-        for trials in (100, 200 if settings.small else 10_000):
+    cases = {
+        "class": ({}, {}),
+        "function": ({}, {"trainable": function}),
+        "class, groups": ({"over": "number", "repeats": 5}, {}),
+        "class, budget": ({"max_bytes": "5MB"}, {}),
+    }
+    for name, (policy, options) in cases.items():
+        for trials in (100,) if settings.small else (100, 10_000):
             probes = [Probe(trials, calls) for _ in range(settings.repeats)]
             for probe in probes:
                 shutil.rmtree(scratch / "sweep", ignore_errors=True)
-                policy = KeepBest("accuracy", "max")
-                fit(scratch, [[0.9, 0.5, 0.5]], callbacks=[policy, probe], **options)
-            microseconds = statistics.median(probe.microseconds for probe in probes)
-            growth = statistics.median(probe.growth for probe in probes)
-            rows.append([name, trials, f"{microseconds:.1f}", f"{growth / 1000:.0f}"])
-    table(["trainable", "trials", "µs a result", f"memory after {calls} more results, kB"], rows)
+                callbacks = [KeepBest("accuracy", "max", **policy), probe]
+                fit(scratch, [[0.9, 0.5, 0.5]], callbacks=callbacks, **options)
+            figures = zip(*((probe.skip_us, probe.save_us) for probe in probes), strict=True)
+            rows.append([name, trials, *(f"{statistics.median(one):.0f}" for one in figures)])
+    table(["case", "trials", "µs for a result that saves nothing", "µs to rank a saved one"], rows)

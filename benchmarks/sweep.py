@@ -1,19 +1,24 @@
-"""24 trials of 30 steps, 30 ms a step and 100 MB a checkpoint."""
+"""A sweep of real curves, two trials at a time, under each way of saving."""
 
+import io
+import os
 import shutil
-import statistics
 import time
 
-from measure import in_turn, measured, table, written_bytes
+import torch
+from measure import in_turn, measured, table
 from ray import tune
-from replay import CURVES, Replay, fit, replay
+from trainables import CURVES, ByHand, Snapshotting, fit, function, function_with_save
 
 from tune_policies import KeepBest
+from tune_policies.records import layout
 from tune_policies.stores.locations import open_store
 
+NO_SAVING, NEEDED = "no saving", "the needed writes alone"
 
-class Floor(tune.Callback):
-    """Asks for the needed writes, drops the previous best, and does nothing else."""
+
+class NeededWrites(tune.Callback):
+    """Asks for a save at each new overall best, drops the previous one, and does nothing else."""
 
     def __init__(self):
         self.bar, self.kept = float("-inf"), (float("-inf"), None)
@@ -29,122 +34,131 @@ class Floor(tune.Callback):
             shutil.rmtree(worse)
 
 
+class Start(tune.Callback):
+    """Notes when the first trial starts. Until then the workers are importing PyTorch."""
+
+    at = None
+
+    def on_trial_start(self, iteration, trials, trial, **info):
+        self.at = self.at or time.perf_counter()
+
+
 def contenders(s3):
-    stock = {"num_to_keep": 1, "checkpoint_score_attribute": "accuracy"}
+    def keep_best(scope, hold=0, mirror=None, **rest):
+        policy = KeepBest("accuracy", "max", scope=scope, hold_seconds=hold, mirror=mirror)
+        return lambda: {"callbacks": [policy], **rest}
 
-    def keep_best(scope, **options):
-        return {"callbacks": [KeepBest("accuracy", "max", scope=scope, **options)]}
-
+    stock = {"checkpoint_frequency": 1, "num_to_keep": 1, "checkpoint_score_attribute": "accuracy"}
     found = {
-        "no checkpoints": dict,
-        "the floor": lambda: {"callbacks": [Floor()]},
-        "stock, every step": lambda: {"checkpoint_frequency": 1, **stock},
-        "stock, every fifth": lambda: {"checkpoint_frequency": 5, **stock},
-        "experiment, class": lambda: keep_best("experiment"),
-        "experiment, function": lambda: {"trainable": replay, **keep_best("experiment")},
-        "trial, class": lambda: keep_best("trial"),
-        "trial, function": lambda: {"trainable": replay, **keep_best("trial")},
+        NO_SAVING: dict,
+        "stock Tune, every step": lambda: stock,
+        "by hand": lambda: {"trainable": ByHand},
+        "trial": keep_best("trial"),
+        "trial, held": keep_best("trial", 60),
+        "trial, snapshot": keep_best("trial", 60, trainable=Snapshotting),
+        "trial, snapshot, function": keep_best("trial", 60, trainable=function),
+        NEEDED: lambda: {"callbacks": [NeededWrites()]},
+        "experiment": keep_best("experiment"),
+        "experiment, function": keep_best("experiment", trainable=function_with_save),
+        "experiment, snapshot": keep_best("experiment", 60, trainable=Snapshotting),
+        "experiment, snapshot, function": keep_best("experiment", 60, trainable=function),
     }
     if s3:
-        found["experiment, class, S3 mirror"] = lambda: keep_best(
-            "experiment", mirror=f"{s3}/sweep"
-        )
+        server = os.environ.get("AWS_ENDPOINT_URL", "").split("://")
+        storage = s3 + (f"?endpoint_override={server[1]}&scheme={server[0]}" if server[0] else "")
+        found["experiment, S3 mirror"] = keep_best("experiment", mirror=f"{s3}/sweep")
+        found["trial, on S3"] = keep_best("trial", storage=storage)
+        found["trial, on S3, held"] = keep_best("trial", 60, storage=storage)
     return found
 
 
-def run(scratch, settings):
-    # These 24 curves set about 32 records. The first 24 set only 10, a far easier task.
-    curves, size = (CURVES[:2], 10**5) if settings.small else (CURVES[8:32], 10**8)
+def earned_on(store):
+    """The trial and the score inside each stored checkpoint."""
+    for folder in layout.trial_folders(store):
+        for name in layout.checkpoints_in(store, folder):
+            path = f"{folder}/{name}/model.pt"
+            file = store.url(path) if store.local else io.BytesIO(store.read(path))
+            yield tuple(torch.load(file, mmap=bool(store.local))["earned"].tolist())
 
-    def once(options):
-        folder, before = scratch / "run", written_bytes()
+
+def compare(scratch, settings, curves, names, *, step_s=0.03, size=10**8, base=NO_SAVING):
+    if settings.small:
+        curves, size, step_s = [curve[:4] for curve in curves[:2]], 10**5, 0
+
+    def once(make_options):
+        folder, options, start = scratch / "run", make_options(), Start()
         folder.mkdir()
         (folder / "tally").touch()
         with measured(lambda: shutil.disk_usage(scratch).used) as found:
-            fit(folder, curves, step_s=0.03, size=size, **options())
-        kept = {file.read_text() for file in folder.glob("sweep/*/checkpoint_*/score")}
-        missed = [max(c) for n, c in enumerate(curves) if f"{n} {max(c)}" not in kept]
+            callbacks = [*options.get("callbacks", ()), start]
+            fit(folder, curves, step_s=step_s, size=size, **{**options, "callbacks": callbacks})
+            training_s = time.perf_counter() - start.at
+        kept = set(earned_on(open_store(options.get("storage", folder)).at("sweep")))
         writes = (folder / "tally").stat().st_size
         shutil.rmtree(folder)
         if settings.s3:
             open_store(settings.s3).remove_folder("sweep")
-        top = max(map(max, curves))
+        bests = {(number, max(curve)) for number, curve in enumerate(curves)}
+        has_best = max(map(max, curves)) in {score for _, score in kept}
         return {
             **found,
+            "seconds": training_s,
             "writes": writes,
-            "bytes": writes * size + written_bytes() - before,
-            "trials": len(missed),
-            "best": not any(text.endswith(f" {top}") for text in kept),
+            "trials": len(bests & kept),
+            "best": has_best,
         }
 
     chosen = {
         name: options
         for name, options in contenders(settings.s3).items()
-        if name == "the floor" or any(text in name for text in settings.only or [""])
+        if name == base or name in (settings.only or names or [name])
     }
     fit(scratch, CURVES[:2])  # The first run of a process pays for imports.
     medians = in_turn(chosen, settings.repeats, once)
-    floor, stock = medians["the floor"], medians.get("stock, every step")
-    heading = ["contender", "seconds", "time / floor", "speed / every step", "saves"]
-    heading += ["GB written", "peak disk, GB", "best missed", "trials without their best"]
     rows = [
         [
             name,
             figures["time"],
-            f"{figures['seconds'] / floor['seconds']:.2f}",
-            f"{stock['seconds'] / figures['seconds']:.1f}" if stock else "",
+            f"{figures['seconds'] / medians[base]['seconds']:.2f}",
             f"{figures['writes']:.0f}",
-            f"{figures['bytes'] / 1e9:.1f}",
             f"{figures['peak'] / 1e9:.1f}",
-            "yes" if figures["best"] else "no",
+            "yes" if figures["best"] == 1 else "no",
             f"{figures['trials']:.0f}",
         ]
         for name, figures in medians.items()
     ]
-    table(heading, rows)
+    table(
+        [
+            "contender",
+            "seconds",
+            f"time / {base}",
+            "saves",
+            "peak disk, GB",
+            "best stored",
+            "trials' bests stored",
+        ],
+        rows,
+    )
 
 
-class Timed(Replay):
-    """Reports how long the parts of its last save took."""
-
-    timings = None
-
-    def save_checkpoint(self, folder):
-        start = time.perf_counter()
-        super().save_checkpoint(folder)
-        self.writing = time.perf_counter() - start
-
-    def save(self, checkpoint_dir=None):
-        start = time.perf_counter()
-        saved = super().save(checkpoint_dir)
-        self.timings = {"writing": self.writing, "saving": time.perf_counter() - start}
-        return saved
-
-    def step(self):
-        return {**super().step(), "last_save": self.timings}
+def run(scratch, settings):
+    # These 24 curves set about 32 records. The first 24 set only 10, a far easier task.
+    compare(scratch, settings, CURVES[8:32], None)
 
 
-class Waits(tune.Callback):
-    def __init__(self):
-        self.waits, self.saves = [], []
+def large(scratch, settings):
+    names = [
+        "stock Tune, every step",
+        "by hand",
+        "trial",
+        "trial, snapshot",
+        "experiment",
+        "experiment, snapshot",
+    ]
+    compare(scratch, settings, CURVES[8:12], names, step_s=0.3, size=10**9)
 
-    def on_trial_result(self, iteration, trials, trial, result, **info):
-        self.since = time.perf_counter()
-        self.saves += filter(None, [result["last_save"]])
 
-    def on_trial_save(self, iteration, trials, trial, **info):
-        self.waits.append(time.perf_counter() - self.since)
-
-
-def wait(scratch, settings):
-    """Where the time goes while one trial, which improves at every step, waits for its save."""
-    waits, size = Waits(), 10**5 if settings.small else 10**8
-    callbacks = [KeepBest("accuracy", "max", scope="experiment"), waits]
-    fit(scratch, [list(range(20))], step_s=0.03, size=size, trainable=Timed, callbacks=callbacks)
-    writing, saving = (statistics.median(s[k] for s in waits.saves) for k in ("writing", "saving"))
-    parts = {
-        "`save_checkpoint` writes a temporary folder": writing,
-        "Tune copies that to storage, and deletes it": saving - writing,
-        "messages, and the driver": statistics.median(waits.waits) - saving,
-    }
-    table(["part of the wait", "ms"], [[name, f"{s * 1000:.0f}"] for name, s in parts.items()])
+def other_curves(scratch, settings):
+    for first in (0,) if settings.small else (0, 16, 24):
+        print(f"\nCurves {first} to {first + 23}:\n")
+        compare(scratch, settings, CURVES[first : first + 24], ["experiment"], base=NEEDED)

@@ -4,13 +4,14 @@ import os
 
 from measure import in_turn, measured, resident_bytes, table
 
-from tune_policies.records.types import Entry
+from tune_policies.records.types import Entry, Top
 from tune_policies.rules.scores import Objective
 from tune_policies.stores.local import LocalStore
 from tune_policies.stores.locations import open_store
 from tune_policies.stores.store import no_progress
+from tune_policies.writer.destination import Destination
 from tune_policies.writer.file_cache import FileCache
-from tune_policies.writer.mirror import Mirror
+from tune_policies.writer.mirror import MirrorWriter
 
 
 def run(scratch, settings):
@@ -30,8 +31,10 @@ def run(scratch, settings):
 
     def mirror():
         entry = Entry.label(path, "trial", {"accuracy": 1}, [objective], sequence=0)
-        copy = Mirror(destination.at("upload"), "benchmark", objective)
-        copy.publish(FileCache(LocalStore(scratch)), entry, no_progress)
+        place = destination.at("upload")
+        copy = MirrorWriter(Destination(place.url(), lambda: place), "benchmark", objective)
+        files, top = FileCache(LocalStore(scratch)), Top(objective, [[entry]])
+        copy.publish(files, top, no_progress, running=False, final=True)
 
     def once(send):
         with measured(resident_bytes) as found:

@@ -1,6 +1,7 @@
 """Groups, ties, a share for each trial, a byte budget, and two thresholds at once."""
 
 import math
+from pathlib import Path
 
 import pytest
 from ray import tune
@@ -35,11 +36,14 @@ ways = pytest.mark.parametrize(
 class Fold(Replay):
     def step(self):
         fold = self.config.get("fold", self.config.get("__trial_index__"))
-        if self.iteration == 1 and (self.config["name"], fold) == tuple(
-            self.config.get("fails", ())
-        ):
-            with open(self.config["once"], "x"):
-                raise RuntimeError("a planned failure")
+        fails = (self.config["name"], fold, self.iteration) == (
+            "B",
+            2,
+            1,
+        ) and "fail_once" in self.config
+        if fails and not (marker := Path(self.config["fail_once"])).exists():
+            marker.touch()
+            raise RuntimeError("a planned failure")
         peak = PEAKS[self.config["name"]][fold]
         return {"score": [0.1, peak, 0.2][self.iteration], "done": self.iteration == 2}
 
@@ -115,24 +119,14 @@ def test_groups_through_repeater(tmp_path):
 
 
 def test_a_failed_fold_leaves_its_group_unfinished_until_a_restore(tmp_path, cli, said):
-    class Flaky(Fold):
-        def step(self):
-            try:
-                return super().step()
-            except FileExistsError:
-                self.config["fails"] = ()
-                return super().step()
-
-    results = cross_validate(
-        tmp_path, Flaky, config={"fails": ("B", 2), "once": str(tmp_path / "once")}
-    )
+    results = cross_validate(tmp_path, config={"fail_once": str(tmp_path / "failed")})
     assert [(group.config["name"], group.full) for group in groups(results)] == [
         ("A", True),
         ("B", False),
     ]
     assert "1 group did not fill" in said()[-1]
     assert "unfinished" in cli("ls", results.experiment_path)
-    results = tune.Tuner.restore(results.experiment_path, Flaky, resume_errored=True).fit()
+    results = tune.Tuner.restore(results.experiment_path, Fold, resume_errored=True).fit()
     assert [saved.score for saved in ranking(results)] == [0.82, 0.81, 0.80]
 
 

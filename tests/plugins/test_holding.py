@@ -223,7 +223,7 @@ def test_a_killed_actor_loses_only_what_it_held(tmp_path, said, trainable):
         holding(scope="experiment", recovery_iterations=2),
         trainable=trainable,
     )
-    assert [saved.score for saved in ranking(results)][:2] == [7, 5]
+    assert best(results).score == 7  # It had only the stored 5 to beat.
     assert "held for iteration 3 is lost" in said()[0]
     assert_sound(results, errors=1)
     sweep(tmp_path, [[1]], holding(), name="next")

@@ -248,3 +248,36 @@ def test_training_goes_on_when_the_records_cannot_be_written(tmp_path, said):
     assert "Restoring the run tries again" in said(logging.ERROR)[0]
 
     assert best(tune.Tuner.restore(results.experiment_path, Replay).fit()).score == 3
+
+
+def test_a_restore_goes_on_without_its_mirror_and_catches_it_up(tmp_path, bucket, proxy):
+    class Heal(tune.Callback):
+        def on_trial_result(self, iteration, trials, trial, result, **info):
+            if result["training_iteration"] == 3:
+                (tmp_path / "trained").touch()
+
+    policy = KeepBest("score", "max", mirror=f"{bucket.uri}{query(proxy.url)}")
+    results = sweep(
+        tmp_path, [[1, {"score": 2, "fail_once": str(tmp_path / "failed")}, 9]], policy, Heal()
+    )
+    proxy.cut_off(after=0, takes_effect=False)
+    healer = threading.Thread(target=lambda: until((tmp_path / "trained").exists) and proxy.heal())
+    healer.start()
+    tune.Tuner.restore(results.experiment_path, Replay, resume_errored=True).fit()
+    healer.join()
+    assert best(bucket.uri).score == 9
+
+
+def test_an_on_best_that_cannot_be_pickled_is_called_and_a_restore_says_that_it_is_gone(
+    tmp_path, said
+):
+    calls, lock = [], threading.Lock()
+
+    def notify(saved, final):
+        with lock:
+            calls.append((saved.score, final))
+
+    results = sweep(tmp_path, [[1, 9]], KeepBest("score", "max", on_best=notify))
+    assert calls[-2:] == [(9, False), (9, True)]
+    tune.Tuner.restore(results.experiment_path, Replay).fit()
+    assert "notify could not be pickled" in said()[0]

@@ -72,3 +72,20 @@ def test_the_best_outlasts_its_node(tmp_path, bucket, trace, kind):
     stored = {key.rpartition("/")[0] for key in bucket.listing() if "/checkpoint_" in key}
     assert sorted(f"{bucket.name}/{folder}" for folder in stored) == named
     assert len(named) == 2
+
+
+def test_a_hold_on_another_node_is_written_there_or_lost_with_it(tmp_path, bucket, trace):
+    endpoint = os.environ["AWS_ENDPOINT_URL"].removeprefix("http://")
+    storage = f"{bucket.uri}?endpoint_override={endpoint}&scheme=http"
+    script = SCRIPT.replace("recovery_iterations=4", "recovery_iterations=4, hold_seconds=600")
+    ended = subprocess.run(
+        [sys.executable, "-c", script, storage, "class", trace],
+        capture_output=True,
+        text=True,
+        check=True,
+    )
+    assert "held for iteration 2 is lost" in ended.stderr
+    kept = ranking(f"{bucket.uri}/sweep")
+    assert [saved.score for saved in kept] == [8, 5]
+    for saved in kept:
+        assert_labelled(saved, saved.download(tmp_path / "model"))

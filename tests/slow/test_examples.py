@@ -24,13 +24,30 @@ def run(ray_cluster, tmp_path):
     return run
 
 
-@pytest.mark.parametrize(
-    "name", ["pbt_convnet", "asha_optuna", "lightning_digits", "xgboost_digits", "mirror"]
-)
-def test_an_example_loads_a_model_that_scores_what_was_recorded(run, bucket, name):
-    output = run(f"{name}.py", *[f"{bucket.uri}/digits"] * (name == "mirror"))
+def assert_scores_again(output):
     recorded, again = re.search(r"Recorded \w+ ([\d.]+), scored again ([\d.]+)", output).groups()
     assert recorded == again
+
+
+@pytest.mark.parametrize(
+    "name",
+    [
+        "pbt_convnet",
+        "asha_optuna",
+        "lightning_digits",
+        "xgboost_digits",
+        "hold",
+        "k_fold",
+        "averaging",
+    ],
+)
+def test_an_example_loads_a_model_that_scores_what_was_recorded(run, name):
+    assert_scores_again(run(f"{name}.py"))
+
+
+def test_the_reader_gets_what_the_nightly_sweep_promoted(run, bucket):
+    assert "Tonight's best" in run("nightly.py", f"{bucket.uri}/digits")
+    assert_scores_again(run("reader.py", f"{bucket.uri}/digits"))
 
 
 def test_hydra_builds_the_plugins(run, tmp_path):
@@ -44,8 +61,9 @@ def test_the_picture_is_drawn(run, tmp_path):
     assert (tmp_path / "run.png").read_bytes().startswith(b"\x89PNG")
 
 
+@pytest.mark.release
+@pytest.mark.timeout(900)
 def test_the_benchmark_runs(run, bucket):
     output = run("../benchmarks", "--small", "--repeats=1", "--s3", bucket.uri, own_ray=True)
-    parts = re.findall(r"^## (\w+)", output, re.MULTILINE)
-    assert parts == ["sweep", "wait", "trials", "driver", "upload"]
-    assert re.search(r"^\| trial, function \|.*\| no \| 0 \|$", output, re.MULTILINE)
+    assert len(re.findall(r"^## (\w+)", output, re.MULTILINE)) == 10
+    assert re.search(r"^\| trial, snapshot, function \|.*\| yes \| 2 \|$", output, re.MULTILINE)

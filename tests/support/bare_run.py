@@ -47,10 +47,11 @@ class BareRun:
         options=None,
         on_best=(),
         objective=OBJECTIVE,
+        store=None,
         **settings,
     ):
         self.root, self.id = Path(root), run_id or layout.new_run_id()
-        self.store, self.run = LocalStore(root), Run(id=self.id, objectives=(objective,))
+        self.store, self.run = store or LocalStore(root), Run(id=self.id, objectives=(objective,))
         plan = Plan(objective, (), keep, mirrored=settings.get("k", 1))
         self.index = CheckpointIndex(self.id, [plan], Script())
         copies = []

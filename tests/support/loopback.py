@@ -24,6 +24,7 @@ def isolate():
             del os.environ[name]
     os.environ.update(
         HOME=home,
+        TMPDIR=home,
         RAY_TMPDIR=home,
         RAY_USAGE_STATS_ENABLED="0",
         RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER="0",
@@ -36,3 +37,4 @@ def isolate():
         HF_HUB_OFFLINE="1",
         PYTHONPATH=str(Path(__file__).parents[1]),  # Workers import the trainables.
     )
+    tempfile.tempdir = None

@@ -77,6 +77,7 @@ class Proxy(ThreadingHTTPServer):
         self.faulted = threading.Event()
         self.healed = threading.Event()
         self.requests = []
+        self.refuses = lambda method, headers: None  # May give the code of an error.
         self.lapsed = ()  # The access keys that the fault "expired" refuses.
         threading.Thread(target=self.serve_forever, args=(0.05,), daemon=True).start()
 
@@ -105,6 +106,14 @@ class _Handler(BaseHTTPRequestHandler):
         proxy, fault = self.server, self.server.fault
         body = self.read_body()
         proxy.requests.append((self.command, self.path, self.headers))
+        self.headers.path = self.path
+        if code := proxy.refuses(self.command, self.headers):
+            self.answer(
+                403 if code == "AccessDenied" else 400,
+                [],
+                f"<Error><Code>{code}</Code></Error>".encode(),
+            )
+            return
         if fault == "half a delete" and not self.path.endswith("?delete"):
             fault = None
         key = re.search(r"Credential=([^/]*)", self.headers["Authorization"])[1]

@@ -1,0 +1,159 @@
+"""Costs that must not grow: with a trial's steps, a checkpoint's files or a log's length."""
+
+import json
+import shutil
+import statistics
+import subprocess
+import sys
+import time
+from contextlib import redirect_stdout
+from pathlib import Path
+
+from measure import in_turn, measured, resident_bytes, table
+from ray import tune
+from trainables import CURVES, Snapshotting, fit
+
+from tune_policies import KeepBest
+
+
+class Weighed(Snapshotting):
+    def step(self):
+        return {**super().step(), "memory": resident_bytes()}
+
+
+def memory(scratch, settings):
+    """A trial that improves at every step, and so takes a snapshot at each."""
+    steps, size, rows = (10, 10**5, []) if settings.small else (1000, 10**8, [])
+    for k in (1, 3):
+        policy = KeepBest("accuracy", "max", k=k, hold_seconds=5)
+        shutil.rmtree(scratch / "sweep", ignore_errors=True)
+        results = fit(scratch, [range(steps)], size=size, trainable=Weighed, callbacks=[policy])
+        copies = (used := results[0].metrics_dataframe["memory"]).sub(used[0]) / size
+        rows.append([k, f"{copies[: steps // 10].max():.2f}", f"{copies.max():.2f}"])
+    table(["k", f"extra copies, first {steps // 10} steps", f"all {steps} steps"], rows)
+
+
+class Tiny(tune.Trainable):
+    def step(self):
+        return {
+            "accuracy": self.iteration
+            if self.config["files"] > 1
+            else CURVES[0][self.iteration % 30]
+        }
+
+    def save_checkpoint(self, folder):
+        for number in range(self.config["files"]):
+            Path(folder, str(number)).write_text("weights")
+
+
+class Clock(tune.Callback):
+    """The driver's processor time, on all its threads, at each result."""
+
+    def __init__(self):
+        self.times = []
+
+    def on_trial_result(self, iteration, trials, trial, result, **info):
+        self.times.append(time.process_time())
+
+
+def every_step(folder, steps, files, callbacks):
+    shutil.rmtree(folder, ignore_errors=True)
+    with redirect_stdout(None):
+        config = tune.CheckpointConfig(checkpoint_frequency=1)
+        options = {
+            "storage_path": str(folder),
+            "name": "sweep",
+            "stop": {"training_iteration": steps},
+            "verbose": 0,
+        }
+        return tune.run(
+            Tiny, config={"files": files}, checkpoint_config=config, callbacks=callbacks, **options
+        )
+
+
+def long_trial(scratch, settings):
+    steps, rows = 20 if settings.small else 10_000, []
+    part = steps // 10
+    for name, callbacks in (("stock Tune", []), ("KeepBest", [KeepBest("accuracy", "max")])):
+        every_step(scratch / "run", steps, 1, [*callbacks, clock := Clock()])
+        spans = [
+            clock.times[at + part - 1] - clock.times[at] for at in (0, steps // 2, steps - part)
+        ]
+        rows.append([name, *(f"{span / (part - 1) * 1000:.1f}" for span in spans)])
+    table([f"ms a result, of {steps} steps", "first tenth", "middle", "last tenth"], rows)
+
+
+def many_files(scratch, settings):
+    files, folder = 20 if settings.small else 5000, scratch / "run"
+
+    def once(mirrors):
+        with measured() as found:
+            policy = KeepBest("accuracy", "max", mirror=folder / "mirror")
+            analysis = every_step(folder, 3, files, [policy] * mirrors)
+            if not mirrors:
+                shutil.copytree(analysis.trials[0].checkpoint.path, folder / "mirror")
+        shutil.rmtree(folder)
+        return found
+
+    medians = in_turn(
+        {"stock Tune and one copy": 0, "KeepBest with a mirror": 1}, settings.repeats, once
+    )
+    base = medians["stock Tune and one copy"]["seconds"]
+    rows = [[name, one["time"], f"{one['seconds'] / base:.2f}"] for name, one in medians.items()]
+    table([f"3 checkpoints of {files} files", "seconds", "ratio"], rows)
+
+
+_REPLAY = """
+import sys
+from tune_policies.cli.main import main
+main(["replay", sys.argv[1], "--metric", "accuracy", "--mode", "max", "--k", "3", "--json"])
+print(next(line for line in open("/proc/self/status") if "VmHWM" in line), file=sys.stderr)
+"""
+
+
+def replay(scratch, settings):
+    """`tune-policies replay` on the logs of 100 trials that ran ten at a time."""
+    rows = []
+    for steps in (3, 30) if settings.small else (1000, 10_000):
+        (scratch / "tuner.pkl").touch()
+        for trial in range(100):
+            (scratch / f"t{trial}").mkdir(exist_ok=True)
+            with (scratch / f"t{trial}/result.json").open("w") as log:
+                for step in range(steps):
+                    place = {
+                        "training_iteration": step + 1,
+                        "time_total_s": step,
+                        "timestamp": 1 + trial // 10 * steps + step,
+                    }
+                    tunes = {
+                        "trial_id": f"t{trial}",
+                        "done": False,
+                        "pid": 1,
+                        "hostname": "node",
+                        "time_this_iter_s": 1.0,
+                    }
+                    score = CURVES[trial % 48][step * 30 // steps] - step * 7919 % 1000 / 1e5
+                    print(
+                        json.dumps({"accuracy": score, "config": {"lr": 0.1}, **place, **tunes}),
+                        file=log,
+                    )
+
+        def once(script):
+            with measured() as found:
+                ended = subprocess.run(
+                    [sys.executable, "-c", script, scratch], capture_output=True, check=True
+                )
+            return found["seconds"], ended.stderr
+
+        parse = "import sys, json, glob\nfor f in glob.glob(sys.argv[1] + '/*/result.json'):\n for line in open(f): json.loads(line)"
+        runs = [once(_REPLAY) for _ in range(settings.repeats)]
+        seconds = statistics.median(seconds for seconds, _ in runs)
+        rows.append(
+            [
+                100 * steps,
+                f"{seconds:.1f}",
+                f"{seconds / once(parse)[0]:.1f}",
+                int(runs[0][1].split()[-2]) // 1000,
+            ]
+        )
+    table(["results", "seconds", "time / parsing alone", "peak memory, MB"], rows)

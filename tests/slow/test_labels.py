@@ -1,0 +1,225 @@
+"""Each integration takes the arguments of Ray's, and labels the weights that earned the score."""
+
+import inspect
+import os
+from importlib import import_module
+from pathlib import Path
+
+import numpy as np
+import pytest
+from ray import tune
+
+from tune_policies import GlobalThreshold, KeepBest, best, ranking, stop_reason
+
+from support.sweeps import on_disk, sweep
+
+pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("ray_cluster")]
+
+X = np.random.default_rng(0).normal(size=(200, 3)).astype("float32")
+EARNED = [3.0, 9.0, 1.0, 7.0, 2.0, 5.0]  # After each of three epochs' two batches.
+
+
+@pytest.mark.parametrize(
+    ("ours", "theirs"),
+    [("lightning", "pytorch_lightning"), ("xgboost", "xgboost"), ("lightgbm", "lightgbm")],
+)
+def test_the_arguments_are_those_of_rays_callback(ours, theirs):
+    def arguments(module):
+        signature = inspect.signature(import_module(module).TuneReportCheckpointCallback.__init__)
+        return [(p.name, p.default, p.kind) for p in signature.parameters.values()]
+
+    assert arguments(f"tune_policies.integrations.{ours}") == arguments(
+        f"ray.tune.integration.{theirs}"
+    )
+
+
+def lightning_trial(config):
+    import lightning
+    import torch
+
+    from tune_policies.integrations.lightning import TuneReportCheckpointCallback
+
+    class Module(lightning.LightningModule):
+        def __init__(self):
+            super().__init__()
+            self.weight = torch.nn.Parameter(torch.zeros(1))
+            self.register_buffer("earned", torch.tensor(0.0))
+
+        def maybe_log(self, hook):
+            if hook == config["logs_in"]:
+                self.log("score", self.earned.item(), batch_size=1)
+
+        def training_step(self, batch):
+            self.earned.fill_(EARNED[self.global_step])
+            self.maybe_log("training_step")
+            if config["logs_in"] == "on_epoch" and self.global_step % 2:
+                self.log("score", self.earned.item(), on_step=False, on_epoch=True, batch_size=1)
+            return self.weight.sum()
+
+        def validation_step(self, batch):
+            self.maybe_log("validation_step")
+
+        def on_train_batch_end(self, *args):
+            self.maybe_log("on_train_batch_end")
+
+        def on_validation_epoch_end(self):
+            self.maybe_log("on_validation_epoch_end")
+
+        def on_train_epoch_end(self):
+            self.maybe_log("on_train_epoch_end")
+
+        def configure_optimizers(self):
+            return torch.optim.SGD(self.parameters(), lr=0.1)
+
+    callback = TuneReportCheckpointCallback(
+        ["score"], "checkpoint", config.get("saves", True), config["on"]
+    )
+    quiet = {"logger": False, "enable_checkpointing": False, "enable_progress_bar": False}
+    lightning.Trainer(max_epochs=3, callbacks=[callback], **quiet).fit(Module(), [0, 0], [0])
+
+
+def by_value(function):
+    """Workers cannot import a test module."""
+    return type(function)(function.__code__, {"EARNED": EARNED, "__name__": "__main__"})
+
+
+@pytest.mark.parametrize("hold", [0, 600])
+def test_lightning_labels_the_weights_that_earned_the_score_from_every_hook(tmp_path, hold):
+    import torch
+
+    places = [
+        "training_step",
+        "on_train_batch_end",
+        "validation_step",
+        "on_validation_epoch_end",
+        "on_train_epoch_end",
+        "on_epoch",
+    ]
+    hooks = [
+        "train_epoch_end",
+        "validation_end",
+        "validation_epoch_end",
+        "train_batch_end",
+        "train_epoch_start",
+        ["train_end", "before_backward"],
+    ]
+    config = {
+        "logs_in": tune.grid_search(places),
+        "on": tune.grid_search(hooks[:2] if hold else hooks),
+    }
+    policy = KeepBest("score", "max", k=9, hold_seconds=hold)
+    results = sweep(tmp_path, None, policy, trainable=by_value(lightning_trial), config=config)
+    assert results.num_errors == 0
+    found = {}
+    for saved in ranking(results):
+        assert torch.load(Path(saved.path, "checkpoint"))["state_dict"]["earned"] == saved.score
+        found.setdefault((saved.config["logs_in"], str(saved.config["on"])), []).append(saved.score)
+    for place in places:
+        assert found[place, "train_epoch_end"] == [9, 7, 5]
+    assert found["on_validation_epoch_end", "validation_end"] == [9, 7, 5]
+    assert hold or found["on_validation_epoch_end", "validation_epoch_end"] == [9, 7, 5]
+    assert hold or found["on_train_batch_end", "train_batch_end"] == sorted(EARNED, reverse=True)
+
+
+def test_lightning_can_report_alone(tmp_path):
+    config = {"logs_in": "validation_step", "on": ["validation_end"], "saves": False}
+    results = sweep(tmp_path, None, trainable=by_value(lightning_trial), config=config)
+    assert (list(results[0].metrics_dataframe["score"]), on_disk(tmp_path / "sweep")) == (
+        [9, 7, 5],
+        set(),
+    )
+
+
+@pytest.mark.parametrize("hold", [0, 600])
+@pytest.mark.parametrize("library", ["xgboost", "lightgbm"])
+def test_a_booster(tmp_path, library, hold):
+    x, noise = X, np.random.default_rng(1).normal(size=200) * 2
+    callback = import_module(f"tune_policies.integrations.{library}").TuneReportCheckpointCallback
+
+    def train(config):
+        module = import_module(library)
+        ours = [
+            callback(
+                {"e": "val-rmse"}, results_postprocessing_fn=lambda found: {"error": found["e"]}
+            )
+        ]
+        if library == "xgboost":
+            data, val = module.DMatrix(x, x[:, 0] + noise), module.DMatrix(x, x[:, 0])
+            module.train({"eta": 0.4, "nthread": 1}, data, 12, evals=[(val, "val")], callbacks=ours)
+        else:
+            settings = {
+                "learning_rate": 0.4,
+                "metric": "rmse",
+                "min_data_in_leaf": 2,
+                "num_threads": 1,
+            }
+            data = module.Dataset(x, x[:, 0] + noise)
+            module.train(
+                settings, data, 12, [data.create_valid(x, x[:, 0])], ["val"], callbacks=ours
+            )
+
+    def rescore(checkpoint):
+        inputs = import_module(library).DMatrix(x) if library == "xgboost" else x
+        return np.sqrt(np.mean((callback.get_model(checkpoint).predict(inputs) - x[:, 0]) ** 2))
+
+    results = sweep(tmp_path, None, KeepBest("error", "min", hold_seconds=hold), trainable=train)
+    saved, errors = best(results), results[0].metrics_dataframe["error"]
+    assert saved.iteration < 12
+    assert rescore(saved.checkpoint) == pytest.approx(saved.score, rel=1e-4) == errors.min()
+    assert rescore(results[0].checkpoint) == pytest.approx(results[0].metrics["error"], rel=1e-4)
+    assert results[0].metrics_dataframe["checkpoint_dir_name"].count() == (
+        1 if hold else saved.iteration + 1
+    )
+
+
+def test_xgboosts_closing_report_confirms_nothing(tmp_path):
+    import xgboost
+
+    from tune_policies.integrations.xgboost import TuneReportCheckpointCallback
+
+    x = X
+
+    def train(config):
+        data = xgboost.DMatrix(x, x[:, 0])
+        xgboost.train(
+            {}, data, 1, evals=[(data, "val")], callbacks=[TuneReportCheckpointCallback()]
+        )
+
+    stop = GlobalThreshold("val-rmse", 99, mode="min", confirm=2)
+    results = sweep(tmp_path, None, KeepBest("val-rmse", "min", k=2), trainable=train, stop=stop)
+    assert (len(results[0].metrics_dataframe), len(ranking(results)), stop_reason(results)) == (
+        2,
+        1,
+        None,
+    )
+
+
+def test_keras(tmp_path, monkeypatch):
+    monkeypatch.setenv("KERAS_BACKEND", "torch")
+    x = X
+
+    def train(config):
+        os.environ["KERAS_BACKEND"] = "torch"
+        import keras
+
+        from tune_policies.integrations.keras import TuneReportCheckpointCallback
+
+        model = keras.Sequential(
+            [keras.Input((3,)), keras.layers.Dense(1, kernel_initializer="zeros")]
+        )
+        model.compile(keras.optimizers.SGD(0.15), "mse")
+        callbacks = [
+            keras.callbacks.EarlyStopping(patience=9, restore_best_weights=True),
+            TuneReportCheckpointCallback(["epoch_end", "train_end"], metrics={"error": "val_loss"}),
+        ]
+        model.fit(x, x[:, 0], 200, 8, 0, callbacks, validation_data=(x, x[:, 0] / 2))
+
+    results = sweep(tmp_path, None, KeepBest("error", "min", k=2), trainable=train)
+    from tune_policies.integrations.keras import TuneReportCheckpointCallback
+
+    frame = results[0].metrics_dataframe
+    assert (len(frame), best(results).score) == (9, frame["error"].min())
+    assert frame["checkpoint_dir_name"].count() < 6
+    for saved in ranking(results):
+        model = TuneReportCheckpointCallback.get_model(saved.checkpoint)
+        assert model.evaluate(x, x[:, 0] / 2, 200, 0) == pytest.approx(saved.score, rel=1e-3)
