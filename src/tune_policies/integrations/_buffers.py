@@ -33,7 +33,10 @@ class Copy:
         buffers = _take(kinds)
         weakref.finalize(self, _give_back, kinds, buffers)
         for buffer, source in zip(buffers, sources.values(), strict=True):
-            buffer.copy_(source, non_blocking=source.is_cuda)
+            if source.is_cpu and torch.get_num_threads() == 1:
+                buffer.numpy()[:] = source.numpy()  # On one thread this is twice as fast.
+            else:
+                buffer.copy_(source, non_blocking=source.is_cuda)
         for device in {source.device for source in sources.values() if source.is_cuda}:
             torch.cuda.synchronize(device)
         storages = {key: b.untyped_storage() for key, b in zip(sources, buffers, strict=True)}

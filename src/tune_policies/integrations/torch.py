@@ -52,7 +52,7 @@ class State:
         self._objects = objects
 
     def save(self, folder: str | os.PathLike[str]) -> None:
-        _write_all(self._states(), folder)
+        _write_all({**self._states(), _RANDOM: _random_state()}, folder)
 
     def snapshot(self) -> Callable[[Any], object]:
         """Copy the state now. Returns a function that writes that copy into a folder.
@@ -64,7 +64,8 @@ class State:
             copy = Copy(self._states())
         except MemoryError:
             return spill(self.save)
-        return lambda folder: _write_all(copy.state, folder)
+        chance = _random_state()
+        return lambda folder: _write_all({**copy.state, _RANDOM: chance}, folder)
 
     def load(self, folder: str | os.PathLike[str]) -> None:
         """Restore every object. An optimizer gets its saved learning rate back too."""
@@ -96,7 +97,7 @@ class State:
             else _inner(value).state_dict()
             for name, value in self._objects.items()
         }
-        return {**_torch_files.without_numpy(states), _RANDOM: _random_state()}
+        return dict(_torch_files.without_numpy(states))
 
 
 def load_best(

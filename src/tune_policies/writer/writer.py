@@ -23,7 +23,7 @@ from tune_policies.writer.pending import Batch, Pending
 from tune_policies.writer.recorder import Recorder
 
 # Several quick saves share one writing of the records, and one displaced meanwhile is not flushed.
-_LONGEST_RECORD_REST_S = 0.25
+_LONGEST_RECORD_REST_S = 0.5
 
 
 class Writer:
