@@ -3,6 +3,7 @@
 import json
 import os
 import re
+import shutil
 import subprocess
 import sys
 from pathlib import Path
@@ -80,8 +81,16 @@ def test_a_pages_snippets_run_in_order(ray_cluster, bucket, tmp_path, page):
 
     if "models" not in [found["Name"] for found in bucket.client.list_buckets()["Buckets"]]:
         bucket.client.create_bucket(Bucket="models")
-    script = [PRELUDE, FRAMEWORKS * (page.stem == "frameworks"), *blocks(page, "python")]
-    (tmp_path / "page.py").write_text("\n".join([*script, EXPERIMENTS * bool(commands(page))]))
+    script = [
+        PRELUDE * (page.stem not in ("README", "getting-started")),
+        FRAMEWORKS * (page.stem == "frameworks"),
+        *blocks(page, "python"),
+    ]
+    (tmp_path / "page.py").write_text(
+        "\n".join([*script, EXPERIMENTS * (page.stem == "command-line")])
+    )
+    home = Path(os.environ["HOME"])
+    shutil.rmtree(home / "ray_results", ignore_errors=True)
     environment = {
         **os.environ,
         "PATH": f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}",
@@ -102,4 +111,6 @@ def test_json_parses_and_links_lead_somewhere(page):
         assert (page.parent / target).exists()
         if anchor:
             headings = re.findall(r"^#+ (.*)", (page.parent / target).read_text(), re.MULTILINE)
-            assert anchor in [heading.lower().replace(" ", "-") for heading in headings]
+            assert anchor in [
+                re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings
+            ]

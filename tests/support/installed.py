@@ -1,6 +1,7 @@
 """A small sweep and the command line, for an environment with only the required packages."""
 
 import json
+import re
 import subprocess
 import sys
 import tempfile
@@ -10,6 +11,7 @@ import loopback
 
 
 def main(folder):
+    import ray
     from ray import tune
 
     import tune_policies
@@ -30,6 +32,8 @@ def main(folder):
     )
     tune.Tuner(train, run_config=run).fit()
 
+    ray.shutdown()
+
     def command(*args):
         program = Path(sys.executable).with_name("tune-policies")
         return json.loads(subprocess.run([program, *args, "--json"], capture_output=True).stdout)
@@ -40,6 +44,10 @@ def main(folder):
     assert (folder / "model/model").read_text() == "5"
     assert command("verify", folder / "sweep")["ok"]
     assert "tune-policies[s3]" in command("best", "s3://bucket")["error"]
+    example = re.search(r"```python\n(.*?)```", Path("README.md").read_text(), re.DOTALL)[1]
+    (folder / "example.py").write_text(example)
+    shown = subprocess.check_output([sys.executable, "example.py"], cwd=folder, text=True)
+    assert shown.splitlines()[-1].startswith("0.99")
     print(f"{sys.prefix}: the sweep and the command line work")
 
 
