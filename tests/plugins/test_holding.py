@@ -10,6 +10,7 @@ from pathlib import Path
 import pytest
 from ray import tune
 from ray.tune.schedulers import ASHAScheduler, HyperBandScheduler, PopulationBasedTraining
+from ray.tune.stopper import timeout
 
 import tune_policies
 from tune_policies import GlobalThreshold, KeepBest, NoCheckpointError, best, ranking, stop_reason
@@ -28,7 +29,7 @@ from support.trainables import (
     replay_snapshots,
     write_model,
 )
-from support.waiting import until
+from support.waiting import skip_ahead, until
 
 every_way = pytest.mark.parametrize(
     "trainable", [Replay, Snapshotting, replay_gated, replay_snapshots]
@@ -188,13 +189,19 @@ def test_after_an_exception_the_best_is_stored_and_a_retry_resumes_from_the_newe
 
 @both_kinds
 @pytest.mark.parametrize("ender", ["threshold", "time budget"])
-def test_a_stop_does_not_kill_a_slow_trial_that_holds_a_best(tmp_path, trainable, ender):
+def test_a_stop_does_not_kill_a_slow_trial_that_holds_a_best(
+    tmp_path, monkeypatch, trainable, ender
+):
     busy, release = str(tmp_path / "busy"), tmp_path / "release"
     slow = [5, {"score": 0, "touch": busy}, {"score": 0, "await": str(release)}]
     other = [{"score": 0, "await": busy}, 9, *[0] * 500]
     stop = GlobalThreshold("score", 9, mode="max") if ender == "threshold" else None
 
     class Release(tune.Callback):
+        def on_trial_result(self, iteration, trials, trial, result, **info):
+            if result["score"] == 9:
+                skip_ahead(monkeypatch, timeout, 3600)
+
         def on_step_end(self, iteration, trials, **info):
             if all(trial.status == "TERMINATED" for trial in trials):
                 release.touch()
@@ -206,7 +213,7 @@ def test_a_stop_does_not_kill_a_slow_trial_that_holds_a_best(tmp_path, trainable
         Release(),
         trainable=trainable,
         config={"save_s": 1.2 if stop else 0, "step_s": 0.05},
-        tuning={"max_concurrent_trials": 2, "time_budget_s": None if stop else 4},
+        tuning={"max_concurrent_trials": 2, "time_budget_s": None if stop else 3600},
         stop=stop,
     )
     assert [saved.score for saved in ranking(results)][:2] == [9, 5]

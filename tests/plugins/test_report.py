@@ -11,6 +11,7 @@ from support.sweeps import assert_sound, iterations_on_disk, on_disk, sweep, tra
 from support.trainables import CURVES, read_model, replay_gated
 
 
+@pytest.mark.slow
 def test_a_gated_function_writes_about_what_a_class_does(tmp_path, trace, said):
     policy = KeepBest("score", "max", k=3, scope="experiment")
     results = sweep(tmp_path, CURVES, policy, trainable=replay_gated, config={"trace": str(trace)})

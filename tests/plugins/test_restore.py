@@ -32,7 +32,10 @@ def kill_when_held(folder, number, **settings):
 
         def is_recorded():
             running = [manifest for manifest in recorded(folder) or () if not manifest.ended]
-            return len(running) == 1 and any(e.iteration >= 10 for e in running[0].entries)
+            return len(running) == 1 and any(
+                entry.iteration >= 10 and entry.config["number"] == number
+                for entry in running[0].entries
+            )
 
         until(is_recorded)
 
@@ -66,6 +69,7 @@ def test_a_killed_run_is_moved_and_restored_from_checkpoints_that_tune_never_kne
     assert_sound(results)
 
 
+@pytest.mark.slow
 def test_the_best_outlasts_a_snapshot_that_was_cut_off_and_the_mirror_is_finished(tmp_path):
     mirror = tmp_path / "mirror"
     kill_when_held(tmp_path, 0, trials=1, function=True, policy={"mirror": str(mirror)}, **PEAK)
@@ -79,6 +83,7 @@ def test_the_best_outlasts_a_snapshot_that_was_cut_off_and_the_mirror_is_finishe
     assert len(on_disk(tmp_path / "sweep")) <= 3  # With the leader's best and last.
 
 
+@pytest.mark.slow
 def test_after_ctrl_c_every_unfinished_trial_resumes(tmp_path):
     with driver(tmp_path, trials=2, hold=[[0, 13], [1, 8]], **PEAK) as process:
         until(lambda: (tmp_path / "held-0").exists() and (tmp_path / "held-1").exists())
@@ -113,6 +118,7 @@ def test_a_failed_trials_best_counts_under_each_option(tmp_path, options, errors
     assert len(on_disk(tmp_path / "sweep")) == 1 + errors
 
 
+@pytest.mark.slow
 def test_unfinished_trials_can_be_left_as_they_are(tmp_path):
     kill_when_held(tmp_path, 0, trials=1, policy={"scope": "trial"}, **PEAK)
     results = restore(tmp_path, {"resume_unfinished": False})
@@ -120,6 +126,7 @@ def test_unfinished_trials_can_be_left_as_they_are(tmp_path):
     assert_sound(results)
 
 
+@pytest.mark.slow
 def test_a_stopper_that_had_fired_stays_fired(tmp_path):
     from support.driver import run
 

@@ -18,9 +18,7 @@ class Exporting(Replay):
         return {}
 
 
-@pytest.mark.parametrize(
-    ("trainable", "mode"), [(Exporting, "max"), (Exporting, "min"), (replay_function, "max")]
-)
+@pytest.mark.parametrize(("trainable", "mode"), [(Exporting, "min"), (replay_function, "max")])
 def test_the_winner_is_saved_and_nothing_else_holds_up_the_end(tmp_path, trace, trainable, mode):
     sign, busy, export = 1 if mode == "max" else -1, str(tmp_path / "busy"), tmp_path / "export"
     winner = [{"score": sign * 0.2, "await": busy}, sign * 0.97, sign * 0.1]

@@ -11,9 +11,11 @@ from ray import tune
 
 from tune_policies import Deadline, GlobalThreshold, KeepBest, OnRequest, best, stop_reason
 from tune_policies.cli.main import main
+from tune_policies.driver import suspension
 
 from support.sweeps import assert_sound, sweep, traced
 from support.trainables import Replay, Snapshotting, replay_gated
+from support.waiting import skip_ahead
 
 CURVES = [[number, 9 + number, 3, 2, 1, 0] for number in range(8)]
 
@@ -49,7 +51,7 @@ def terminate():
     ],
 )
 def test_eight_trials_on_two_slots_are_suspended_and_finished(
-    tmp_path, trace, request, how, trainable, hold
+    tmp_path, trace, request, monkeypatch, how, trainable, hold
 ):
     storage, query = str(tmp_path), ""
     if "s3" in how:
@@ -61,8 +63,8 @@ def test_eight_trials_on_two_slots_are_suspended_and_finished(
         assert main(["stop", path]) == 0
         time.sleep(1.5)  # Longer than the run takes to look.
 
-    actions = {"signal": terminate, "deadline": lambda: time.sleep(3)}
-    stop = Deadline(timedelta(seconds=3), grace=30) if how == "deadline" else OnRequest()
+    actions = {"signal": terminate, "deadline": lambda: skip_ahead(monkeypatch, suspension, 3600)}
+    stop = Deadline(timedelta(hours=1), grace=30) if how == "deadline" else OnRequest()
     policy = (
         []
         if hold is None
@@ -72,24 +74,21 @@ def test_eight_trials_on_two_slots_are_suspended_and_finished(
         storage + query,
         CURVES,
         *policy,
-        After(3 if how == "deadline" else 15, actions.get(how, ask)),
+        After(15, actions.get(how, ask)),
         trainable=trainable,
         config={"trace": str(trace)},
-        tuning={"max_concurrent_trials": None, "reuse_actors": hold != 0},
+        tuning={"max_concurrent_trials": None, "reuse_actors": (how, hold) != ("signal", 0)},
         stop=stop | GlobalThreshold("score", 99, mode="max"),
     )
-    assert {"signal": "SIGTERM", "deadline": "deadline (3 s)"}.get(
+    assert {"signal": "SIGTERM", "deadline": "deadline (3600 s)"}.get(
         how, "tune-policies stop"
     ) in stop_reason(results)
     assert len(traced(trace, "step")) < 30
     assert signal.getsignal(signal.SIGTERM) == handler
     assert not policy or best(tmp_path / "mirror").score == best(results).score
 
-    for _ in range(9):  # A deadline may come again, on its fresh clock.
-        results = tune.Tuner.restore(path, trainable).fit()
-        if stop_reason(results) is None:
-            break
-        assert how == "deadline"
+    results = tune.Tuner.restore(path, trainable).fit()
+    assert stop_reason(results) is None
     assert list(Counter(traced(trace, "step")).values()) == [6] * 8
     assert [result.metrics["training_iteration"] for result in results] == [6] * 8
     if policy and not query:

@@ -42,6 +42,7 @@ def test_each_kind_of_destination_gets_awkward_files_whole(tmp_path, request, ki
         assert (tmp_path / folder / "score").read_text() == "2"
 
 
+@pytest.mark.slow
 def test_a_multipart_file_and_over_a_thousand_files(tmp_path, bucket):
     files = {"big": os.urandom(17_000_000), **{f"shards/{n}": b"%d" % n for n in range(1005)}}
     run = BareRun(tmp_path / "run", bucket.uri)

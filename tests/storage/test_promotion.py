@@ -18,7 +18,7 @@ from support.bare_run import BareRun, assert_whole
 from support.waiting import until
 
 
-@pytest.fixture(params=["disk", "s3"])
+@pytest.fixture(params=["disk", pytest.param("s3", marks=pytest.mark.slow)])
 def mirror(request, tmp_path):
     return (
         request.getfixturevalue("bucket").uri if request.param == "s3" else str(tmp_path / "mirror")
@@ -119,8 +119,10 @@ def test_the_first_releases_mirror_is_promoted_over_and_rolled_back_to(tmp_path,
 
 
 WRITER = """
-import sys, time
+import sys
 from support.bare_run import BareRun
+from tune_policies.writer import background
+background._REST_FACTOR = 0
 run = BareRun(sys.argv[1], sys.argv[2], promote="better")
 for score in range(int(sys.argv[3]), int(sys.argv[4]), 3):
     run.save("a", score)

@@ -1,4 +1,5 @@
 import time
+from types import SimpleNamespace
 
 
 def until(condition, timeout=60):
@@ -8,3 +9,9 @@ def until(condition, timeout=60):
         assert time.monotonic() < deadline, "timed out"
         time.sleep(0.01)
     return found
+
+
+def skip_ahead(monkeypatch, module, seconds):
+    """Move one module's wall clock on, so that a time limit passes at a known event."""
+    clock = SimpleNamespace(time=lambda: time.time() + seconds, monotonic=time.monotonic)
+    monkeypatch.setattr(module, "time", clock)

@@ -111,6 +111,7 @@ def make_writer(store: Store, run: Run, policies: Sequence[Policy], *, restored:
         on_best=[(policy.plan.objective, call) for policy in policies for call in policy.on_best],
         best_dir=best_dir,
         trial_dirs=best_dir and policies[0].plan.ranks_trials,
+        has_budget=any(policy.plan.max_bytes is not None for policy in policies),
     )
 
 

@@ -36,6 +36,7 @@ class Writer:
         on_best: Sequence[tuple[Objective, OnBest]] = (),
         best_dir: bool = False,
         trial_dirs: bool = False,
+        has_budget: bool = False,
     ) -> None:
         self.store = store
         self.tasks = tasks = TaskGroup()
@@ -60,7 +61,8 @@ class Writer:
         )
         self._pending = Pending()
         purpose = f"write the records in {store.url()}"
-        self._records = Task(tasks, purpose, self._record, _LONGEST_RECORD_REST_S)
+        rest_s = 0 if has_budget else _LONGEST_RECORD_REST_S  # A rest also puts off the deletes.
+        self._records = Task(tasks, purpose, self._record, rest_s)
         self._once = Once()
 
     # What the driver calls
