@@ -109,6 +109,12 @@ from tune_policies.cli.main import main
 main(["replay", sys.argv[1], "--metric", "accuracy", "--mode", "max", "--k", "3", "--json"])
 print(next(line for line in open("/proc/self/status") if "VmHWM" in line), file=sys.stderr)
 """
+_PARSE = """
+import glob, json, sys
+for file in glob.glob(sys.argv[1] + "/*/result.json"):
+    for line in open(file):
+        json.loads(line)
+"""
 
 
 def replay(scratch, settings):
@@ -145,14 +151,13 @@ def replay(scratch, settings):
                 )
             return found["seconds"], ended.stderr
 
-        parse = "import sys, json, glob\nfor f in glob.glob(sys.argv[1] + '/*/result.json'):\n for line in open(f): json.loads(line)"
         runs = [once(_REPLAY) for _ in range(settings.repeats)]
         seconds = statistics.median(seconds for seconds, _ in runs)
         rows.append(
             [
                 100 * steps,
                 f"{seconds:.1f}",
-                f"{seconds / once(parse)[0]:.1f}",
+                f"{seconds / once(_PARSE)[0]:.1f}",
                 int(runs[0][1].split()[-2]) // 1000,
             ]
         )

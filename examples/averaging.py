@@ -49,9 +49,8 @@ def main():
     print(f"  the average of the top 5: {mean(tested(average(top)) for top in tops):.4f}")
     print(f"The average of the trials' bests: {tested(average(top[0] for top in tops)):.4f}")
     saved = load_best(results, model)
-    print(
-        f"Recorded accuracy {saved.score:.4f}, scored again {digits.accuracy(model, validation):.4f}"
-    )
+    again = digits.accuracy(model, validation)
+    print(f"Recorded accuracy {saved.score:.4f}, scored again {again:.4f}")
 
 
 if __name__ == "__main__":

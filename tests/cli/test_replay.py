@@ -66,7 +66,7 @@ def test_it_predicts_a_live_runs_writes_and_kept_checkpoints(
 
 def test_it_needs_no_ray_writes_nothing_and_draws(made, tmp_path):
     before = {path: path.stat().st_mtime for path in made.rglob("*")}
-    script = "import sys; sys.modules['ray'] = None; from tune_policies.cli.main import main; sys.exit(main())"
+    script = "import sys; sys.modules['ray'] = None; import tune_policies.__main__"
     options = [*BY_SCORE, "--stop-at", "0.7", "--plot", tmp_path / "plot.svg"]
     shown = subprocess.run(
         [sys.executable, "-c", script, "replay", made / "class", *options],

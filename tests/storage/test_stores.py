@@ -27,7 +27,7 @@ from support.faults import injected
 class Plain(LocalFileSystem):
     """A disk behind another scheme. It notes the options that it was given."""
 
-    protocol, cachable, given = ("plainfs", "plainalias"), False, []  # noqa: RUF012
+    protocol, cachable, given = ("plainfs", "plainalias"), False, []
 
     def __init__(self, **options):
         super().__init__()
