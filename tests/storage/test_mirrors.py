@@ -47,7 +47,7 @@ def test_a_multipart_file_and_over_a_thousand_files(tmp_path, bucket):
     files = {"big": os.urandom(17_000_000), **{f"shards/{n}": b"%d" % n for n in range(1005)}}
     run = BareRun(tmp_path / "run", bucket.uri)
     source = run.save("a", 1, files)
-    until(lambda: run.idle, timeout=200)
+    until(lambda: all(mirror.promoted for mirror in run.writer.deliveries.mirrors), timeout=200)
     assert tree(best(bucket.uri).download(tmp_path / "model")) == tree(source)
     [big] = [key for key in bucket.listing() if key.endswith("/big")]
     assert "-" in bucket.client.head_object(Bucket=bucket.name, Key=big)["ETag"]
@@ -55,6 +55,26 @@ def test_a_multipart_file_and_over_a_thousand_files(tmp_path, bucket):
     run.save("a", 2)
     assert run.close() == []
     assert len(bucket.listing()) == 4
+
+
+def test_a_burst_of_bests_with_many_files_is_copied_once(tmp_path, monkeypatch):
+    monkeypatch.setattr(follower, "_DELAY_PER_FILE_S", 1)
+    files, mirror = {f"shards/{n}": b"w" for n in range(200)}, tmp_path / "mirror"
+    run = BareRun(tmp_path / "run", mirror, keep=PER_TRIAL)
+    copies = [run.root / "best", run.root / "a/best", mirror / "best"]
+    for score in (1, 2):
+        run.save("a", score, files)
+        until(lambda: run.idle)
+    assert best(run.root).score == 2
+    assert not any(copy.exists() for copy in copies)
+    assert run.close() == []
+    assert [(copy / "score").read_text() for copy in copies] == ["2"] * 3
+
+    monkeypatch.setattr(follower, "_DELAY_PER_FILE_S", 0.001)
+    run = BareRun(tmp_path / "next", tmp_path / "other", keep=PER_TRIAL)
+    run.save("a", 1, files)
+    until(lambda: all((tmp_path / at / "best").exists() for at in ("next", "next/a", "other")))
+    assert run.close() == []
 
 
 def test_runs_and_neighbours_in_one_bucket_keep_their_files(tmp_path, bucket, said):

@@ -12,6 +12,7 @@ from tune_policies.text import cause, log, size
 
 FORMAT = 2  # The newest that this release reads. A record is written in the oldest that holds it.
 MAX_BYTES = 64_000_000
+_MOST_INDENTED = 100_000  # Indenting is several times slower, and nobody reads a longer one by eye.
 
 _T = TypeVar("_T")
 
@@ -26,7 +27,10 @@ def checksum(document: Mapping[str, Any]) -> str:
 def encode(content: Mapping[str, Any]) -> bytes:
     document = to_json({"format": 1, **content})
     document["checksum"] = checksum(document)
-    data = json.dumps(document, indent=1, allow_nan=False).encode() + b"\n"
+    text = json.dumps(document, allow_nan=False)
+    if len(text) <= _MOST_INDENTED:
+        text = json.dumps(document, indent=1)
+    data = text.encode() + b"\n"
     if len(data) > MAX_BYTES:
         raise StorageError(
             f"a record would have {size(len(data))}, and the limit is {size(MAX_BYTES)}: pack "

@@ -12,8 +12,7 @@ from tune_policies.errors import StorageError
 from tune_policies.stores import disk
 from tune_policies.stores.disk import retrying
 from tune_policies.stores.store import CHUNK, Item, Progress, Store, pump, temporary_beside
-
-_MANY_FILES = 200
+from tune_policies.stores.threads import MANY_FILES
 
 
 class LocalStore(Store):
@@ -108,7 +107,7 @@ class LocalStore(Store):
         top = self.url(path)
         found = os.walk(top, onerror=_raise)
         paths = [os.path.join(at, name) for at, _, names in found for name in (*names, "")]
-        if len(paths) < _MANY_FILES or not disk.sync_file_system(top):
+        if len(paths) < MANY_FILES or not disk.sync_file_system(top):
             for one in (*paths, os.path.dirname(top)):
                 disk.sync(one)
 

@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import IO, Any, NamedTuple, TypeVar
 
 from tune_policies.errors import StorageError
-from tune_policies.stores.threads import DaemonPool
+from tune_policies.stores.threads import DaemonPool, in_turn
 
 # Told of bytes as they move, and of 0 when a file is done. It may raise, to cancel.
 Progress = Callable[[int], None]
@@ -204,6 +204,7 @@ def each(store: Store, work: Callable[[_T], _R], items: Iterable[_T]) -> list[_R
     """Do small pieces of I/O, several at a time where each waits on a network."""
     items = list(items)
     if store.local is not None or len(items) < 2:
-        return [work(item) for item in items]
+        with in_turn(len(items)):
+            return [work(item) for item in items]
     with DaemonPool(8) as pool:
         return list(pool.map(work, items))

@@ -1,12 +1,32 @@
-"""Threads that never keep the process from exiting."""
+"""Threads that never keep the process from exiting, and that take turns at many small files."""
 
 import queue
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from concurrent.futures import Executor, Future
+from contextlib import contextmanager
 from typing import Any, TypeVar
 
 _R = TypeVar("_R")
+
+MANY_FILES = 200
+_LONGEST_WAIT_PER_FILE_S = 0.001
+_turn = threading.RLock()
+
+
+@contextmanager
+def in_turn(files: int) -> Iterator[None]:
+    """Let one thread at a time go through many files on a disk.
+
+    Side by side they hand over the GIL at each system call, and take three times as long in all.
+    The wait is bounded, since the other thread may be stuck on a mount that does not answer.
+    """
+    is_mine = files >= MANY_FILES and _turn.acquire(timeout=files * _LONGEST_WAIT_PER_FILE_S)
+    try:
+        yield
+    finally:
+        if is_mine:
+            _turn.release()
 
 
 class DaemonPool(Executor):

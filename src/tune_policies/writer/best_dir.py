@@ -17,6 +17,7 @@ from tune_policies.records.types import Entry, File, Marker
 from tune_policies.stores import disk
 from tune_policies.stores.local import LocalStore
 from tune_policies.stores.store import Progress
+from tune_policies.stores.threads import in_turn
 from tune_policies.text import log
 from tune_policies.writer.user_files import spare_added
 
@@ -91,7 +92,7 @@ def _stage(store: LocalStore, folder: str, entry: Entry, progress: Progress, lin
     linked: set[str] = set()
     for parent in {layout.folder_of(file.name) for file in entry.files} if link else ():
         target.make_folder(parent)
-    with suppress(OSError):  # Not every disk has links.
+    with suppress(OSError), in_turn(len(entry.files)):  # Not every disk has links.
         for file in entry.files if link else ():
             if not file.is_folder:
                 os.link(source.url(file.name), target.url(file.name))

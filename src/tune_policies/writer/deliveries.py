@@ -1,6 +1,7 @@
 """Where the best goes once it is stored: `best/`, the mirrors and the `on_best` callables."""
 
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import suppress
 from functools import partial
 
 from tune_policies.reader.origin import Origin
@@ -14,7 +15,7 @@ from tune_policies.text import Once, cause
 from tune_policies.writer import best_dir
 from tune_policies.writer.background import Task, TaskGroup
 from tune_policies.writer.file_cache import FileCache
-from tune_policies.writer.follower import Follower
+from tune_policies.writer.follower import Follower, delay_for
 from tune_policies.writer.mirror import MirrorWriter
 
 OnBest = Callable[[SavedCheckpoint, bool], object]
@@ -42,12 +43,17 @@ class Deliveries:
         self._final = self._interrupted = False
         self._once = Once()
 
+        def delay(top: Top) -> float:
+            with suppress(FileNotFoundError):  # The delivery deals with that.
+                count = sum(len(files.files(entry.path)) for entry in top.entries)
+                return 0.0 if tasks.closing else delay_for(count)
+            return 0.0
+
         def follower(
-            purpose: str, deliver: Callable[[Top, Task], None], **options: bool
+            purpose: str, deliver: Callable[[Top, Task], None], *, remote: bool = False
         ) -> Follower:
-            return Follower(
-                tasks, purpose, partial(self._unless_gone, deliver), released, **options
-            )
+            guarded = partial(self._unless_gone, deliver)
+            return Follower(tasks, purpose, guarded, released, delay=delay, remote=remote)
 
         self._copies = {
             goal: follower(f"copy and hash the best {goal.metric}", self._copy)

@@ -5,9 +5,16 @@ import time
 from collections.abc import Callable
 
 from tune_policies.records.types import Top
+from tune_policies.stores.threads import MANY_FILES
 from tune_policies.writer.background import Task, TaskGroup
 
 LONGEST_COPY_REST_S = 15.0
+_DELAY_PER_FILE_S = 0.001
+
+
+def delay_for(files: int) -> float:
+    """How long a copy of many files is put off, since a better checkpoint often follows at once."""
+    return min(files * _DELAY_PER_FILE_S, LONGEST_COPY_REST_S) if files >= MANY_FILES else 0.0
 
 
 class Follower:
@@ -21,11 +28,12 @@ class Follower:
         released: Callable[[], None],
         *,
         longest_rest_s: float = LONGEST_COPY_REST_S,
+        delay: Callable[[Top], float] = lambda top: 0.0,
         remote: bool = False,
     ) -> None:
         self.task = Task(tasks, purpose, self._step, longest_rest_s, remote=remote)
         self.offered: tuple[object, ...] | None = None
-        self._deliver, self._released = deliver, released
+        self._deliver, self._released, self._delay = deliver, released, delay
         self._lock = threading.Lock()
         self._next: Top | None = None
         self._current: Top | None = None
@@ -51,19 +59,22 @@ class Follower:
         since = self._behind_since
         return 0.0 if since is None else time.monotonic() - since
 
-    def _step(self) -> None:
+    def _step(self) -> float | None:
         with self._lock:
             top = self._current = self._next
             offers = self._offers
         if top is None:
-            return
+            return None
         started = time.monotonic()
         try:
+            if (wait := self._delay(top) - self.lag_s) > 0:
+                return wait
             self._deliver(top, self.task)
             with self._lock:
                 if self._offers == offers:
                     self._next = None
                 self._behind_since = None if self._next is None else started
+            return None
         finally:
             with self._lock:
                 self._current = None

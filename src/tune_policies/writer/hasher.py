@@ -5,6 +5,7 @@ import time
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import replace
+from itertools import islice
 
 from tune_policies.records import layout
 from tune_policies.records.types import Entry, Manifest
@@ -12,6 +13,7 @@ from tune_policies.stores.local import LocalStore
 from tune_policies.writer import best_dir
 from tune_policies.writer.background import Task, TaskGroup
 from tune_policies.writer.file_cache import FileCache
+from tune_policies.writer.follower import delay_for
 from tune_policies.writer.recorder import collecting, trial_best
 
 # A trial that is improving soon drops its checkpoint, so hashing waits for it to settle.
@@ -36,6 +38,7 @@ class Hasher:
         self._lock = threading.Lock()
         self._linked: dict[str, str] = {}  # What each unfinished trial's best/ was last asked for.
         self._to_link: dict[str, tuple[str, Entry]] = {}  # By folder: the run and the trial's best.
+        self._link_at: dict[str, float] = {}  # By folder.
         self._settling: dict[str, tuple[float, Entry]] = {}  # By path, soonest first.
         self._ready: dict[str, Entry] = {}
         self._current: str | None = None
@@ -49,8 +52,11 @@ class Hasher:
             wake = not self._settling
             if best is None:
                 self._to_link.pop(folder, None)
+                self._link_at.pop(folder, None)
             elif self._linked.get(folder) != best.path:
                 self._to_link[folder], self._linked[folder] = (manifest.run, best), best.path
+                files = self._files.known(layout.join(folder, best.path)) or ()
+                self._link_at.setdefault(folder, time.monotonic() + delay_for(len(files)))
             for entry in entries:
                 if self._files.is_hashed(entry) or entry.path in self._ready:
                     continue
@@ -79,11 +85,12 @@ class Hasher:
 
     def _step(self) -> float | None:
         errors: list[Exception] = []
+        now = float("inf") if self._tasks.closing else time.monotonic()
         for folder in list(self._to_link):
-            with collecting(errors):
-                self._link(folder)
+            if self._link_at.get(folder, 0.0) <= now:
+                with collecting(errors):
+                    self._link(folder)
         with self._lock:
-            now = float("inf") if self._tasks.closing else time.monotonic()
             while self._settling and next(iter(self._settling.values()))[0] <= now:
                 path = next(iter(self._settling))
                 self._ready[path] = self._settling.pop(path)[1]
@@ -96,8 +103,8 @@ class Hasher:
         if errors:
             raise errors[0]
         with self._lock:
-            soonest = next(iter(self._settling.values()), None)
-        return None if soonest is None else max(soonest[0] - time.monotonic(), 0.25)
+            times = [*self._link_at.values(), *(at for at, _ in islice(self._settling.values(), 1))]
+        return max(min(times) - time.monotonic(), 0.25) if times else None
 
     def _link(self, folder: str) -> None:
         with self._lock:
@@ -111,6 +118,7 @@ class Hasher:
         with self._lock:
             if self._to_link.get(folder) is job:
                 self._to_link.pop(folder, None)
+                self._link_at.pop(folder, None)
         self._released()
 
     def _hash(self, path: str) -> None:
