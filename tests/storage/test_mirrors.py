@@ -10,10 +10,10 @@ from tune_policies import StorageError, best
 from tune_policies.stores import s3_settings
 from tune_policies.stores.locations import open_store, without_secrets
 from tune_policies.text import redact
-from tune_policies.writer import background
+from tune_policies.writer import background, follower
 
 from support import s3
-from support.bare_run import AWKWARD, BareRun, assert_whole, tree
+from support.bare_run import AWKWARD, PER_TRIAL, BareRun, assert_whole, tree
 from support.loopback import KEY, SECRET
 from support.waiting import until
 
