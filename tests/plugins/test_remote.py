@@ -36,6 +36,7 @@ def query(endpoint):
     return f"?endpoint_override={endpoint.removeprefix('http://')}&scheme=http&region=us-east-1"
 
 
+@pytest.mark.slow
 def test_a_reader_polling_during_a_run_always_gets_a_whole_checkpoint(tmp_path, bucket):
     places, done, seen, problems = [f"{bucket.uri}/models", tmp_path / "copy"], [], set(), []
 
