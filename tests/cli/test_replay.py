@@ -103,6 +103,29 @@ def test_a_torn_line_a_nan_and_a_restart_are_read_and_damage_is_named(tmp_path, 
     assert f"{log} is damaged: line 2" in cli("replay", tmp_path, *BY_SCORE, status=1)
 
 
+@pytest.mark.parametrize(
+    ("text", "score"),
+    [
+        ("tensor(0.9000)", 0.9),
+        ("tensor([[-2.]])", -2),
+        ("tensor(3, device='cuda:0')", 3),
+        ("tensor(1.5000e-05, grad_fn=<MulBackward0>)", 1.5e-5),
+        ("tensor([0.5000, 0.7000])", None),
+        ("tensor([0.5000,    nan])", None),
+        ("tensor(nan)", None),
+        ("0.9", None),
+    ],
+)
+def test_a_tensor_is_read_from_the_text_that_tune_logs(tmp_path, cli, text, score):
+    (tmp_path / "tuner.pkl").touch()
+    (log := tmp_path / "trial/result.json").parent.mkdir()
+    log.write_text(json.dumps({"training_iteration": 1, "score": text}) + "\n")
+    if score is None:
+        assert "never as a number" in cli("replay", tmp_path, *BY_SCORE, status=1)
+    else:
+        assert cli("replay", tmp_path, *BY_SCORE, "--json")["replayed"]["best"]["score"] == score
+
+
 def test_it_reads_from_s3(made, bucket, cli):
     for file in (path for path in (made / "class").rglob("*") if path.is_file()):
         bucket.client.upload_file(str(file), bucket.name, str(file.relative_to(made)))

@@ -11,7 +11,7 @@ from tune_policies.reader.lookup import Reader
 from tune_policies.records import layout
 from tune_policies.records.types import Entry, ranked
 from tune_policies.replay.curves import Curves
-from tune_policies.replay.events import read_events
+from tune_policies.replay.events import read_events, read_tensors
 from tune_policies.replay.simulation import Simulation
 from tune_policies.rules.plan import Plan
 from tune_policies.rules.scores import beats, iteration_of, keys, suggest
@@ -60,6 +60,7 @@ def compare(store: Store, plan: Plan, stop_at: float | None, curves: Curves | No
     for event in read_events(store):
         result, results, last = event.result, results + 1, event.time
         first = first or event.time
+        read_tensors(result, goal)
         reported[event.folder] += bool(result.get("checkpoint_dir_name"))
         score = goal.score(result, iteration := iteration_of(result))
         if score is None and results <= _SAMPLED_ROWS:
@@ -72,8 +73,9 @@ def compare(store: Store, plan: Plan, stop_at: float | None, curves: Curves | No
     if not results:
         raise NoCheckpointError(f"No trial in {store.url()} has a result.json with a result.")
     if best_score is None:
+        logged = "It is logged, but never as a number that counts. " * (goal.metric in seen)
         raise NoCheckpointError(
-            f"No result has a score for {goal.metric!r}. {suggest(goal.metric, seen)}"
+            f"No result has a score for {goal.metric!r}. {logged}{suggest(goal.metric, seen)}"
         )
     run.finish()
 

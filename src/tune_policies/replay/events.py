@@ -1,6 +1,7 @@
 """The results of all of an experiment's trials, in the order in which they came."""
 
 import heapq
+import re
 from collections.abc import Iterator
 from contextlib import closing
 from typing import Any, NamedTuple
@@ -8,8 +9,10 @@ from typing import Any, NamedTuple
 from tune_policies.ray_compat import snapshot
 from tune_policies.reader.result_log import read_rows
 from tune_policies.records import layout
-from tune_policies.rules.scores import as_number
+from tune_policies.rules.scores import Objective, as_number, find
 from tune_policies.stores.store import Store, each
+
+_TENSOR = re.compile(r"tensor\(\[*\s*(-?(?:\d+\.?\d*(?:e[-+]\d+)?|inf|nan))\]*(?:\)|,\s+[a-z_]+=)")
 
 
 class Event(NamedTuple):
@@ -42,6 +45,13 @@ def read_events(store: Store) -> Iterator[Event]:
             yield event
         if (following := next(events, None)) is not None:
             heapq.heappush(running, (following, events))
+
+
+def read_tensors(result: dict[str, Any], goal: Objective) -> None:
+    """Tune logs a tensor as its rounded text, where a live run is given the number."""
+    for metric in (goal.metric, *(() if isinstance(goal.tie_break, str) else goal.tie_break[:1])):
+        if isinstance(value := find(result, metric), str) and (found := _TENSOR.match(value)):
+            result[metric] = float(found[1])
 
 
 def _of_trial(store: Store, folder: str, place: int) -> Iterator[Event]:
