@@ -167,6 +167,17 @@ def test_num_to_keep_does_not_delete_a_plateaus_winner(tmp_path):
     assert iterations_on_disk(results[0].path) == [2, 5]
 
 
+@pytest.mark.parametrize("trainable", [Replay, replay_function])
+def test_a_plateaus_winner_from_before_a_restore_stays(tmp_path, trainable):
+    fails = {"score": 3, "fail_once": str(tmp_path / "failed")}
+    keep = {"num_to_keep": 1, "checkpoint_frequency": int(trainable is Replay)}
+    stop = GlobalPlateau("score", mode="max", patience=4)
+    first = sweep(tmp_path, [[1, 9, 2, fails, 4, 5, 6]], trainable=trainable, stop=stop, keep=keep)
+    results = tune.Tuner.restore(first.experiment_path, trainable, resume_errored=True).fit()
+    assert read_model(winner(results).path)["iteration"] == 2
+    assert iterations_on_disk(results[0].path) == [2, 6]
+
+
 def test_folders_that_the_script_made_itself_stay(tmp_path):
     def function(config):
         Path("checkpoint_100000").mkdir()

@@ -1,12 +1,12 @@
 """The checkpoint of each stopper's winning result."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 
 from ray.tune.experiment import Trial
 
 from tune_policies.ray_compat import checkpoint_lists
 from tune_policies.records.types import Entry
-from tune_policies.rules.scores import Result, iteration_of
+from tune_policies.rules.scores import Objective, Result, as_number, iteration_of
 
 
 class Winners:
@@ -14,9 +14,7 @@ class Winners:
 
     def __init__(self) -> None:
         self.kept: dict[str, Entry] = {}
-        self.awaited: dict[
-            str, tuple[Trial, int]
-        ] = {}  # Those whose checkpoints are still to come.
+        self.awaited: dict[str, tuple[Trial, int]] = {}  # Their checkpoints are still to come.
         self._leading: list[str] = []
         self._hidden: list[Callable[[], None]] = []
 
@@ -36,6 +34,20 @@ class Winners:
         ]:
             del self.awaited[name]
             self.kept[name] = entry
+
+    def restore(self, name: str, goal: Objective, score: float, trials: Iterable[Trial]) -> None:
+        """With no policy no record names a plateau's winner, so find it in Tune's own lists."""
+        found = [
+            Entry.label(path, trial.trial_id, result, (), sequence=0)
+            for trial in trials
+            for path, result in checkpoint_lists.registered(trial)
+            if goal.score(result, iteration_of(result)) == score
+        ]
+        if found:
+            first = min(
+                found, key=lambda e: (as_number(e.metrics.get("timestamp")) or 0, e.iteration)
+            )
+            self.kept.setdefault(name, first)
 
     def is_saving(self, name: str | None) -> bool:
         return name in self.awaited and self.awaited[name][0].is_saving

@@ -74,6 +74,10 @@ class _Global(Joinable):
             session.stopping.rules[self._name] = rules = (self._rule, *self._others)
             for rule in rules:
                 session.progress.watch(self._name.partition("(")[0], rule.objective.metric)
+            if isinstance(first := self._rule, Plateau) and first.best is not None:
+                session.winners.restore(
+                    self._name, first.objective, first.best, session.tune.trials
+                )
 
     def __call__(self, trial_id: str, result: dict[str, Any]) -> bool:
         session = self._session()
