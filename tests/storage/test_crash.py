@@ -8,6 +8,7 @@ import pytest
 
 from tune_policies import best, ranking
 from tune_policies.maintenance.verify import verify
+from tune_policies.stores import disk
 from tune_policies.stores.local import LocalStore
 
 from support.bare_run import BEST_ONLY, PER_TRIAL, BareRun, assert_whole
@@ -111,3 +112,15 @@ def test_files_are_flushed_before_a_record_names_them(tmp_path, monkeypatch):
         run.close()
     needed = {path.stat().st_ino for path in (checkpoint, *checkpoint.rglob("*"))}
     assert needed | {at_record[1]} <= at_record[0]
+
+
+@pytest.mark.parametrize("size", [0, 4 * 2**20, 9 * 2**20 + 1])
+def test_a_flush_ends_with_the_whole_file_at_any_size(size, tmp_path, monkeypatch):
+    flushed = []
+    monkeypatch.setattr(os, "fsync", lambda descriptor: flushed.append(os.fstat(descriptor).st_ino))
+    monkeypatch.chdir(tmp_path)
+    weights = tmp_path / "weights"
+    weights.write_bytes(content := b"w" * size)
+    disk.sync(weights.name)
+    assert flushed[-1] == weights.stat().st_ino
+    assert weights.read_bytes() == content

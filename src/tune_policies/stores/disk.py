@@ -12,6 +12,8 @@ from typing import IO, TypeVar
 _T = TypeVar("_T")
 
 _FICLONE = 0x40049409
+_SYNC_PART = 4 * 2**20
+_WRITE_AND_WAIT = 7  # SYNC_FILE_RANGE_WAIT_BEFORE, _WRITE and _WAIT_AFTER.
 _UNSUPPORTED = (errno.EINVAL, errno.ENOTSUP, errno.ENOSYS)
 
 
@@ -58,12 +60,32 @@ def sync(path: str | os.PathLike[str]) -> None:
         flags = os.O_RDWR
     descriptor = retrying(lambda: os.open(path, flags))
     try:
+        _sync_in_parts(descriptor, os.path.dirname(os.path.abspath(path)))
         os.fsync(descriptor)
     except OSError as error:
         if error.errno not in _UNSUPPORTED:
             raise
     finally:
         os.close(descriptor)
+
+
+def _sync_in_parts(descriptor: int, folder: str) -> None:
+    """Send a large file to the disk a little at a time, so that Tune's loop can get in between.
+
+    Tune's TensorBoard logger syncs its own file at every result. Behind a whole checkpoint in the
+    disk's queue and cache, that wait holds up every trial.
+    """
+    if sys.platform != "linux" or (size := os.fstat(descriptor).st_size) <= _SYNC_PART:
+        return
+    write_out = ctypes.CDLL(None, use_errno=True).sync_file_range
+    write_out.argtypes = ctypes.c_int, ctypes.c_int64, ctypes.c_int64, ctypes.c_uint
+    for offset in range(0, size, _SYNC_PART):
+        if write_out(descriptor, offset, _SYNC_PART, _WRITE_AND_WAIT):
+            # Linux reports a failed write once, so the fsync that follows would not see it.
+            if (code := ctypes.get_errno()) in (errno.EIO, errno.ENOSPC, errno.EDQUOT):
+                raise OSError(code, os.strerror(code), folder)
+            return
+        sync(folder)  # This empties the disk's own cache.
 
 
 def sync_file_system(path: str) -> bool:
