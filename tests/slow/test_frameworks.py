@@ -240,7 +240,19 @@ def test_transformers(tmp_path):
         report_to=[],
         disable_tqdm=True,
     )
-    trainer = transformers.Trainer(
+
+    class Pushing(transformers.Trainer):
+        def init_hf_repo(self, *args, **kwargs):
+            pass
+
+        def _push_from_checkpoint(self, folder):
+            raise AssertionError("a save that only Tune wanted was pushed")
+
+        def _finish_current_push(self):
+            assert self.args.push_to_hub
+
+    arguments.push_to_hub = True
+    trainer = Pushing(
         model_init=lambda: transformers.BertForSequenceClassification(config),
         args=arguments,
         train_dataset=data,

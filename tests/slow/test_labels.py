@@ -223,3 +223,79 @@ def test_keras(tmp_path, monkeypatch):
     for saved in ranking(results):
         model = TuneReportCheckpointCallback.get_model(saved.checkpoint)
         assert model.evaluate(x, x[:, 0] / 2, 200, 0) == pytest.approx(saved.score, rel=1e-3)
+
+
+def swapping_module():
+    import lightning
+    import torch
+
+    class Module(lightning.LightningModule):
+        """It validates an average of 0.125 in place of its weight of 1."""
+
+        def __init__(self, kind, part=None):
+            super().__init__()
+            self.save_hyperparameters("kind", logger=False)
+            self.hparams.part = part
+            self.weight, self.aside = torch.nn.Parameter(torch.ones(1)), torch.tensor([0.125])
+            if kind != "unsaved":
+                self.register_buffer("average", self.aside.clone())
+
+        def on_validation_start(self):
+            if self.hparams.kind == "copied":
+                self.aside = self.average.clone()
+            self.on_validation_end()
+
+        def on_validation_end(self):
+            other = self.average if self.hparams.kind == "exchanged" else self.aside
+            weight = self.weight.data.clone()
+            self.weight.data.copy_(other)
+            other.copy_(weight)
+
+        def training_step(self, batch):
+            if self.hparams.kind == "fails once" and not hasattr(self, "failed"):
+                self.failed = True
+                raise KeyError
+            return self.weight.sum()
+
+        def validation_step(self, batch):
+            self.log("score", self.weight.item(), batch_size=1)
+
+        def configure_optimizers(self):
+            return torch.optim.SGD(self.parameters(), lr=0)
+
+    return Module
+
+
+QUIET = {"logger": False, "enable_checkpointing": False, "enable_progress_bar": False}
+
+
+@pytest.mark.parametrize("hold", [0, 600])
+def test_lightning_with_averaged_weights_a_module_for_a_setting_and_a_second_fit(tmp_path, hold):
+    import lightning
+    import torch
+
+    Module = swapping_module()
+
+    def train(config):
+        from tune_policies.integrations.lightning import TuneReportCheckpointCallback
+
+        on = "train_epoch_end" if config["kind"] == "fails once" else "validation_end"
+        callbacks = [TuneReportCheckpointCallback(on=on)]
+        trainer = lightning.Trainer(max_epochs=2, callbacks=callbacks, **config["quiet"])
+        module = Module(config["kind"], torch.nn.utils.weight_norm(torch.nn.Linear(1, 1)))
+        try:
+            trainer.fit(module, [0], [0])
+        except KeyError:
+            trainer.fit(module, [0], [0])
+
+    config = {"kind": tune.grid_search(["exchanged", "copied", "unsaved", "fails once"])}
+    policy = KeepBest("score", "min", hold_seconds=hold)
+    results = sweep(tmp_path, None, policy, trainable=train, config={**config, "quiet": QUIET})
+    assert results.errors == []
+    assert [result.metrics["training_iteration"] for result in results] == [2] * 4
+    saved = {r.config["kind"]: Path(best(r.path).path, "checkpoint") for r in results}
+    for kind in ("exchanged", "copied"):
+        module = Module.load_from_checkpoint(saved[kind], weights_only=False)
+        assert lightning.Trainer(**QUIET).validate(module, [0], verbose=False) == [{"score": 0.125}]
+    for kind in ("copied", "unsaved"):
+        assert Module.load_from_checkpoint(saved[kind], weights_only=False).weight == 0.125

@@ -1,16 +1,21 @@
 """`State`, its snapshots, and using several kept models together."""
 
 import gc
-from collections import Counter
+import random
+import tempfile
+from collections import Counter, OrderedDict
+from pathlib import Path
 
 import numpy as np
 import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
 
 from tune_policies import TopK, ranking
 
 from support.bare_run import BareRun
 
-pytestmark = pytest.mark.slow
+pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore::UserWarning")]
 
 
 @pytest.fixture(autouse=True)
@@ -115,3 +120,125 @@ def test_an_average_keeps_dtypes_and_takes_integers_from_the_best(kept):
 def test_an_average_names_a_key_whose_shapes_differ(kept):
     with pytest.raises(ValueError, match=r"'0\.weight' has the shape \(3, 3\) .* and \(4, 4\)"):
         ours.average(kept(4, 3, 3))
+
+
+class Holder:
+    def __init__(self, state=None):
+        self.state = state
+
+    def state_dict(self):
+        return self.state
+
+    def load_state_dict(self, state):
+        self.state = state
+
+
+def leaves(n):
+    dense = torch.eye(4) * n
+    return {
+        "plain": dense,
+        "float8": dense.to(torch.float8_e4m3fn),
+        "half": dense.half(),
+        "sparse": dense.to_sparse(),
+        "csr": dense.to_sparse_csr(),
+        "blocks": dense.to_sparse_bsr((2, 2)),
+        "conjugate": (dense * 1j).conj(),
+        "computed": torch.ones(2, requires_grad=True) * n,
+        "parameter": torch.nn.Parameter(dense.clone()),
+        "expanded": torch.tensor(float(n)).expand(3),
+        "empty": torch.empty(0, 2),
+        "empty double": torch.empty(0, 2, dtype=torch.float64),
+        "lowest": torch.full((2,), torch.finfo(torch.float32).min),
+        "quantized": torch.quantize_per_tensor(dense, 0.5, 0, torch.qint8),
+        "array": np.arange(4, dtype=">u4").reshape(2, 2) * n,
+        "no dimensions": np.array(n, "float32"),
+        "texts": np.array(["a", "bc"]),
+        "others": [n, 2**100, 1j, b"\0", None, {1, 2}, torch.Size([n]), torch.bfloat16],
+    }
+
+
+def described(value):
+    if torch.is_tensor(value):
+        values = value.dequantize() if value.is_quantized else value.detach().to_dense()
+        kind = type(value), value.dtype, value.layout, value.requires_grad
+        return kind, value.shape, values.to(torch.complex128).resolve_conj().tolist()
+    if isinstance(value, np.ndarray):
+        return value.dtype, value.shape, value.tolist()
+    if isinstance(value, dict):
+        return type(value), {key: described(inner) for key, inner in value.items()}
+    return (type(value), *map(described, value)) if isinstance(value, list | tuple) else value
+
+
+@settings(max_examples=60)
+@given(st.data())
+def test_what_torch_can_save_comes_back(data):
+    def containers(inner):
+        maps = st.dictionaries(st.sampled_from(["a", "b.c", 0]), inner, max_size=3)
+        return st.lists(inner, max_size=3) | st.tuples(inner, inner) | maps | maps.map(OrderedDict)
+
+    known = leaves(2)
+    state = data.draw(st.recursive(st.sampled_from(list(known)).map(known.get), containers))
+    whole = ours.State(thing=Holder(state))
+    for save in (whole.save, whole.snapshot()):
+        with tempfile.TemporaryDirectory() as folder:
+            save(Path(folder))
+            ours.State(thing=(loaded := Holder())).load(folder)
+        assert described(loaded.state) == described(state)
+
+
+def test_each_kind_of_tensor_is_averaged_or_named(tmp_path, said):
+    def averaged(*names):
+        run = BareRun(tmp_path / names[0], keep=(TopK(5),))
+        for n in (1, 3):
+            checkpoint = run.write("a", n)
+            state = {name: leaves(n)[name] for name in names}
+            ours.State(model=Holder(state)).save(run.root / checkpoint[0])
+            run.enter(*checkpoint)
+        run.close()
+        return ours.average(ranking(run.root))
+
+    tensors = {k: v for k, v in leaves(2).items() if torch.is_tensor(v) and not v.is_quantized}
+    assert described(averaged(*tensors)) == described({k: v.detach() for k, v in tensors.items()})
+    with pytest.raises(ValueError, match="'quantized' cannot be averaged"):
+        averaged("quantized")
+    averaged("no dimensions")
+    assert "'no dimensions' is no tensor" in said()[0]
+
+
+@pytest.mark.parametrize("kind", ["MT19937", "PCG64", "PCG64DXSM", "Philox", "SFC64"])
+def test_the_global_generators_go_on_where_they_were(tmp_path, kind):
+    def draw():
+        return random.gauss(0, 1), np.random.normal(), np.random.randint(99), torch.rand(1).item()
+
+    default = np.random.get_bit_generator()
+    np.random.set_bit_generator(getattr(np.random, kind)(1))
+    draw()
+    write, expected = ours.State().snapshot(), draw()
+    write(tmp_path)
+    np.random.set_bit_generator(default)
+    ours.State().load(tmp_path)
+    assert draw() == expected
+    np.random.set_bit_generator(default)
+
+
+def test_a_snapshot_in_inference_mode_does_not_spoil_the_next(tmp_path):
+    state, threads = ours.State(model=(model := make_model(1, width=7))), torch.get_num_threads()
+    torch.set_num_threads(2)
+    with torch.inference_mode():
+        state.snapshot()
+    state.snapshot()(tmp_path)
+    torch.set_num_threads(threads)
+    torch.testing.assert_close(torch.load(tmp_path / "model.pt"), model.state_dict())
+
+
+def test_a_compiled_part_leaves_no_trace_in_the_keys(tmp_path):
+    def compiled(fill):
+        model = make_model(fill)
+        model[2] = torch.compile(model[2], backend="eager")
+        return model
+
+    ours.State(model=compiled(2)).save(tmp_path)
+    assert list(torch.load(tmp_path / "model.pt")) == list(make_model().state_dict())
+    for model in (make_model(), compiled(0)):
+        ours.State(model=model).load(tmp_path)
+        assert model[2].weight[0] == 2

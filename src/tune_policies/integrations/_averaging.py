@@ -2,21 +2,24 @@
 
 import copy
 import tempfile
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
+import numpy
 import torch
 
 from tune_policies.integrations import _torch_files
 from tune_policies.reader.saved import SavedCheckpoint
 from tune_policies.rules.scores import merit
+from tune_policies.text import cause, log
 
 
 def average(checkpoints: Iterable[SavedCheckpoint], *, name: str = "model") -> dict[str, Any]:
     """The mean of each checkpoint's `<name>.pt`, for `load_state_dict`. It reads one at a time.
 
-    Each tensor keeps its dtype. Integers, such as batch norm's count, come from the best.
+    Each tensor keeps its dtype and layout. Integers, such as batch norm's count, come from the
+    best. So does whatever is no tensor, with a warning that names it if it holds real numbers.
 
     Example:
         model.load_state_dict(average(ranking(results)[:3]))
@@ -26,60 +29,116 @@ def average(checkpoints: Iterable[SavedCheckpoint], *, name: str = "model") -> d
         raise ValueError(
             "average: give at least one checkpoint, as in average(ranking(source)[:3])."
         )
-    sums = _Sums()
+    means = _Means()
     for saved in ordered:
         with tempfile.TemporaryDirectory(prefix="tune-policies-") as folder:
-            sums.add(
-                saved, _torch_files.read(saved.download(Path(folder, "files")), name, mmap=True)
-            )
-    return sums.mean(len(ordered))
+            state = _torch_files.read(saved.download(Path(folder, "files")), name, mmap=True)
+            means.add(saved, _torch_files.renamed(state))
+    return means.result()
 
 
-class _Sums:
+class _Means:
+    """Running means, since a sum would overflow on a mask of the lowest float."""
+
     def __init__(self) -> None:
         self._state: dict[str, Any] = {}
-        self._dtypes: dict[str, torch.dtype] = {}  # Of the tensors that are summed.
+        self._kinds: dict[str, tuple[torch.dtype, Any]] = {}  # Of the tensors that are averaged.
         self._tied: dict[str, str] = {}
-        self._first: SavedCheckpoint | None = None
+        self._paths: list[str] = []
 
+    @torch.no_grad()
     def add(self, saved: SavedCheckpoint, state: dict[str, Any]) -> None:
-        if self._first is None:
-            self._first = saved
-            return self._begin(state)
-        if odd := sorted(state.keys() ^ self._state.keys()):
+        self._paths.append(saved.path)
+        if (count := len(self._paths)) == 1:
+            self._state = copy.copy(state)
+        elif odd := sorted(state.keys() ^ self._state.keys()):
             raise ValueError(
-                f"average: only one of {self._first.path} and {saved.path} has {odd[0]!r}."
+                f"average: only one of {self._paths[0]} and {saved.path} has {odd[0]!r}."
             )
+        places: dict[object, str] = {}
         for key, value in state.items():
-            shape, expected = (tuple(getattr(v, "shape", ())) for v in (value, self._state[key]))
-            if shape != expected:
-                raise ValueError(
-                    f"average: {key!r} has the shape {expected} in {self._first.path}, and {shape} "
-                    f"in {saved.path}. Average checkpoints of one architecture."
-                )
-            if key in self._dtypes:
-                self._state[key] += value
-        return None
+            try:
+                first = places.setdefault(_place(value), key)
+                if count == 1:
+                    self._begin(key, value, first)
+                else:
+                    self._update(key, value, first, count)
+            except (RuntimeError, NotImplementedError, TypeError) as error:
+                raise ValueError(f"average: {key!r} cannot be averaged: {cause(error)}.") from None
 
-    def mean(self, count: int) -> dict[str, Any]:
-        for key in self._state:
-            if key in self._dtypes:
-                self._state[key] = self._state[key].div_(count).to(self._dtypes[key])
+    def result(self) -> dict[str, Any]:
+        for key, value in self._state.items():
+            if key in self._kinds:
+                dtype, layout = self._kinds[key]
+                self._state[key] = (value.to_sparse(**layout) if layout else value).to(dtype)
             elif key in self._tied:
                 self._state[key] = self._state[self._tied[key]]
         return self._state
 
-    def _begin(self, state: dict[str, Any]) -> None:
-        self._state, names = copy.copy(state), dict[object, str]()
-        for key, value in state.items():
-            if not (torch.is_tensor(value) and (value.is_floating_point() or value.is_complex())):
-                self._state[key] = copy.deepcopy(value)
-            elif (
-                first := names.setdefault((value.data_ptr(), value.shape, value.stride()), key)
-            ) != key:
-                self._tied[key], self._state[key] = first, torch.empty(value.shape, device="meta")
-            else:
-                self._dtypes[key] = value.dtype
-                self._state[key] = value.detach().to(
-                    torch.promote_types(value.dtype, torch.float32), copy=True
-                )
+    def _begin(self, key: str, value: Any, first: str) -> None:
+        if torch.is_tensor(value) and (value.is_quantized or value.is_nested):
+            raise TypeError(
+                "it is quantized or nested. Average the plain weights, and convert those"
+            )
+        if not _is_real(value):
+            if _holds_reals(value):
+                log.warning("average: %r is no tensor, so it is taken from the best alone.", key)
+            self._state[key] = copy.deepcopy(value)
+        elif first != key:
+            self._tied[key], self._state[key] = first, torch.empty(value.shape, device="meta")
+        else:
+            self._kinds[key], self._state[key] = (value.dtype, _layout(value)), _wide(value).clone()
+
+    def _update(self, key: str, value: Any, first: str, count: int) -> None:
+        mean, (one, other) = self._state[key], (self._paths[0], self._paths[-1])
+        shape, expected = (tuple(getattr(v, "shape", ())) for v in (value, mean))
+        if shape != expected:
+            raise ValueError(
+                f"average: {key!r} has the shape {expected} in {one}, and {shape} in {other}. "
+                "Average checkpoints of one architecture."
+            )
+        if key in self._tied and first == key:
+            raise TypeError(f"it is tied to {self._tied[key]!r} in {one}, and not in {other}")
+        if key not in self._kinds:
+            return
+        if (value := _wide(value)).is_sparse:
+            self._state[key] = (mean * (1 - 1 / count) + value / count).coalesce()
+        else:
+            same = mean == value  # An infinity less itself would be NaN.
+            mean.mul_(1 - 1 / count).add_(value, alpha=1 / count)
+            torch.where(same, value.to(mean.dtype), mean, out=mean)
+
+
+def _is_real(value: Any) -> bool:
+    return torch.is_tensor(value) and (value.is_floating_point() or value.is_complex())
+
+
+def _holds_reals(value: Any) -> bool:
+    if isinstance(value, Mapping | list | tuple):
+        return any(map(_holds_reals, value.values() if isinstance(value, Mapping) else value))
+    if isinstance(value, numpy.ndarray):
+        return value.dtype.kind in "fc"
+    return isinstance(value, float) or _is_real(value) or getattr(value, "is_quantized", False)
+
+
+def _place(value: Any) -> object:
+    """The same for two tensors that are tied."""
+    if not _is_real(value) or value.layout != torch.strided or not value.data_ptr():
+        return object()
+    return value.data_ptr(), value.dtype, value.shape, value.stride(), value.is_conj()
+
+
+def _layout(value: torch.Tensor) -> dict[str, Any]:
+    """The arguments of `to_sparse` that give it its layout back, if it is a compressed one."""
+    if value.layout in (torch.strided, torch.sparse_coo):
+        return {}
+    has_blocks = value.layout in (torch.sparse_bsr, torch.sparse_bsc)
+    return {"layout": value.layout, "blocksize": value.values().shape[1:3] if has_blocks else None}
+
+
+def _wide(value: torch.Tensor) -> torch.Tensor:
+    """In at least 32 bits, and in a layout that can be added."""
+    value = value.detach().resolve_conj().resolve_neg()
+    least = torch.complex64 if value.is_complex() else torch.float32
+    value = value.to(least) if value.element_size() < least.itemsize else value
+    return value if value.layout == torch.strided else value.to_sparse_coo().coalesce()

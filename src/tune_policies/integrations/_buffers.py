@@ -1,10 +1,10 @@
 """Copying a PyTorch state into reused memory, since fresh pages cost more than the copy."""
 
-import copy
+import io
+import pickle
 import threading
 import weakref
 from collections import defaultdict
-from collections.abc import Iterator, Mapping
 from typing import Any
 
 import torch
@@ -22,76 +22,75 @@ _free: dict[_Kind, list[torch.Tensor]] = defaultdict(list)  # Shared by a reused
 class Copy:
     """A deep copy whose tensors are on the CPU. Raises `MemoryError` if it would not fit.
 
-    Tensors that share a storage, as tied weights do, share one in the copy. `state` is valid for
-    as long as this object lives.
+    It goes through pickle as `torch.save` does, so it copies whatever that can save, and tensors
+    that share a storage share one in the copy. `state` is valid for as long as this object lives.
     """
 
+    @torch.inference_mode(False)  # A buffer that was made inside could not be written outside.
     def __init__(self, state: Any) -> None:
-        tensors = [(tensor, _key(tensor)) for tensor in _tensors(state) if _is_plain(tensor)]
-        sources = {key: _as_bytes(tensor) for tensor, key in tensors}
-        kinds = [(source.numel(), source.is_cuda) for source in sources.values()]
+        pickled = io.BytesIO()
+        splitter = _Splitter(pickled, protocol=5)
+        splitter.storages = {}
+        splitter.dump(state)
+        sources = [_as_bytes(storage) for storage in splitter.storages.values()]
+        kinds = [(source.numel(), source.is_cuda) for source in sources]
         buffers = _take(kinds)
         weakref.finalize(self, _give_back, kinds, buffers)
-        for buffer, source in zip(buffers, sources.values(), strict=True):
+        for buffer, source in zip(buffers, sources, strict=True):
             if source.is_cpu and torch.get_num_threads() == 1:
                 buffer.numpy()[:] = source.numpy()  # On one thread this is twice as fast.
             else:
                 buffer.copy_(source, non_blocking=source.is_cuda)
-        for device in {source.device for source in sources.values() if source.is_cuda}:
+        for device in {source.device for source in sources if source.is_cuda}:
             torch.cuda.synchronize(device)
-        storages = {key: b.untyped_storage() for key, b in zip(sources, buffers, strict=True)}
-        copied = {
-            id(t): torch.empty(0, dtype=t.dtype, device="cpu").set_(
-                storages[key], t.storage_offset(), t.shape, t.stride()
-            )
-            for t, key in tensors
-        }
-        self.state = copy.deepcopy(state, copied)
+        pickled.seek(0)
+        joiner = _Joiner(pickled)
+        joiner.buffers = dict(zip(splitter.storages, buffers, strict=True))
+        self.state = joiner.load()
 
 
-def _tensors(value: Any) -> Iterator[torch.Tensor]:
-    if isinstance(value, torch.Tensor):
-        yield value
-    elif isinstance(value, Mapping | list | tuple):
-        for inner in value.values() if isinstance(value, Mapping) else value:
-            yield from _tensors(inner)
+class _Splitter(pickle.Pickler):
+    """Leaves the storages out."""
+
+    storages: dict[int, torch.UntypedStorage]
+
+    def persistent_id(self, value: Any) -> tuple[int, str] | None:
+        if not isinstance(value, torch.TypedStorage | torch.UntypedStorage):
+            return None
+        storage: Any = getattr(value, "_untyped_storage", value)
+        self.storages[storage._cdata] = storage
+        return storage._cdata, str(getattr(value, "dtype", torch.uint8)).removeprefix("torch.")
 
 
-def _is_plain(tensor: torch.Tensor) -> bool:
-    return (
-        type(tensor) in (torch.Tensor, torch.nn.Parameter)
-        and tensor.layout == torch.strided
-        and not (
-            tensor.is_quantized
-            or tensor.is_meta
-            or tensor.is_nested
-            or tensor.is_conj()
-            or tensor.is_neg()
-        )
-        and tensor.numel() > 0
-    )
+class _Joiner(pickle.Unpickler):
+    buffers: dict[int, torch.Tensor]
+
+    def persistent_load(self, id: tuple[int, str]) -> torch.TypedStorage:
+        storage, dtype = self.buffers[id[0]].untyped_storage(), getattr(torch, id[1])
+        return torch.TypedStorage(wrap_storage=storage, dtype=dtype, _internal=True)
 
 
-def _key(tensor: torch.Tensor) -> tuple[torch.device, int, int]:
-    return tensor.device, tensor.untyped_storage().data_ptr(), tensor.untyped_storage().nbytes()
+def _as_bytes(storage: torch.UntypedStorage) -> torch.Tensor:
+    return torch.empty(0, dtype=torch.uint8, device=storage.device).set_(storage)
 
 
-def _as_bytes(tensor: torch.Tensor) -> torch.Tensor:
-    return torch.empty(0, dtype=torch.uint8, device=tensor.device).set_(tensor.untyped_storage())
+def _cost(size: int, pinned: bool) -> int:
+    """PyTorch rounds a pinned block up to a power of two."""
+    return 1 << (size - 1).bit_length() if pinned and size else size
 
 
 def _take(kinds: list[_Kind]) -> list[torch.Tensor]:
     with _lock:
         found = [_free[kind].pop() if _free[kind] else None for kind in kinds]
         missing = sum(
-            size for (size, _), buffer in zip(kinds, found, strict=True) if buffer is None
+            _cost(*kind) for kind, buffer in zip(kinds, found, strict=True) if buffer is None
         )
         if missing > _SMALL:
             _free.clear()  # What is left fits another model.
         for kind in _free.keys() - set(kinds):
             del _free[kind]
     if missing > _SMALL:
-        from tune_policies.ray_compat.worker import free_memory
+        from tune_policies.in_trial.memory import free_memory
 
         if missing > _SHARE_OF_FREE * free_memory():
             raise MemoryError

@@ -1,6 +1,10 @@
 """A Lightning callback in place of Ray's, which writes a checkpoint at every validation."""
 
-from collections.abc import Callable, Sequence
+import pickle
+from collections import Counter
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import suppress
+from functools import partial
 from importlib.util import find_spec
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -8,7 +12,7 @@ from typing import TYPE_CHECKING, Any
 from tune_policies.errors import needs_extra
 from tune_policies.in_trial.capture import Save, spill
 from tune_policies.integrations._metrics import Names, Selection, hooks
-from tune_policies.plugins.reporting import send
+from tune_policies.plugins.reporting import send, should_save
 
 with needs_extra("lightning", "tune_policies.integrations.lightning"):
     if TYPE_CHECKING or find_spec("lightning") or not find_spec("pytorch_lightning"):
@@ -19,6 +23,8 @@ with needs_extra("lightning", "tune_policies.integrations.lightning"):
         from pytorch_lightning import Callback, LightningModule, Trainer
         from pytorch_lightning.callbacks import Checkpoint
         from pytorch_lightning.plugins.io import TorchCheckpointIO
+
+    import torch
 
     from tune_policies.integrations._buffers import Copy
 
@@ -36,6 +42,9 @@ _NEXT = (
     "validation_end",
     "test_end",
 )
+
+
+_TRAINERS_OWN = ("callbacks", "loops", "lr_schedulers", "optimizer_states")
 
 
 class TuneReportCheckpointCallback(Callback):
@@ -67,7 +76,9 @@ class TuneReportCheckpointCallback(Callback):
         self._before_batch: dict[str, Any] = {}
         self._before_validation: dict[str, Any] = {}
         self._validated: set[str] = set()
-        self._is_waiting = self._is_reporting = False
+        self._at_start: list[object] = []  # Stands for the weights before a module's own hook.
+        self._waiting: Callable[[], None] | None = None
+        self._is_reporting = False
 
     def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
         if trainer.world_size > 1 and self._saves:
@@ -75,20 +86,40 @@ class TuneReportCheckpointCallback(Callback):
                 "This callback is for one process a trial. For distributed training, use Ray Train "
                 "with tune_policies.integrations.ray_train."
             )
+        self._waiting = None  # After an exception there was no teardown.
+        self.teardown(trainer, pl_module, stage)
         if "train_epoch_end" in self._on:
-            trainer.callbacks = [*trainer.callbacks, _AfterModule(self._report_epoch)]  # type: ignore[attr-defined]
+            trainer.callbacks = [*trainer.callbacks, _AfterModule(self)]  # type: ignore[attr-defined]
 
     def teardown(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
-        trainer.callbacks = [c for c in trainer.callbacks if not isinstance(c, _AfterModule)]  # type: ignore[attr-defined]
+        self._catch_up()
+        trainer.callbacks = [  # type: ignore[attr-defined]
+            callback
+            for callback in trainer.callbacks  # type: ignore[attr-defined]
+            if not (isinstance(callback, _AfterModule) and callback.owner is self)
+        ]
+
+    def _catch_up(self) -> None:
+        waiting, self._waiting = self._waiting, None
+        if waiting is not None:
+            waiting()
 
     def _handle(self, hook: str, trainer: Trainer) -> None:
         if trainer.sanity_checking or self._is_reporting:
             return
-        if self._is_waiting and hook in _NEXT:
-            self._is_waiting = False
-            self._report(trainer)
+        if hook in _NEXT:
+            self._catch_up()
+        if hook.replace("_start", "_end") in self._on and hook in (
+            "validation_start",
+            "test_start",
+        ):
+            may_swap = f"on_{hook.replace('_start', '_end')}" in _overridden(trainer)
+            self._at_start = _marks(trainer.lightning_module.state_dict()) if may_swap else []
         if hook in self._on and hook in _EARLY:
-            self._is_waiting = True
+            self._waiting = partial(self._report, trainer)
+        elif hook in self._on and hook in ("validation_end", "test_end") and self._at_start:
+            swapped = self._at_start != _marks(trainer.lightning_module.state_dict())
+            self._report(trainer, swapped=swapped)
         elif hook in self._on and hook != "train_epoch_end":
             self._report(trainer)
         if hook == "train_batch_start":
@@ -103,7 +134,9 @@ class TuneReportCheckpointCallback(Callback):
     def _report_epoch(self, trainer: Trainer) -> None:
         self._report(trainer, without=self._validated & _unchanged(trainer, self._before_batch))
 
-    def _report(self, trainer: Trainer, without: set[str] | None = None) -> None:
+    def _report(
+        self, trainer: Trainer, without: set[str] | None = None, *, swapped: bool = False
+    ) -> None:
         logged = trainer.callback_metrics.items()
         picked = self._selection.pick({k: None if k in (without or ()) else v for k, v in logged})
         if not (metrics := {key: value for key, value in picked.items() if value is not None}):
@@ -113,31 +146,77 @@ class TuneReportCheckpointCallback(Callback):
         def save(folder: Path) -> None:
             trainer.save_checkpoint(folder / self._filename)
 
-        self._is_reporting = True  # Saving calls hooks too.
-        try:
-            if self._saves:
-                send(
-                    metrics, save=save, snapshot=lambda: self._snapshot(trainer, save), stale=stale
-                )
-            else:
-                send(metrics, stale=stale)
-        finally:
-            self._is_reporting = False
+        def snapshot() -> Save:
+            return self._snapshot(trainer, save)
 
-    def _snapshot(self, trainer: Trainer, save: Save) -> Save:
-        real, copier = trainer.strategy.checkpoint_io, _CopyingIO()
-        if type(real) is not TorchCheckpointIO:  # The user's own may not be safe on a thread.
-            return spill(save)
-        trainer.strategy.checkpoint_io = copier
+        if not self._saves:
+            send(metrics, stale=stale)
+        elif not swapped:
+            send(metrics, save=self._quietly(save), snapshot=self._quietly(snapshot), stale=stale)
+        elif not should_save({k: v for k, v in metrics.items() if k not in stale}):
+            send(metrics, stale=stale)
+        else:
+            # The module validated other weights, and its own hook, which is next, swaps them back.
+            early, marks = self._quietly(snapshot)(), Counter(_marks(self._dump(trainer)))
+
+            def decide() -> None:
+                # If it only exchanged two sets that are both saved, loading this one would have it
+                # swap the wrong set in. Otherwise this one alone is sure to hold what it validated.
+                is_exchange = marks == Counter(_marks(self._dump(trainer)))
+                chosen = self._quietly(snapshot) if is_exchange else lambda: early
+                send(metrics, snapshot=chosen, stale=stale)
+
+            self._waiting = decide
+
+    def _quietly(self, action: Callable[..., Any]) -> Callable[..., Any]:
+        """Saving calls hooks too, which must not report."""
+
+        def run(*arguments: Any) -> Any:
+            was, self._is_reporting = self._is_reporting, True
+            try:
+                return action(*arguments)
+            finally:
+                self._is_reporting = was
+
+        return run
+
+    def _dump(self, trainer: Trainer) -> dict[str, Any] | None:
+        """What the trainer would write now, with the live tensors."""
+        real, trainer.strategy.checkpoint_io = trainer.strategy.checkpoint_io, (io := _KeepingIO())
         try:
-            trainer.save_checkpoint(self._filename)
-        except MemoryError:
-            pass
+            self._quietly(trainer.save_checkpoint)(self._filename)
         finally:
             trainer.strategy.checkpoint_io = real
-        if (copy := copier.copy) is None:
-            return spill(save)
-        return lambda folder: real.save_checkpoint(copy.state, folder / self._filename)
+        return io.checkpoint
+
+    def _snapshot(self, trainer: Trainer, save: Save) -> Save:
+        real = trainer.strategy.checkpoint_io
+        # An IO of the user's own may not be safe on a thread.
+        if type(real) is TorchCheckpointIO and (checkpoint := self._dump(trainer)) is not None:
+            with suppress(MemoryError, AttributeError, pickle.PicklingError):
+                copy = Copy(checkpoint)
+                return lambda folder: real.save_checkpoint(copy.state, folder / self._filename)
+        return spill(save)
+
+
+def _overridden(trainer: Trainer) -> set[str]:
+    own = type(trainer.lightning_module).__mro__
+    return {name for kind in own[: own.index(LightningModule)] for name in vars(kind)}
+
+
+def _marks(state: Any) -> list[object]:
+    """For each tensor of the module's own state, something that tells it from other weights."""
+
+    def tensors(value: Any) -> Iterator[torch.Tensor]:
+        if isinstance(value, torch.Tensor) and value.is_floating_point() and value.numel():
+            yield value.detach().to_dense().flatten().float()
+        elif isinstance(value, Mapping):
+            yield from tensors([inner for key, inner in value.items() if key not in _TRAINERS_OWN])
+        elif isinstance(value, list | tuple):
+            for inner in value:
+                yield from tensors(inner)
+
+    return [repr((len(t), t.sum().item(), t.dot(t).item())) for t in tensors(state)]
 
 
 def _forward(hook: str) -> Callable[..., None]:
@@ -168,15 +247,15 @@ def _unchanged(trainer: Trainer, before: dict[str, Any]) -> set[str]:
 class _AfterModule(Checkpoint):
     """Lightning calls only this kind of callback after the module's `on_train_epoch_end`."""
 
-    def __init__(self, call: Callable[[Trainer], None]) -> None:
-        self._call = call
+    def __init__(self, owner: TuneReportCheckpointCallback) -> None:
+        self.owner = owner
 
     def on_train_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        self._call(trainer)
+        self.owner._report_epoch(trainer)
 
 
-class _CopyingIO(TorchCheckpointIO):
-    copy: Copy | None = None
+class _KeepingIO(TorchCheckpointIO):
+    checkpoint: dict[str, Any] | None = None
 
     def save_checkpoint(self, checkpoint: dict[str, Any], *args: Any, **kwargs: Any) -> None:
-        self.copy = Copy(checkpoint)
+        self.checkpoint = checkpoint

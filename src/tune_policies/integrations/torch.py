@@ -1,6 +1,7 @@
 """Saving, resuming and loading PyTorch objects, for classes and functions alike."""
 
 import os
+import pickle
 import random
 import tempfile
 from collections.abc import Callable, Mapping
@@ -62,7 +63,7 @@ class State:
         """
         try:
             copy = Copy(self._states())
-        except MemoryError:
+        except (MemoryError, AttributeError, pickle.PicklingError):  # As a defaultdict's lambda.
             return spill(self.save)
         chance = _random_state()
         return lambda folder: _write_all({**copy.state, _RANDOM: chance}, folder)
@@ -74,7 +75,7 @@ class State:
             if isinstance(value, torch.Generator):
                 value.set_state(state)
             else:
-                _inner(value).load_state_dict(state)
+                _load_into(value, state)
         _set_random_state(_torch_files.read(Path(folder), _RANDOM))
 
     def resume(self) -> int:
@@ -91,13 +92,7 @@ class State:
         return worker.trial_progress()[0]
 
     def _states(self) -> dict[str, Any]:
-        states = {
-            name: value.get_state()
-            if isinstance(value, torch.Generator)
-            else _inner(value).state_dict()
-            for name, value in self._objects.items()
-        }
-        return dict(_torch_files.without_numpy(states))
+        return {name: _state_of(value) for name, value in self._objects.items()}
 
 
 def load_best(
@@ -116,15 +111,29 @@ def load_best(
     if not isinstance(source, SavedCheckpoint):
         source = best(source, metric=metric, storage_options=storage_options)
     with tempfile.TemporaryDirectory(prefix="tune-policies-") as folder:
-        _inner(model).load_state_dict(
-            _torch_files.read(source.download(Path(folder, "files")), name)
-        )
+        _load_into(model, _torch_files.read(source.download(Path(folder, "files")), name))
     return source
 
 
 def _write_all(states: Mapping[str, Any], folder: str | os.PathLike[str]) -> None:
     for name, state in states.items():
         _torch_files.write(Path(folder), name, state)
+
+
+def _state_of(value: Any) -> Any:
+    if isinstance(value, torch.Generator):
+        return value.get_state()
+    state = _inner(value).state_dict()
+    return _torch_files.renamed(state) if isinstance(value, torch.nn.Module) else state
+
+
+def _load_into(value: Any, state: Any) -> None:
+    """A module takes the weights whichever of its parts, or of the saved one's, are compiled."""
+    value = _inner(value)
+    if isinstance(value, torch.nn.Module):
+        keys = [*dict(value.named_modules()), *value.state_dict()]
+        state = _torch_files.renamed(state, {_torch_files.plain_key(key): key for key in keys})
+    value.load_state_dict(state)
 
 
 def _inner(value: Any) -> Any:
@@ -139,16 +148,25 @@ def _inner(value: Any) -> Any:
 
 
 def _random_state() -> dict[str, Any]:
-    kind, keys, *rest = numpy.random.get_state()
     return {
         "python": random.getstate(),
-        "numpy": (kind, numpy.asarray(keys).tolist(), *rest),
+        "numpy": _as_lists(numpy.random.get_state(legacy=False)),
         "torch": torch.get_rng_state(),
         "cuda": torch.cuda.get_rng_state_all() if torch.cuda.is_initialized() else [],
     }
 
 
+def _as_lists(state: Any) -> Any:
+    if isinstance(state, dict):
+        return {key: _as_lists(value) for key, value in state.items()}
+    return state.tolist() if isinstance(state, numpy.ndarray) else state
+
+
 def _set_random_state(state: Mapping[str, Any]) -> None:
+    saved = state["numpy"]  # The first two releases stored a tuple, of the default generator.
+    kind = saved["bit_generator"] if isinstance(saved, dict) else saved[0]
+    if kind != numpy.random.get_state(legacy=False)["bit_generator"]:
+        numpy.random.set_bit_generator(getattr(numpy.random, kind)())  # type: ignore[attr-defined]
     random.setstate(state["python"])
     numpy.random.set_state(state["numpy"])
     torch.set_rng_state(state["torch"])

@@ -36,10 +36,12 @@ class TuneCheckpointCallback(TrainerCallback):
         self._step = -1
         self._metrics: dict[str, float] = {}
         self._only_for_tune = False
+        self._pushes = False  # Whether `push_to_hub` is the script's setting, and may be off now.
 
     def on_evaluate(
         self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **kwargs: Any
     ) -> None:
+        self._put_back(args)
         if not worker.in_function_trainable():
             return
         if state.global_step != self._step:
@@ -53,11 +55,23 @@ class TuneCheckpointCallback(TrainerCallback):
             objective = self._trainer.compute_objective(dict(self._metrics))
             wanted = should_save({**self._metrics, "objective": objective})
         control.should_save = self._only_for_tune = wanted
+        # The trainer pushes whatever it saves, and this save is not one that the script asked for.
+        self._pushes |= args.push_to_hub
+        args.push_to_hub = self._pushes and (not wanted or args.save_strategy == "best")
 
     def on_save(
         self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **kwargs: Any
     ) -> None:
+        self._put_back(args)
         # The flag that gives Tune its checkpoint also makes the trainer write a copy of its own.
         if self._only_for_tune and self._step == state.global_step and args.save_strategy == "no":
             run_folder = self._trainer._get_output_dir(trial=self._trainer._trial)
             shutil.rmtree(Path(run_folder, f"checkpoint-{state.global_step}"), ignore_errors=True)
+
+    def on_step_begin(self, args: TrainingArguments, *_: Any, **kwargs: Any) -> None:
+        self._put_back(args)  # An evaluation that the script ran itself is followed by no save.
+
+    on_train_end = on_step_begin
+
+    def _put_back(self, args: TrainingArguments) -> None:
+        args.push_to_hub, self._pushes = args.push_to_hub or self._pushes, False
