@@ -291,3 +291,17 @@ assert run.close()
         proxy.fault = "hang"
         process.communicate(b"\n", timeout=25)  # Under the client's own timeout.
     assert process.returncode == 0
+
+
+@pytest.mark.parametrize("size", [10, 20_000_000])
+def test_checksums_tags_and_metadata_survive_an_upload_and_a_copy(tmp_path, bucket, size):
+    extra = {"ChecksumAlgorithm": "SHA256", "Tagging": "team=vision", "Metadata": {"by": "sweep"}}
+    (tmp_path / "file").write_bytes(bytes(size))
+    bucket.client.upload_file(str(tmp_path / "file"), bucket.name, "source/file")
+    target = open_store(bucket.uri, {"extra_args": extra})
+    for key, source in (("sent", tmp_path), ("copied", f"{bucket.uri}/source")):
+        target.receive(key, open_store(source), "file", size, lambda count: None)
+        head = bucket.client.head_object(Bucket=bucket.name, Key=key)
+        tags = bucket.client.get_object_tagging(Bucket=bucket.name, Key=key)["TagSet"]
+        assert (head["ContentLength"], tags) == (size, [{"Key": "team", "Value": "vision"}])
+        assert {name.lower(): value for name, value in head["Metadata"].items()} == {"by": "sweep"}

@@ -5,10 +5,10 @@ import secrets
 import shutil
 import tempfile
 import weakref
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from pathlib import Path
 
-from filelock import FileLock
+from tune_policies.stores import disk
 
 _PREFIX = "tune-policies-held-"
 
@@ -18,8 +18,8 @@ class Staging:
 
     def __init__(self) -> None:
         home = Path(tempfile.gettempdir(), _PREFIX + secrets.token_hex(8))
-        lock = FileLock(f"{home}.lock", thread_local=False)
-        lock.acquire()
+        lock = ExitStack()
+        lock.enter_context(disk.locked(f"{home}.lock"))
         self.remove = weakref.finalize(self, _remove, home, lock)
         home.mkdir(mode=0o700)
         self.folder = home / "checkpoint"
@@ -38,14 +38,14 @@ class Staging:
 
 def remove_abandoned() -> None:
     for path in Path(tempfile.gettempdir()).glob(f"{_PREFIX}*.lock"):
-        lock = FileLock(path)
-        with suppress(OSError):  # It is in use, or is another user's.
-            lock.acquire(blocking=False)
-            _remove(path.with_suffix(""), lock)
+        with ExitStack() as lock:
+            # Else it is in use or another user's, or the disk has no locks to tell by.
+            if lock.enter_context(disk.locked(path, wait=False)):
+                _remove(path.with_suffix(""), lock)
 
 
-def _remove(home: Path, lock: FileLock) -> None:
+def _remove(home: Path, lock: ExitStack) -> None:
     shutil.rmtree(home, ignore_errors=True)
-    lock.release()
+    lock.close()
     with suppress(OSError):
-        os.unlink(lock.lock_file)
+        os.unlink(f"{home}.lock")

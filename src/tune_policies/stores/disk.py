@@ -5,8 +5,8 @@ import errno
 import os
 import sys
 import time
-from collections.abc import Callable
-from contextlib import suppress
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager, suppress
 from typing import IO, TypeVar
 
 _T = TypeVar("_T")
@@ -52,6 +52,32 @@ def rename(old: str | os.PathLike[str], new: str | os.PathLike[str]) -> bool:
     return True
 
 
+@contextmanager
+def locked(path: str | os.PathLike[str], *, wait: bool = True) -> Iterator[bool]:
+    """Hold a lock that the system frees when its process dies. Gives False if it has none.
+
+    That is where the disk has no locks, as NFS without its lock daemon, or, unless it is to
+    `wait`, where another process has this one.
+    """
+    with ExitStack() as stack:
+        try:
+            if sys.platform == "win32":
+                from filelock import FileLock
+
+                stack.enter_context(FileLock(path, thread_local=False, blocking=wait))
+            else:  # Some releases of filelock take "no locks" for "not yet", and wait for ever.
+                import fcntl
+
+                file = stack.enter_context(open(path, "ab"))
+                fcntl.flock(file, fcntl.LOCK_EX | (0 if wait else fcntl.LOCK_NB))
+            has_it = True
+        except OSError as error:
+            if wait and error.errno not in (*_UNSUPPORTED, errno.ENOLCK, errno.EACCES, errno.EPERM):
+                raise
+            has_it = False
+        yield has_it
+
+
 def sync(path: str | os.PathLike[str]) -> None:
     flags = os.O_RDONLY
     if sys.platform == "win32":  # It flushes only files, and only those open for writing.
@@ -62,6 +88,11 @@ def sync(path: str | os.PathLike[str]) -> None:
     try:
         _sync_in_parts(descriptor, os.path.dirname(os.path.abspath(path)))
         os.fsync(descriptor)
+        if sys.platform == "darwin":  # There fsync stops at the drive's own cache.
+            import fcntl
+
+            with suppress(OSError):  # Network disks refuse it.
+                fcntl.fcntl(descriptor, fcntl.F_FULLFSYNC)
     except OSError as error:
         if error.errno not in _UNSUPPORTED:
             raise

@@ -3,8 +3,7 @@
 import errno
 import os
 import shutil
-from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import AbstractContextManager, suppress
 from pathlib import Path
 from typing import IO, Any
 
@@ -116,18 +115,9 @@ class LocalStore(Store):
 
         return LocalFileSystem(), self.path(path).as_posix()
 
-    @contextmanager
-    def lock(self, path: str) -> Iterator[bool]:
-        """The system frees it when its process dies. Gives False where the disk has no locks."""
-        from filelock import FileLock
-
+    def lock(self, path: str) -> AbstractContextManager[bool]:
         _make(os.path.dirname(self.url(path)))
-        with ExitStack() as stack:
-            try:
-                locked = bool(stack.enter_context(FileLock(self.url(path))))
-            except (NotImplementedError, PermissionError):
-                locked = False
-            yield locked
+        return disk.locked(self.url(path))
 
     def excludes_writers(self, path: str) -> bool:
         with self.lock(path) as locked:

@@ -30,6 +30,10 @@ if TYPE_CHECKING:
 _DELETE_LIMIT = 1000
 # More threads are no faster, and stall the driver's loop for longer.
 _TRANSFER = TransferConfig(max_request_concurrency=4, max_in_memory_upload_chunks=4)
+_HEADERS = {
+    "CacheControl", "ContentDisposition", "ContentEncoding", "ContentLanguage", "ContentType",
+    "Expires", "Metadata",
+}  # fmt: skip
 _CHANGED = ("PreconditionFailed", "ConditionalRequestConflict", "NoSuchKey")
 _REFUSED = ("NotImplemented", "InvalidArgument", "InvalidRequest", "ExcessHeaderValues")
 
@@ -63,22 +67,49 @@ class S3Store(Store):
         return None
 
     def write_if(self, path: str, data: bytes, version: str | None) -> bool:
-        if self._connection.is_conditional:
-            condition: Any = {"IfMatch": version} if version else {"IfNoneMatch": "*"}
-            with self._client(path) as s3:
-                try:
-                    s3.put_object(Bucket=self._bucket, Key=self._full(path), Body=data, **condition)
-                    return True
-                except ClientError as error:
-                    if code_of(error) in _CHANGED:
-                        return False
-                    if code_of(error) not in _REFUSED:
-                        raise
-            self._connection.is_conditional = False
-        return super().write_if(path, data, version)
+        connection = self._connection
+        for quoted in (connection.quotes_tags, not connection.quotes_tags):
+            if not connection.is_conditional:
+                break
+            tag = version and (version if quoted else version.strip('"'))
+            if self._put_if(path, data, {"IfMatch": tag} if tag else {"IfNoneMatch": "*"}):
+                connection.quotes_tags = quoted
+                return True
+            if connection.is_conditional and (version is None or self.version(path) != version):
+                return False
+        return not connection.is_conditional and super().write_if(path, data, version)
 
     def excludes_writers(self, path: str) -> bool:
-        return not self.write_if(path, b"", '"0"') and not self.write_if(path, b"", None)
+        if self.write_if(path, b"", '"0"') or self.write_if(path, b"", None):
+            return False
+        # A server that refuses a right condition too could never be written to.
+        if not self.write_if(path, b"", self.version(path)):
+            self._connection.is_conditional = False
+        return self._connection.is_conditional
+
+    def _put_if(self, path: str, data: bytes, condition: Any) -> bool:
+        with self._client(path) as s3:
+            try:
+                s3.put_object(Bucket=self._bucket, Key=self._full(path), Body=data, **condition)
+            except ClientError as error:
+                if code_of(error) in _REFUSED:
+                    self._connection.is_conditional = False
+                elif code_of(error) not in _CHANGED:
+                    raise
+                return False
+        return True
+
+    def _transfer_args(self, *, copy: bool) -> dict[str, Any]:
+        """The transfer manager must know them itself: it carries each part's checksum along."""
+        given = dict(self._settings.extra_args)
+        if not copy:
+            return given
+        # A copy takes its source's headers and tags, unless it is told to replace them.
+        if given.keys() & _HEADERS:
+            given["MetadataDirective"] = "REPLACE"
+        if "Tagging" in given:
+            given["TaggingDirective"] = "REPLACE"
+        return {k: v for k, v in given.items() if k in TransferManager.ALLOWED_COPY_ARGS}
 
     def receive(self, path: str, source: Store, name: str, size: int, progress: Progress) -> None:
         key = self._full(path)
@@ -89,7 +120,8 @@ class S3Store(Store):
                 told = [ProgressCallbackInvoker(progress)]
                 pool: Any = DaemonPool
                 with TransferManager(s3, _TRANSFER, executor_cls=pool) as manager:
-                    method(manager, what, self._bucket, key, subscribers=told).result()
+                    extra = self._transfer_args(copy=method is TransferManager.copy)
+                    method(manager, what, self._bucket, key, extra, told).result()
 
             origin = source.s3_object(name)
             if origin is not None and origin.host == host_of(s3.meta.endpoint_url):

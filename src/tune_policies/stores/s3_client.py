@@ -56,6 +56,7 @@ class Connection:
             raise ValueError(f"botocore's Config has no option {min(unknown)!r}.")
         self.settings = settings
         self.is_conditional = True  # Until the server refuses a conditional write.
+        self.quotes_tags = True  # Ceph and DigitalOcean Spaces match only an ETag without them.
         self._lock = threading.Lock()
         self._client: S3Client | None = None
 

@@ -3,8 +3,9 @@
 import copy
 import posixpath
 import secrets
+import time
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import AbstractContextManager, nullcontext, suppress
 from pathlib import Path
 from typing import IO, Any, NamedTuple, TypeVar
@@ -17,6 +18,7 @@ Progress = Callable[[int], None]
 
 CHUNK = 1 << 20
 TEMPORARY = ".tmp"
+_ATTEMPTS = 20
 # These have no folders, and show a file only once it is whole.
 OBJECT_STORES = frozenset({"s3", "gs", "gcs", "abfs"})
 
@@ -168,6 +170,14 @@ class Store(ABC):
             put(path)
             if not holds_data():
                 raise StorageError(f"{self.url(path)} did not come back as it was written")
+
+
+def attempts(problem: str) -> Iterator[int]:
+    """Turns for work that another writer can undo. Raises `StorageError` after the last."""
+    for attempt in range(_ATTEMPTS):
+        yield attempt
+        time.sleep(0.01 * attempt)
+    raise StorageError(f"{problem}, {_ATTEMPTS} times in a row")
 
 
 def temporary_beside(path: str) -> str:

@@ -7,11 +7,33 @@ from concurrent.futures import Executor, Future
 from contextlib import contextmanager
 from typing import Any, TypeVar
 
+from tune_policies.text import log
+
 _R = TypeVar("_R")
 
 MANY_FILES = 200
 _LONGEST_WAIT_PER_FILE_S = 0.001
 _turn = threading.RLock()
+
+
+def start_thread(purpose: str, target: Callable[[], object]) -> threading.Thread | None:
+    """Start a daemon thread whose death is logged. Returns None if Python refuses.
+
+    Python 3.12.0 to 3.12.2 start no thread inside `atexit`. The caller then does the work itself.
+    """
+
+    def run() -> None:
+        try:
+            target()
+        except BaseException:
+            log.exception("The thread that was to %s has died.", purpose)
+
+    thread = threading.Thread(target=run, name=f"tune-policies: {purpose}", daemon=True)
+    try:
+        thread.start()
+    except RuntimeError:
+        return None
+    return thread
 
 
 @contextmanager
@@ -32,18 +54,19 @@ def in_turn(files: int) -> Iterator[None]:
 class DaemonPool(Executor):
     """Python joins a `ThreadPoolExecutor`'s threads at exit, even one that a dead server holds."""
 
-    def __init__(self, max_workers: int) -> None:
-        self._limit = max_workers
+    def __init__(self, max_workers: int, purpose: str = "transfer files") -> None:
+        self._limit, self._purpose = max_workers, purpose
         self._work: queue.SimpleQueue[Any] = queue.SimpleQueue()
         self._threads: list[threading.Thread] = []
 
     def submit(self, fn: Callable[..., _R], /, *args: Any, **kwargs: Any) -> Future[_R]:
         future: Future[_R] = Future()
-        self._work.put((future, fn, args, kwargs))
-        if len(self._threads) < self._limit:
-            thread = threading.Thread(target=self._serve, name="tune-policies", daemon=True)
-            thread.start()
-            self._threads.append(thread)
+        if len(self._threads) < self._limit and (new := start_thread(self._purpose, self._serve)):
+            self._threads.append(new)
+        if self._threads:
+            self._work.put((future, fn, args, kwargs))
+        else:
+            _run(future, fn, args, kwargs)
         return future
 
     def shutdown(self, wait: bool = True, *, cancel_futures: bool = False) -> None:
@@ -53,9 +76,13 @@ class DaemonPool(Executor):
             thread.join()
 
     def _serve(self) -> None:
-        for future, fn, args, kwargs in iter(self._work.get, None):
-            if future.set_running_or_notify_cancel():
-                try:
-                    future.set_result(fn(*args, **kwargs))
-                except BaseException as error:
-                    future.set_exception(error)
+        for work in iter(self._work.get, None):
+            _run(*work)
+
+
+def _run(future: Future[Any], fn: Callable[..., Any], args: Any, kwargs: Any) -> None:
+    if future.set_running_or_notify_cancel():
+        try:
+            future.set_result(fn(*args, **kwargs))
+        except BaseException as error:
+            future.set_exception(error)
