@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Callable, Mapping
+from dataclasses import replace
 from typing import TYPE_CHECKING, Any, TypeAlias
 
 from tune_policies.errors import NoCheckpointError, StorageError
@@ -17,7 +18,8 @@ from tune_policies.records.checksums import mismatches
 from tune_policies.records.plain import with_live_values
 from tune_policies.records.reasons import WINNER
 from tune_policies.records.types import Entry, Run
-from tune_policies.rules.groups import deviation, without
+from tune_policies.rules.groups import deviation
+from tune_policies.rules.identity import without
 from tune_policies.rules.scores import Objective
 from tune_policies.stores.locations import open_store
 
@@ -102,7 +104,10 @@ def winner(source: Source, *, storage_options: Options = None) -> SavedCheckpoin
         raise NoCheckpointError(
             f"{store.url()} holds no winner's checkpoint. It stopped because {run.stop_reason}."
         )
-    origin = Origin(store, *found)
+    goal, entry = found[0].bare, found[1]
+    # The stopper's own score, which a policy's warm-up may not have counted.
+    scores = {**entry.scores, goal.metric: goal.score(entry.metrics, entry.iteration)}
+    origin = Origin(store, goal, replace(entry, scores=scores))
     if problems := mismatches(store, origin.entry.path, origin.entry.files):
         url = store.url(origin.entry.path)
         raise StorageError(f"The winner, {url}, is not as it was recorded: {problems[0]}.")
@@ -153,7 +158,7 @@ class _Opened:
         if run is None or run.resumable or self.reader.record() is None:
             return None
         listing = read_listing(self.reader)
-        for entry in listing.ranked():
+        for entry in listing.best_first():
             if any(reason.startswith(WINNER) for reason in entry.reasons):
                 return listing.objective, entry
         return None

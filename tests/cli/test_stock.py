@@ -56,6 +56,7 @@ def test_best_ls_fetch_and_mirror(cli, stock, tmp_path, kind, score, iteration):
         assert read_model(row["path"]) == {key: row[key] for key in ("trial_id", "iteration")}
     assert rows[-1]["score"] is None
 
+    assert found.pop("best_without_checkpoint", {"score": score})["score"] == 9
     assert cli("best", Path(found["path"]).parent, *BY_SCORE, "--json") == found
     cli("fetch", source, tmp_path / "model", *BY_SCORE)
     assert read_model(tmp_path / "model")["iteration"] == iteration

@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pytest
 from ray import tune
-from ray.tune.schedulers import PopulationBasedTraining
+from ray.tune.schedulers import ASHAScheduler, PopulationBasedTraining
 from ray.tune.search import BasicVariantGenerator, Repeater, Searcher
 
 from tune_policies import (
@@ -95,6 +95,60 @@ def test_the_best_group_wins_and_not_the_luckiest_fold(tmp_path, cli, options):
     assert len(on_disk(results.experiment_path)) == 3
     assert "mean 0.81, 3 of 3 trials" in cli("best", results.experiment_path)
     assert_sound(results)
+
+
+def test_a_group_is_of_the_trials_own_configs(tmp_path, cli):
+    def train(config):
+        fold, config["seen"] = config.pop("fold"), tune.get_context().get_trial_id()
+        replay_gated({"curve": [config["scores"]()[fold]]})
+
+    grid = [lambda: [0.9, 0.1], lambda: [0.6, 0.7]]
+    config = {"scores": tune.grid_search(grid), "fold": tune.grid_search([0, 1])}
+    policy = KeepBest("score", "max", over="fold", repeats=2, mirror=tmp_path / "mirror")
+    results = sweep(tmp_path, None, policy, trainable=train, config=config)
+    for source in (results, tmp_path / "mirror"):
+        assert [[m.score for m in group.members] for group in groups(source)] == [[0.7, 0.6]]
+    assert best(results).config["scores"]() == [0.6, 0.7]
+    replayed = cli("replay", results.experiment_path, "--over=fold", "--repeats=2", "--json")
+    assert replayed["replayed"]["best"]["score"] == 0.7
+
+
+def test_folds_that_a_scheduler_or_stopper_cuts_short_are_warned_of_and_marked(tmp_path, cli, said):
+    def train(config):
+        replay_gated(
+            {"curve": [[5, 5, 5, 5, 5], [1, 1, 1, 1], [6, 6, 6], [7, 9, 0]][config["fold"]]}
+        )
+
+    results = sweep(
+        tmp_path,
+        None,
+        KeepBest("score", "max", over="fold", repeats=4),
+        trainable=train,
+        config={"fold": tune.grid_search([0, 1, 2, 3])},
+        tuning={"scheduler": ASHAScheduler("training_iteration", "score", "max", 4, 1, 2)},
+        stop=GlobalThreshold("score", 9, mode="max"),
+    )
+    scheduler, stopper = said()
+    assert "AsyncHyperBandScheduler stops each trial by its own score" in scheduler
+    assert "one fold can end the run" in stopper
+    frame = table(results)
+    assert sorted(frame[frame["reasons"].str.contains("cut short")]["config/fold"]) == [1, 3]
+    assert "4 of 4 trials, 2 cut short" in cli("ls", results.experiment_path)
+
+
+def test_a_failed_attempt_does_not_stand_for_a_fold_that_was_run_again(tmp_path):
+    def train(config):
+        is_first = config["fold"] == 1 and not (tmp_path / "failed").exists()
+        failure = {"score": 0, "fail_once": str(tmp_path / "failed")}
+        replay_gated({"curve": [0.99, failure] if is_first else [0.5 + config["fold"] / 10]})
+
+    policy = KeepBest("score", "max", over="fold", repeats=2)
+    path = sweep(
+        tmp_path, None, policy, trainable=train, config={"fold": tune.grid_search([0, 1])}
+    ).experiment_path
+    [group] = groups(tune.Tuner.restore(path, train, restart_errored=True).fit())
+    assert ([member.score for member in group.members], group.full) == ([0.6, 0.5], True)
+    assert best(path).score == 0.6
 
 
 def test_groups_through_repeater(tmp_path):

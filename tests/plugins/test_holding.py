@@ -346,3 +346,42 @@ def test_wrong_use_says_what_to_do(tmp_path):
         trainable=lambda config: tune_policies.report({"score": 1}, snapshot=dict),
     )
     assert "return a function that writes" in str(results.errors[0])
+
+
+@pytest.mark.parametrize("curve", [[1, 2, 0], [1, 2]], ids=["in the middle", "at the last step"])
+def test_a_save_that_raises_fails_its_trial(tmp_path, curve):
+    class Failing(Replay):
+        def save_checkpoint(self, folder):
+            if (
+                self.iteration == 2
+                and not (marker := tmp_path / f"failed-{self.trial_id}").exists()
+            ):
+                marker.touch()
+                raise KeyError("weights")
+            super().save_checkpoint(folder)
+
+    results = sweep(tmp_path, [curve], holding(), trainable=Failing)
+    assert "KeyError: 'weights'" in str(results.errors[0])
+    assert best(results).score == 1
+    retry = tune.FailureConfig(max_failures=1)
+    results = sweep(tmp_path, [curve], holding(), trainable=Failing, failure_config=retry, name="b")
+    assert (results.num_errors, best(results).score) == (0, 2)
+
+
+def test_errors_of_rays_key_value_store_lose_no_hold(tmp_path):
+    def train(config):
+        from tune_policies.ray_compat import mailbox
+
+        def failing(real, failures):
+            def call(*arguments, **options):
+                if failures:
+                    raise failures.pop()
+                return real(*arguments, **options)
+
+            return call
+
+        mailbox._internal_kv_put = failing(mailbox._internal_kv_put, [RuntimeError()] * 4)
+        mailbox._internal_kv_get = failing(mailbox._internal_kv_get, [RuntimeError()])
+        replay_gated({"curve": [1, 9, 2], "step_s": 0.2})
+
+    assert best(sweep(tmp_path, None, holding(), trainable=train)).score == 9

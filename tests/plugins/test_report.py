@@ -1,3 +1,4 @@
+import logging
 import tempfile
 from pathlib import Path
 
@@ -86,3 +87,12 @@ def test_should_save_serves_a_function_that_reports_by_itself(tmp_path):
 def test_wrong_use_names_the_fix(call, message):
     with pytest.raises((TypeError, ValueError), match=message):
         call()
+
+
+@pytest.mark.parametrize(("curve", "lags"), [([1, 9, 2], True), ([1, 2, 9], False)])
+def test_the_log_says_when_tunes_best_result_has_an_earlier_checkpoint(tmp_path, said, curve, lags):
+    sweep(tmp_path, [curve], KeepBest("score", "max"), trainable=replay_gated)
+    lines = [line for line in said(logging.INFO) if "force=True" in line]
+    assert ["iteration 3 and the checkpoint of iteration 2" in line for line in lines] == [
+        True
+    ] * lags

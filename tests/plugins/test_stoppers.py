@@ -6,7 +6,7 @@ import pytest
 from ray import tune
 from ray.tune.schedulers import HyperBandScheduler
 
-from tune_policies import GlobalPlateau, GlobalThreshold, KeepBest, best, stop_reason
+from tune_policies import GlobalPlateau, GlobalThreshold, KeepBest, best, stop_reason, winner
 
 from support.sweeps import Seen, assert_sound, iterations_on_disk, sweep, traced
 from support.trainables import Climber, Replay, read_model, replay_function, replay_gated
@@ -152,3 +152,34 @@ def test_out_of_tunes_reach_a_stopper_flags_the_winner_and_cuts_nothing_off(said
     assert [result.get("should_checkpoint") for result in results] == [None, True, None]
     assert not stop.stop_all()
     assert "stops only at its next result" in said()[0]
+
+
+def test_a_winner_in_the_policys_warm_up_has_its_score(tmp_path):
+    stop = GlobalThreshold("score", 5, mode="max")
+    results = sweep(tmp_path, [[1, 6, 7]], KeepBest("score", "max", warmup=2), stop=stop)
+    assert (winner(results).score, winner(results.experiment_path).iteration) == (6, 2)
+
+
+def test_prune_spares_the_winner_of_a_run_with_no_policy(tmp_path, cli):
+    curve = [{"score": score, "loss": loss} for score, loss in [(1, 1), (2, 2), (9, 3), (0, 0)]]
+    stop, keep = GlobalThreshold("score", 9, mode="max"), {"checkpoint_frequency": 1}
+    path = sweep(tmp_path, [curve], stop=stop, keep=keep).experiment_path
+    pruned = cli("prune", path, "--metric=loss", "--mode=min", "--keep=1", "--delete", "--json")
+    assert [row["iteration"] for row in pruned["delete"]] == [2]
+    assert winner(path).iteration == 3
+
+
+def test_a_resumed_run_says_that_a_new_stop_rule_is_not_used(tmp_path, said):
+    def run(threshold, **options):
+        stop = GlobalThreshold("score", threshold, mode="max") | (lambda trial_id, result: False)
+        where = {"name": "sweep", "storage_path": str(tmp_path), "verbose": 0}
+        tune.run(Replay, config={"curve": [1, 2]}, stop=stop, **where, **options)
+
+    run(5)
+    run(5, resume=True, callbacks=[KeepBest("score", "max")])
+    assert not said()
+    run(7, resume=True, callbacks=[KeepBest("score", "max")])
+    [warning] = said()
+    assert (
+        warning.index("threshold=7") < warning.index("is not used") < warning.index("threshold=5")
+    )

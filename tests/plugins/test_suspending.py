@@ -4,6 +4,7 @@ import os
 import signal
 import time
 from collections import Counter
+from concurrent.futures import ThreadPoolExecutor
 from datetime import datetime, timedelta
 
 import pytest
@@ -167,3 +168,10 @@ def test_signals_as_people_name_them():
         OnRequest(signals=["term", signal.SIGUSR1, 1])
     )
     assert "('SIGTERM',)" in repr(OnRequest(signals="SIGTERM"))
+
+
+def test_off_the_main_thread_the_signals_are_warned_of_once(tmp_path, said):
+    with ThreadPoolExecutor() as pool:
+        pool.submit(sweep, tmp_path, [[1, 2, 3]], stop=OnRequest()).result()
+    [warning] = said()
+    assert "cannot catch SIGTERM" in warning

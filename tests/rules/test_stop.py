@@ -4,7 +4,7 @@ from hypothesis import strategies as st
 
 from tune_policies.rules.gate import ALWAYS, Gate, Pause
 from tune_policies.rules.scores import Objective
-from tune_policies.rules.stop import AllMarks, Mark, Plateau, Threshold
+from tune_policies.rules.stop import AllMarks, Mark, Plateau, Threshold, judge
 
 histories = st.lists(st.tuples(st.sampled_from("ab"), st.integers(-3, 3)), max_size=25)
 modes = st.sampled_from([("max", 1), ("min", -1)])
@@ -60,3 +60,15 @@ def test_a_gate_opens_for_a_stopper_a_scheduler_or_in_doubt(pause, inclusive, re
     assert (
         Gate("a", "run", marks=(AllMarks((mark,)),), pause=pause).save_within(result) == 0
     ) is opens
+
+
+@given(st.lists(st.tuples(st.booleans(), st.booleans()), max_size=12), *[st.integers(1, 3)] * 2)
+def test_joined_thresholds_fire_once_each_has_its_streak(history, first, second):
+    confirms = {"a": first, "b": second}
+    rules = [Threshold(Objective(name, "max"), 1, count) for name, count in confirms.items()]
+    for n, (a, b) in enumerate(history):
+        expected = all(
+            n + 1 >= count and all(pair[at] for pair in history[n + 1 - count : n + 1])
+            for at, count in enumerate(confirms.values())
+        )
+        assert bool(judge(rules, "trial", n, {"a": int(a), "b": int(b)}).reason) == expected

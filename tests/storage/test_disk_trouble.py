@@ -1,11 +1,15 @@
 import errno
+import fcntl
 import logging
 import os
+import shutil
 import threading
 
 import pytest
 
-from tune_policies import best
+from tune_policies import StorageError, best
+from tune_policies.in_trial.memory import room_in_cgroups
+from tune_policies.in_trial.staging import Staging, remove_abandoned
 
 from support.bare_run import PER_TRIAL, BareRun, assert_whole
 from support.faults import held_open, injected
@@ -134,3 +138,57 @@ def test_a_source_stays_while_it_is_copied_and_the_bests_between_are_skipped(tmp
         go_on.set()
         assert run.close() == []
     assert (len(copied), best(tmp_path / "mirror").score, first.exists()) == (2, 4, False)
+
+
+@pytest.mark.parametrize("with_mirror", [False, True])
+def test_an_edited_copy_never_stands_for_the_best(tmp_path, with_mirror):
+    mirrors = [tmp_path / "mirror"] * with_mirror
+    run = BareRun(tmp_path / "run", *mirrors)
+    folder = run.save("a", 5)
+    run.close()
+    (run.root / "best/score").write_text("7")
+    shutil.rmtree(folder)
+    with pytest.raises(StorageError, match="not as it was recorded"):
+        best(run.root)
+    BareRun(run.root, *mirrors, run_id=run.id).resume().close()
+    assert folder.exists() == with_mirror
+    if with_mirror:
+        assert (folder / "score").read_text() == (run.root / "best/score").read_text() == "5"
+
+
+@pytest.mark.parametrize("code", [errno.ENOLCK, errno.ENOTSUP, errno.ENOSYS])
+def test_a_disk_with_no_locks(tmp_path, monkeypatch, said, code):
+    def refuse(*arguments):
+        raise OSError(code, "no locks")
+
+    monkeypatch.setattr(fcntl, "flock", refuse)
+    run = BareRun(tmp_path / "run", tmp_path / "mirror", promote="better")
+    run.save("a", 1)
+    assert (run.close(), best(tmp_path / "mirror").score) == ([], 1)
+    assert "neither locks nor conditional writes" in said()[0]
+    staging = Staging()
+    remove_abandoned()
+    assert staging.folder.exists()
+
+
+@pytest.mark.parametrize(
+    ("line", "top", "names"),
+    [
+        ("0::/slurm/job/step", "", ("memory.max", "memory.current", "inactive_file")),
+        (
+            "4:memory:/slurm/job/step",
+            "memory",
+            ("memory.limit_in_bytes", "memory.usage_in_bytes", "total_inactive_file"),
+        ),
+    ],
+)
+def test_a_limit_on_a_cgroup_further_down_is_seen(tmp_path, line, top, names):
+    job = tmp_path / "sys/fs/cgroup" / top / "slurm/job"
+    for folder, limit in ((job, "1000"), (job / "step", "max")):
+        folder.mkdir(parents=True)
+        (folder / names[0]).write_text(limit)
+        (folder / names[1]).write_text("700\n")
+        (folder / "memory.stat").write_text(f"anon 1\n{names[2]} 50\n")
+    (tmp_path / "proc/self").mkdir(parents=True)
+    (tmp_path / "proc/self/cgroup").write_text(f"3:cpu:/other\n{line}\n")
+    assert list(room_in_cgroups(tmp_path)) == [350]

@@ -1,5 +1,6 @@
 """Several runs in one mirror: which is promoted, and the way back."""
 
+import asyncio
 import json
 import os
 import shutil
@@ -11,7 +12,7 @@ from pathlib import Path
 
 import pytest
 
-from tune_policies import NoCheckpointError, TopK, best, ranking
+from tune_policies import NoCheckpointError, StorageError, TopK, best, ranking
 from tune_policies.rules.scores import Objective
 
 from support.bare_run import BareRun, assert_whole
@@ -189,3 +190,68 @@ def test_on_best_skips_to_the_newest_keeps_its_files_and_may_raise(tmp_path, sai
     assert calls == [(1, False), (3, False), (3, True)]
     assert not first.exists()
     assert all("ZeroDivisionError" in line for line in said()) and len(said()) == 2
+
+
+def test_the_mirror_command_never_shrinks_a_mirror(tmp_path, cli):
+    run = BareRun(
+        tmp_path / "run", mirror := tmp_path / "mirror", keep=(TopK(3, "experiment"),), k=3
+    )
+    for score in (1, 5, 3):
+        run.save("a", score)
+    run.index.amend("a", ended=True)
+    run.writer.sync(run.index)
+    run.close()
+    cli("mirror", run.root, other := tmp_path / "other", "--k", 2)
+    assert [saved.score for saved in ranking(other)] == [5, 3]
+    for _ in range(2):
+        cli("mirror", run.root, mirror)
+        assert [saved.score for saved in ranking(mirror)] == [5, 3, 1]
+        cli("prune", run.root, "--keep=1", "--delete")
+    assert "all sound" in cli("verify", mirror)
+
+
+def test_the_command_for_a_failed_upload_has_the_mirrors_settings(tmp_path, cli):
+    run = BareRun(tmp_path / "run", tmp_path / "mirror", promote="final", k=2)
+    [mirror] = run.writer.deliveries.mirrors
+    for score in (1, 2):
+        run.save("a", score)
+    run.close(succeeded=False)
+    assert "not promoted" in cli(
+        "mirror", run.root, tmp_path / "later", *mirror.destination.flags()
+    )
+    assert len(list(tmp_path.glob("later/policies/runs/*/*/score"))) == 2
+
+
+@pytest.mark.parametrize("takes", ["a bare tag", "no tag"])
+def test_a_server_that_refuses_a_right_condition(tmp_path, bucket, proxy, said, takes):
+    def refuses(method, headers):
+        tag = headers["If-Match"]
+        return tag and (takes == "no tag" or tag.startswith('"')) and "PreconditionFailed"
+
+    proxy.refuses = refuses
+    run = BareRun(tmp_path, bucket.uri, options={"endpoint_url": proxy.url}, promote="better")
+    for score in (1, 2):
+        run.save("a", score)
+        run.settle()
+    assert (run.close(), best(bucket.uri).score) == ([], 2)
+    assert ["one at a time" in line for line in said()] == [True] * (takes == "no tag")
+
+
+def test_a_condition_that_always_fails_is_not_tried_for_ever(tmp_path, monkeypatch):
+    monkeypatch.setenv("TUNE_POLICIES_WAIT_SECONDS", "0")
+    monkeypatch.setattr("tune_policies.stores.store._ATTEMPTS", 3)
+    run = BareRun(tmp_path / "run", tmp_path / "mirror", promote="better")
+    monkeypatch.setattr(type(run.store), "write_if", lambda *arguments: False)
+    run.save("a", 1)
+    [task] = run.close()
+    assert isinstance(task.error, StorageError) and "3 times in a row" in str(task.error)
+
+
+def test_on_best_may_raise_what_is_no_exception(tmp_path, said):
+    def cancelled(saved, final):
+        raise asyncio.CancelledError
+
+    run = BareRun(tmp_path, on_best=[cancelled])
+    run.save("a", 1)
+    assert run.close() == []
+    assert "CancelledError" in said()[0]

@@ -100,7 +100,6 @@ class BareRun:
         while self.writer.has_news_for(self.index):
             self.writer.sync(self.index)
             self.writer.flush()
-        self.writer.deliveries.succeeded = succeeded
         self.writer.record_run(replace(self.run, state="finished" if succeeded else "interrupted"))
         return self.writer.close()
 

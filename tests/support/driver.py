@@ -100,6 +100,8 @@ def run(folder):
     trainable = model if settings.get("function") else Model
     storage = settings.get("storage", str(folder))
     space = {"number": tune.grid_search(range(settings.get("trials", 4))), "folder": str(folder)}
+    if "fail" not in settings:  # Ray's own restart_errored fails on an object in a config.
+        space["odd"] = {"nan": float("nan"), "object": object()}  # A restore must know them again.
     chosen = tuning(settings.get("tuning"))
     if "search_alg" in chosen:
         space["number"] = tune.randint(0, 1000)

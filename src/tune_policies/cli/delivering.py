@@ -13,8 +13,9 @@ from tune_policies.reader.lookup import Reader
 from tune_policies.reader.origin import Origin
 from tune_policies.records import codec, layout
 from tune_policies.records.envelope import unless_damaged
-from tune_policies.records.types import Best, Top
+from tune_policies.records.types import Best, Run, Top
 from tune_policies.stores.locations import open_store
+from tune_policies.stores.store import attempts
 from tune_policies.writer.destination import Destination, check_apart
 from tune_policies.writer.file_cache import FileCache
 from tune_policies.writer.mirror import MirrorWriter
@@ -25,8 +26,8 @@ def mirror(args: Namespace) -> Answer:
     store, target = open_store(args.source), open_store(args.destination)
     check_apart(target, store)
     origin, run_id = find(Reader(store), args.metric, args.mode)
-    run, record = Reader(store, run_id).run_record(), Reader(store).record()
-    running = run is not None and run.state == "running"
+    run = Reader(store, run_id).run_record() or Run(id=run_id, state="finished")
+    record = Reader(store).record()
     there = unless_damaged(codec.read_best, target, layout.BEST)
     beside = (
         there is not None
@@ -34,31 +35,27 @@ def mirror(args: Namespace) -> Answer:
         and there.objective.metric != origin.objective.metric
     )
     copy = MirrorWriter(
-        Destination(target.url(), lambda: target, args.promote),
+        Destination(target.url(), lambda: target, args.promote, keep_runs=args.keep_runs),
         run_id,
         origin.objective,
         experiment=(record and record.experiment) or origin.store.split()[1],
         first=not beside,
     )
-    while True:
+    for _ in attempts(f"The best in {store.url()} changed while it was sent"):
         top, files = Top(origin.objective, [[origin.entry]]), FileCache(origin.store)
-        if origin.objective.over is not None:
-            top = read_listing(Reader(store), args.metric, args.mode).top()
+        if origin.objective.over is not None or args.k or len(copy.inherited) > 1:
+            listing = read_listing(Reader(store), args.metric, args.mode)
+            top = listing.top(args.k, copy.inherited)
         for entry in top.entries:
             files.learn(entry)
         try:
             with progress_bar("Mirroring", sum(entry.size for entry in top.entries)) as progress:
-                final = run is None or run.state == "finished"
-                copy.publish(files, top, progress, running=running, final=final)
+                copy.publish(files, top, run, progress, alone=run.state != "running")
             break
         except OSError:
             if (successor := origin.successor()) is None:
                 raise
             origin = successor  # The run has found a better one meanwhile.
-    if run is not None:
-        copy.publish_run(run)
-    with progress_bar("Tidying") as progress:
-        copy.tidy(progress, alone=not running)
     data = {
         **views.as_data(origin),
         "destination": target.url(),

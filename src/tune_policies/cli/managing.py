@@ -8,8 +8,8 @@ from tune_policies.errors import NoCheckpointError
 from tune_policies.maintenance import prune as pruning
 from tune_policies.ray_compat.snapshot import is_tunes
 from tune_policies.reader import messages
-from tune_policies.reader.listing import read_listing
-from tune_policies.reader.lookup import Reader
+from tune_policies.reader.history import reader_of
+from tune_policies.reader.listing import other_runs, read_listing
 from tune_policies.reader.rows import row_of
 from tune_policies.records import codec, layout
 from tune_policies.rules.keep import TopK
@@ -18,7 +18,7 @@ from tune_policies.text import size
 
 
 def prune(args: Namespace) -> Answer:
-    listing = read_listing(Reader(open_store(args.source)), args.metric, args.mode)
+    listing = read_listing(reader_of(open_store(args.source), args.run), args.metric, args.mode)
     running = not args.not_running and pruning.may_be_running(listing)
     planned = pruning.plan(listing, TopK(args.keep, args.scope), running=running)
     going = [entry for entry in planned if not entry.reasons]
@@ -36,7 +36,12 @@ def prune(args: Namespace) -> Answer:
         for e in planned
     ]
     lines = table([("", *views.heading(listing), "why"), *rows], right=(1, 3, 4))
-    unrecorded = list(map(listing.store.url, listing.unrecorded))
+    others = other_runs(listing)
+    for other in others:
+        advice = f" To prune it, add --run {other.run.id}." if other.run else ""
+        lines.append(f"{views.run_name(other)} keeps {views.count(other.entries)} here.{advice}")
+    named = {entry.path for other in others for entry in other.entries}
+    unrecorded = [listing.store.url(path) for path in listing.unrecorded if path not in named]
     if unrecorded:
         lines.append(
             "No record names these folders, so they stay. Look at them, and delete by hand:"

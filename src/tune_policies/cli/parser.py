@@ -14,6 +14,7 @@ from tune_policies.text import printable, redact
 _RAW = argparse.RawDescriptionHelpFormatter
 _HERE, _MIRROR = "~/ray_results/digits", "s3://models/digits"
 _STOCK = "~/ray_results/old --metric loss --mode min"
+_ONE_RUN = "an earlier run under the same name, by the id that `ls` shows"
 _SOURCES = {
     "SOURCE": "an experiment, a trial or a mirror",
     "EXPERIMENT": "an experiment",
@@ -111,6 +112,7 @@ def _add_for_trying(commands: Any) -> None:
         ranks=False,
     )
     flags.add_flags(replay, delivery=False)
+    replay.add_argument("--run", help=_ONE_RUN)
     replay.add_argument(
         "--plot", metavar="FILE", type=_place, help="draw it, as .png, .svg or .pdf"
     )
@@ -123,6 +125,7 @@ def _add_for_reading(commands: Any) -> None:
     )
     ls.add_argument("--csv", action="store_true", help="print CSV, with the config in columns")
 
+    ls.add_argument("--run", help=_ONE_RUN)
     examples = f"{_MIRROR} ./model", f"{_MIRROR} ./second --rank 2"
     fetch = _add(commands, reading.fetch, "download the best checkpoint and check it", *examples)
     fetch.add_argument("folder", metavar="FOLDER", type=_place, help="where the files go")
@@ -142,6 +145,10 @@ def _add_for_mirrors(commands: Any) -> None:
         default="live",
         help="move best.json at once (the default), if the run has finished, or if it is better",
     )
+    mirror.add_argument(
+        "--k", type=_positive, help="how many to send; by default as many as it has of this run"
+    )
+    mirror.add_argument("--keep-runs", metavar="N", type=_positive, help="how many runs stay there")
     _add(
         commands,
         delivering.history,
@@ -174,6 +181,7 @@ def _add_for_managing(commands: Any) -> None:
         default="trial",
         help="K of each trial (the default), or K in all",
     )
+    prune.add_argument("--run", help=_ONE_RUN)
     prune.add_argument("--delete", action="store_true", help="delete; without it, only show")
     prune.add_argument(
         "--not-running",

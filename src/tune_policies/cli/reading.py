@@ -8,16 +8,20 @@ from tune_policies.cli import views
 from tune_policies.cli.terminal import Answer, as_csv, progress_bar, table
 from tune_policies.maintenance import verify as verifying
 from tune_policies.reader.download import download
-from tune_policies.reader.history import resolve_run
-from tune_policies.reader.listing import Listing, find, read_listing
+from tune_policies.reader.history import reader_of
+from tune_policies.reader.listing import Listing, find, other_runs, read_listing
 from tune_policies.reader.lookup import Reader
 from tune_policies.reader.origin import Origin
 from tune_policies.reader.pbt import read_schedule
+from tune_policies.reader.result_log import best_logged
 from tune_policies.reader.rows import flattened, row_of, rows_of
 from tune_policies.records import layout
 from tune_policies.records.types import Run
-from tune_policies.rules.groups import deviation, without
+from tune_policies.rules.groups import deviation
+from tune_policies.rules.identity import without
+from tune_policies.rules.scores import beats
 from tune_policies.stores.locations import open_store
+from tune_policies.stores.store import Store
 from tune_policies.text import plural, size
 
 
@@ -38,15 +42,43 @@ def best(args: Namespace) -> Answer:
         for group in _groups(read_listing(Reader(store), args.metric, args.mode))[:1]:
             data["group"] = group
             rows.insert(1, ("group", f"mean {group['mean']:.6g}, {_fill(group)}"))
-    return Answer(data, table([*rows, *_schedule(origin, data)]))
+    lines = table([*rows, *_schedule(origin, data)])
+    if run is None or not run.objectives:
+        lines += _missed(store, origin, data)
+    return Answer(data, lines)
+
+
+def _missed(store: Store, origin: Origin, data: dict[str, Any]) -> list[str]:
+    """For a run with no policy: a better result than any that was saved. Adds it to `data`."""
+    goal, is_trial = origin.objective, store.url() != origin.store.url()
+    folders = [store.split()[1]] if is_trial else layout.trial_folders(store)
+    found = best_logged(origin.store, folders, goal)
+    if found is None or not beats(found[0], data["score"], goal.mode):
+        return []
+    score, trial_id, iteration = found
+    data["best_without_checkpoint"] = {"score": score, "trial_id": trial_id, "iteration": iteration}
+    return [
+        f"A better result has no checkpoint: {score:.6g}, in trial {trial_id} at iteration "
+        f"{iteration}. KeepBest would have saved it."
+    ]
 
 
 def ls(args: Namespace) -> Answer:
-    listing = read_listing(Reader(open_store(args.source)), args.metric, args.mode)
+    listing = read_listing(reader_of(open_store(args.source), args.run), args.metric, args.mode)
     if args.metric is not None:
         listing.require_scores()
+    others = [] if args.run else other_runs(listing)
     if args.csv:
-        return Answer(None, as_csv(rows_of(listing)))
+        return Answer(None, as_csv([row for one in (listing, *others) for row in rows_of(one)]))
+    data, lines = _listed(listing, _size_of_copy(listing) if args.run is None else 0)
+    for other in others:
+        its_data, its_lines = _listed(other, 0)
+        data += its_data
+        lines += ["", f"{views.run_name(other)} had the same name:", *its_lines]
+    return Answer(data, lines)
+
+
+def _listed(listing: Listing, copy: int) -> tuple[list[dict[str, Any]], list[str]]:
     entries = listing.with_files(listing.best_first())
     rows = [(*views.cells(listing, e), ", ".join(e.reasons) or "kept by Tune") for e in entries]
     lines = table([(*views.heading(listing), "kept because"), *rows], right=(0, 2, 3))
@@ -56,16 +88,14 @@ def ls(args: Namespace) -> Answer:
             for g in groups
         ]
         lines += ["", *table([("mean", "std", "group", "config"), *shown], right=(0, 1)), ""]
-    copy = _size_of_copy(listing)
     total = size(sum(entry.size for entry in entries) + copy)
     with_copy = f" with the copy in {layout.BEST_DIR}/" if copy else ""
     lines.append(f"{views.count(entries)}, {total}{with_copy}, in {listing.store.url()}")
-    return Answer([row_of(listing, entry) for entry in entries], lines)
+    return [row_of(listing, entry) for entry in entries], lines
 
 
 def fetch(args: Namespace) -> Answer:
-    store = open_store(args.source)
-    reader = Reader(store, None if args.run is None else resolve_run(store, args.run))
+    reader = reader_of(open_store(args.source), args.run)
     origin, _ = find(reader, args.metric, args.mode, args.rank)
     with progress_bar("Fetching", origin.entry.size) as progress:
         origin = download(origin, args.folder, progress)
@@ -108,6 +138,7 @@ def _groups(listing: Listing) -> list[dict[str, Any]]:
             "trials": len(group.scores),
             "repeats": listing.objective.repeats,
             "full": group.full,
+            "cut_short": group.cut_short,
             "config": without(group.members[0].config, listing.objective.over or ""),
         }
         for group in listing.groups()
@@ -115,8 +146,9 @@ def _groups(listing: Listing) -> list[dict[str, Any]]:
 
 
 def _fill(group: dict[str, Any]) -> str:
+    cut = f", {group['cut_short']} cut short" * bool(group["cut_short"])
     return (
-        f"{group['trials']} of {group['repeats']} trials{'' if group['full'] else ', unfinished'}"
+        f"{group['trials']} of {group['repeats']} trials{cut}{', unfinished' * (not group['full'])}"
     )
 
 

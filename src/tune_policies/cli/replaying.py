@@ -8,6 +8,8 @@ from typing import Any
 from tune_policies.cli import views
 from tune_policies.cli.terminal import Answer, table
 from tune_policies.plugins import flags, settings
+from tune_policies.ray_compat import snapshot
+from tune_policies.reader.history import reader_of
 from tune_policies.reader.lookup import Reader
 from tune_policies.records import layout
 from tune_policies.records.types import Entry
@@ -17,25 +19,24 @@ from tune_policies.rules import arguments
 from tune_policies.rules.plan import Plan
 from tune_policies.rules.scores import Objective
 from tune_policies.stores.locations import open_store
-from tune_policies.stores.store import Store
 from tune_policies.text import plural, size
 
 _NAME = "replay"
 
 
 def replay(args: Namespace) -> Answer:
-    store, given = open_store(args.source), flags.given(args)
-    plan = _plan(store, given)
+    reader, given = reader_of(open_store(args.source), args.run), flags.given(args)
+    plan = _plan(reader, given)
     goal, stop_at = plan.objective, given.get("stop_at")
     curves = Curves(goal) if args.plot else None
-    found = compare(store, plan, stop_at and arguments.number(_NAME, "--stop-at", stop_at), curves)
+    found = compare(reader, plan, stop_at and arguments.number(_NAME, "--stop-at", stop_at), curves)
     actual, replayed = found.actual, found.replayed
     if curves is not None:
         curves.draw(args.plot, replayed.kept)
 
     def column(outcome: Outcome, about: str) -> list[str]:
         return [
-            str(outcome.writes),
+            f"{'at least ' * (outcome is actual and not found.writes_are_exact)}{outcome.writes}",
             str(len(outcome.kept)),
             "unknown" if outcome.bytes is None else about + size(outcome.bytes),
             about + str(timedelta(seconds=round(outcome.seconds))),
@@ -89,11 +90,12 @@ def replay(args: Namespace) -> Answer:
     return Answer(data, lines)
 
 
-def _plan(store: Store, given: dict[str, Any]) -> Plan:
+def _plan(reader: Reader, given: dict[str, Any]) -> Plan:
     metric, mode = given.get("metric"), given.get("mode")
     if mode is None:
-        run = Reader(store).run_record()
-        known = [goal for goal in (run.objectives if run else ()) if metric in (None, goal.metric)]
+        run, script = reader.run_record(), snapshot.read_script(reader.store)
+        goals = (*(run.objectives if run else ()), script.keeps_by, script.tunes_by)
+        known = [goal for goal in goals if goal and metric in (None, goal.metric)]
         if not known:
             raise ValueError(
                 "replay needs --metric and --mode, as in --metric accuracy --mode max."

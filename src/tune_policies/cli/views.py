@@ -52,5 +52,9 @@ def cells(listing: Listing, entry: Entry) -> tuple[object, ...]:
     )
 
 
+def run_name(listing: Listing) -> str:
+    return f"Another run, {listing.run.id}," if listing.run else "A run of Tune alone"
+
+
 def count(entries: Sized) -> str:
     return plural(len(entries), "checkpoint")

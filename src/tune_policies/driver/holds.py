@@ -1,5 +1,6 @@
 """The driver's side of holding a best on its trial's node until it is due."""
 
+import errno
 import itertools
 import math
 import time
@@ -13,9 +14,9 @@ from ray.tune.experiment import Trial
 from tune_policies.driver.keeper import Keeper
 from tune_policies.in_trial import holder
 from tune_policies.in_trial.messages import OUTCOMES, WRITE_NOW, Notes, Order, Outcome
-from tune_policies.ray_compat import actors
+from tune_policies.ray_compat import actors, saves
 from tune_policies.ray_compat.checkpoint_lists import relative
-from tune_policies.ray_compat.controller import actor_of
+from tune_policies.ray_compat.controller import Tune, actor_of
 from tune_policies.ray_compat.mailbox import Mailbox
 from tune_policies.records.types import Entry
 from tune_policies.retention.held import HeldBests, Hold
@@ -63,7 +64,7 @@ class Holds:
     def new_token(self) -> str:
         return f"hold-{next(self._tokens)}"
 
-    def ask(self, trial: Trial, entry: Entry, within_s: float) -> None:
+    def ask(self, tune: Tune, trial: Trial, entry: Entry, within_s: float) -> None:
         """Have a class copy its state, which it does before its next step."""
         self._take_answers()
         now = time.monotonic()
@@ -86,6 +87,8 @@ class Holds:
             displaced,
         )
         self._sent[sent.hold.token] = sent
+        if entry.metrics.get("done"):  # No step follows that could raise a failed save's error.
+            saves.wait_for(tune, trial, lambda trainable: vars(trainable).get("failed_save", int)())
         return None
 
     def told(self, trial: Trial, entry: Entry, notes: Notes) -> None:
@@ -250,15 +253,27 @@ class Holds:
 
 
 def _hold_or_save() -> Callable[..., Any]:
+    no_room = errno.ENOSPC, errno.EDQUOT, errno.EROFS
+
     # Sent by value, so that it also runs in a worker that lacks the package.
     def run(trainable: Any, order: tuple[Any, ...]) -> tuple[str | None, Any, str | None]:
         try:
-            from tune_policies.in_trial.holder import hold_class
-            from tune_policies.in_trial.messages import Order
+            try:
+                from tune_policies.in_trial.holder import hold_class
+                from tune_policies.in_trial.messages import Order
 
-            path, problem = hold_class(trainable, Order(*order))
+                path, problem = hold_class(trainable, Order(*order))
+            except (ImportError, OSError) as error:  # The node lacks the package, or room.
+                if isinstance(error, OSError) and error.errno not in no_room:
+                    raise
+                return None, trainable.save().checkpoint, f"{type(error).__name__}: {error}"
         except Exception as error:
-            return None, trainable.save().checkpoint, f"{type(error).__name__}: {error}"
+            # As any save that raises, it fails the trial. Tune sees that at the next step.
+            def fail(error: Exception = error) -> None:
+                raise error
+
+            trainable.step = trainable.failed_save = fail
+            raise
         return path, None, problem
 
     return run

@@ -33,6 +33,7 @@ class Keeper:
         self.numbering = Numbering(tune, writer.store, index)
         self.trials: dict[str, Trial] = {}  # By folder.
         self.is_holding: Callable[[str], bool] = lambda folder: False
+        self.was_cut_short: Callable[[Trial], bool] = lambda trial: False
         self._tune, self._scheduler, self._winners = tune, scheduler, winners
         self._order: dict[Trial, int] = {}
 
@@ -45,6 +46,7 @@ class Keeper:
             )
         self.adopt(trial)
         self.numbering.started(trial)
+        self.index.identify(folder, trial.config)
         if self.index.manifests[folder].ended:
             self.index.amend(folder, ended=False, last_result=None, trial_id=trial.trial_id)
 
@@ -57,6 +59,11 @@ class Keeper:
         if folder := folder_of(trial):
             self.index.dirty.add(folder)
 
+    def abandon(self, folder: str) -> None:
+        """Tune has forgotten its trial, so nothing will resume it."""
+        if not self.index.manifests[folder].ended:
+            self.index.amend(folder, ended=True, ending="abandoned")
+
     def step(self) -> Change | None:
         """At the end of each of Tune's steps."""
         return self.review() if self.index.dirty or self.writer.has_news_for(self.index) else None
@@ -65,9 +72,8 @@ class Keeper:
         """When the last trial has ended, and before Tune's last snapshot."""
         index = self.index
         index.dirty.update(index.manifests)
-        for folder, manifest in list(index.manifests.items()):
-            if folder not in self.trials and not manifest.ended:
-                index.amend(folder, ended=True)
+        for folder in index.manifests.keys() - self.trials.keys():
+            self.abandon(folder)
         self.review()
         if all(manifest.ended for manifest in index.manifests.values()):  # Else one can be resumed.
             index.close_groups()
@@ -140,7 +146,8 @@ class Keeper:
         if trial.status != Trial.TERMINATED or self.is_holding(folder):
             return
         if folder in index.manifests and not index.manifests[folder].ended:
-            index.amend(folder, ended=True, last_result=plain(last_result(trial)))
+            ending = "cut short" if self.was_cut_short(trial) else None
+            index.amend(folder, ended=True, ending=ending, last_result=plain(last_result(trial)))
         if folder != needs.leader:
             index.dirty |= needs.trial_ended(
                 folder,

@@ -35,6 +35,7 @@ class Progress:
         self._watches: dict[str, MetricWatch | GroupWatch] = {}
         self._heartbeat = time.monotonic()
         self._once = Once()
+        self.lag = 0, 0  # The iterations of `get_best_result()`'s checkpoint and of its metrics.
         for policy in policies:
             goal = policy.plan.objective
             summary.opening(policy.name, policy.plan, [mirror.url for mirror in policy.mirrors])
@@ -43,6 +44,16 @@ class Progress:
                 self.watch(f"{policy.name}'s tie_break", goal.tie_break[0])
             if goal.over is not None:
                 self._watches[f"over {goal.over}"] = GroupWatch(policy.name, goal.over)
+
+    def stopper_joined(self, name: str) -> None:
+        if self._index is not None and any(goal.over for goal in self._index.objectives):
+            self._once.warn(
+                name,
+                "%s sees single trials, and over= ranks groups by their mean. So one fold can end "
+                "the run before its group is full, and the winner need not be in the best group. "
+                "To compare whole groups, leave out the stopper.",
+                name,
+            )
 
     def watch(self, owner: str, metric: str) -> None:
         if metric not in self._watches:
@@ -94,6 +105,7 @@ class Progress:
                         goal, standings.groups.head(len(index.manifests) + 1), self.state.finished
                     )
                 summary.best(goal, entry, writer.store.url(entry.path if entry else ""))
+            summary.lagging(*self.lag)
             summary.closing(self.state.counts, index.count(), why)
             if index.held is None:
                 self.cost.advise()
@@ -114,13 +126,9 @@ class Progress:
             ):
                 summary.gave_up(task.purpose, task.error)
                 continue
-            options = (
-                []
-                if mirror.objective == index.objectives[0]
-                else ["--metric", mirror.objective.metric]
-            )
-            if mirror.destination.promote == "better":
-                options += ["--promote", "better"]
+            options = mirror.destination.flags()
+            if mirror.objective != index.objectives[0]:
+                options += ["--metric", mirror.objective.metric]
             summary.not_mirrored(
                 store.url(), store.url(entry.path), mirror.url, options, task.error
             )

@@ -11,6 +11,7 @@ from typing import Any
 from tune_policies.ray_compat.controller import is_in_a_run
 from tune_policies.records import codec, layout
 from tune_policies.stores.store import Store
+from tune_policies.stores.threads import start_thread
 from tune_policies.text import log
 
 _POLL_S = 1.0
@@ -23,10 +24,12 @@ class Requests:
         self.reason: str | None = None
         self._store, self._closed = store, threading.Event()
         self._handlers: dict[int, Any] = {}
-        threading.Thread(target=self._watch, name="tune-policies", daemon=True).start()
+        self._tried: set[int] = set()
+        start_thread("watch for a request to stop", self._watch)
 
     def catch(self, names: Iterable[str]) -> None:
-        for number in {signal.Signals[name] for name in names}.difference(self._handlers):
+        for number in {signal.Signals[name] for name in names}.difference(self._tried):
+            self._tried.add(number)
             try:
                 self._handlers[number] = signal.signal(number, self._on_signal)
             except ValueError:
@@ -51,7 +54,7 @@ class Requests:
 
     def _watch(self) -> None:
         while self.reason is None and not self._closed.wait(_POLL_S):
-            with suppress(OSError):
+            with suppress(Exception):  # Each store has its own errors. The next look may work.
                 if codec.read_stop_request(self._store) == self.listener:
                     self.reason = "`tune-policies stop` asked it to suspend"
                     self._store.remove(layout.STOP_REQUEST)

@@ -9,10 +9,9 @@ from tune_policies.ray_compat import checkpoint_lists, restoring, saves
 from tune_policies.ray_compat.controller import Tune, folder_of
 from tune_policies.records import layout
 from tune_policies.records.checksums import is_hashed, mismatches
-from tune_policies.records.plain import plain
 from tune_policies.records.reasons import WINNER
 from tune_policies.records.types import Entry
-from tune_policies.rules.scores import Result, as_number, iteration_of, seconds_of
+from tune_policies.rules.scores import Result, iteration_of, seconds_of, timestamp_of
 from tune_policies.stores.store import no_progress
 from tune_policies.text import log
 
@@ -54,14 +53,12 @@ class Restore:
                 manifest = self._index.manifests.get(self._unclaimed.pop(trial.trial_id, ""))
                 if manifest is None:
                     continue
-                configs = [entry.config for entry in manifest.entries]
-                configs.append((manifest.last_result or {}).get("config", {}))
                 # A searcher may draw other values for the same id. That is another trial.
-                if plain(trial.config) in configs:
+                if self._index.is_trial_of(manifest, trial.config):
                     restoring.assign_folder(trial, manifest.folder)
                     self._correct(trial)
                 else:
-                    self._index.amend(manifest.folder, ended=True)
+                    self._keeper.abandon(manifest.folder)
 
     def _adopt(self, trial: Trial, there: Found) -> None:
         """Enter what Tune registered and the records lack, as after a start without the pack."""
@@ -69,6 +66,7 @@ class Restore:
         if folder not in index.manifests:
             index.put(there.manifest)
         index.amend(folder, trial_id=trial.trial_id)
+        index.identify(folder, trial.config)
         recorded = {
             entry.path: entry for entry in (there.stored.all_entries if there.stored else ())
         }
@@ -88,7 +86,7 @@ class Restore:
     def _replaces(self, result: Result, entry: Entry) -> bool:
         """Whether Tune, running alone, has since saved another result into the entry's folder."""
         step, its_step = ((iteration_of(r), seconds_of(r)) for r in (result, entry.metrics))
-        when, its_when = (as_number(r.get("timestamp")) or 0 for r in (result, entry.metrics))
+        when, its_when = map(timestamp_of, (result, entry.metrics))
         if step == its_step or not step[0] or when < its_when:
             return False
         store = self._keeper.writer.store

@@ -67,7 +67,9 @@ class Saving:
         elif within is not None and not saves.is_due(trial, result):
             if within and may_hold and self.holds is not None:
                 path = layout.join(folder_of(trial), self.holds.new_token())
-                self.holds.ask(trial, self._label(trial, path, result, requested=True), within)
+                self.holds.ask(
+                    self._tune, trial, self._label(trial, path, result, requested=True), within
+                )
             elif self._trainables.can_save(trial.trainable_name):
                 saves.request(self._tune, trial, result)
                 self._requested[trial] = iteration_of(result), time.monotonic()

@@ -21,12 +21,12 @@ from tune_policies.driver.saving import Saving
 from tune_policies.driver.stopping import OwnStopper, Stopping
 from tune_policies.driver.suspension import Suspension
 from tune_policies.driver.winners import Winners
-from tune_policies.ray_compat import restoring, stopping
-from tune_policies.ray_compat.controller import Tune, callbacks_of
+from tune_policies.ray_compat import checkpoint_lists, restoring, stopping
+from tune_policies.ray_compat.controller import Tune, callbacks_of, last_result
 from tune_policies.ray_compat.mailbox import Mailbox
 from tune_policies.ray_compat.schedulers import Scheduler
 from tune_policies.retention.index import CheckpointIndex
-from tune_policies.rules.scores import Result
+from tune_policies.rules.scores import Result, iteration_of
 from tune_policies.stores.arrow import from_arrow
 from tune_policies.text import log, show_log
 from tune_policies.writer.background import patience
@@ -65,9 +65,12 @@ class Session(Callback):
         self._restore: Restore | None = None
         self._active: list[Trial] = []  # Those that had a result in this step.
         self._checkpointed = False
-
+        self._skipped: dict[Trial, bool] = {}  # Whether `report` skipped each one's last save.
         tune.stamp(run.id)
         if self._keeper is not None:
+            self._keeper.was_cut_short = lambda trial: (
+                not (self.stopping.ended_by_itself(trial) or scheduler.has_run_out(trial))
+            )
             writer.recorder.write_run(run)
             if carries_on:
                 self._restore = Restore(tune, self._keeper, self.winners)
@@ -98,6 +101,7 @@ class Session(Callback):
         self, iteration: int, trials: list[Trial], trial: Trial, result: Result, **info: Any
     ) -> None:
         self._active.append(trial)
+        self._skipped[trial] = self.stopping.notes.skipped
         self.progress.on_result(result)
         self._saving.on_result(
             trial,
@@ -227,6 +231,11 @@ class Session(Callback):
         self._saving.write_holds()
         if self._keeper is not None:
             self._keeper.finish()
+            leader = self._keeper.trials.get(self._keeper.index.needs.leader or "")
+            if leader is not None and self._skipped.get(leader):
+                latest = checkpoint_lists.latest(leader)
+                saved = iteration_of(latest.result) if latest else 0
+                self.progress.lag = saved, iteration_of(last_result(leader))
         if self.stopping.reason is not None:
             self._record_stop()
 
@@ -240,9 +249,10 @@ class Session(Callback):
 
     def _close(self) -> None:
         finished = self.state.finished
-        self._writer.deliveries.succeeded = finished and not self.tune.fails_fast
         self.state.record(
-            state="finished" if finished else "interrupted", hints=self.progress.hints()
+            state="finished" if finished else "interrupted",
+            failed=self.tune.fails_fast,
+            hints=self.progress.hints(),
         )
         self.progress.close(self._why(), self._writer.close())
 

@@ -49,6 +49,14 @@ def check(tune: Tune, scheduler: Scheduler, policies: Sequence[Policy]) -> None:
             f"{name}: over= groups trials by their configs, which this scheduler changes. "
             "Leave out over=, or use another scheduler."
         )
+    if scheduler.early_stopper and any(objective.over for objective in objectives):
+        log.warning(
+            "%s: %s stops each trial by its own score, so the folds of one group can train for "
+            "different lengths. They still count, and are marked as cut short. For a fair mean, "
+            "leave out the scheduler, or loop over the folds inside one trial.",
+            name,
+            scheduler.early_stopper,
+        )
     if tune.stop_buffering():
         log.warning(
             "TUNE_RESULT_BUFFER_LENGTH is ignored: with buffering, a checkpoint would hold "

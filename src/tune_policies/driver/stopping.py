@@ -4,10 +4,12 @@ A stopper of this package only claims a stop. Inside a user's own Stopper that m
 so nothing happens until the stopper that Tune holds says that the run is over.
 """
 
+import re
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any
 
 from ray.tune import Stopper
+from ray.tune.experiment import Trial
 from ray.tune.stopper import TimeoutStopper
 
 from tune_policies.in_trial.messages import Notes, take_notes
@@ -15,6 +17,7 @@ from tune_policies.ray_compat import stopping
 from tune_policies.ray_compat.controller import Tune
 from tune_policies.rules.scores import Result
 from tune_policies.rules.stop import AllMarks, StopRule
+from tune_policies.text import log
 
 if TYPE_CHECKING:
     from tune_policies.driver.session import Session
@@ -50,6 +53,19 @@ class Stopping:
         self._claims: dict[str, str] = {}
         self._deciding: str | None = None  # The claim that was made or consulted last.
         self._pings: list[tuple[Any, Any]] = []
+        self._at_their_end: set[str] = set()  # The trials that were done, or hit their own limit.
+        if (typed := stopping.replaced_rule(tune)) is not None:
+            was, now = (_describe(*rule) for rule in typed)
+            if was != now:
+                log.warning(
+                    "The script's stop rule (%s) is not used: Tune carries on with the one that "
+                    "it stored with the experiment (%s). To use the new one, start a new run.",
+                    now,
+                    was,
+                )
+
+    def ended_by_itself(self, trial: Trial) -> bool:
+        return trial.trial_id in self._at_their_end or stopping.has_met_criteria(trial)
 
     @property
     def own_stoppers(self) -> list[OwnStopper]:
@@ -100,6 +116,8 @@ class Stopping:
 
     def _on_result(self, trial_id: str, result: dict[str, Any]) -> bool:
         self.notes, self._deciding = take_notes(result), None
+        if result.get("done"):
+            self._at_their_end.add(trial_id)
         if self.reason is not None:
             return True
         stops = False
@@ -107,6 +125,8 @@ class Stopping:
             # As in CombinedStopper, the first True ends the asking. But a win must not be missed.
             if not stops or isinstance(member, OwnStopper):
                 stops |= bool(member(trial_id, result))
+        if stops and self._deciding is None:
+            self._at_their_end.add(trial_id)
         return stops
 
     def _on_step(self) -> bool:
@@ -120,3 +140,10 @@ class Stopping:
         elif ends or self._tune.fails_fast:
             self._before_stop()
         return ends
+
+
+def _describe(stoppers: Sequence[Stopper], criteria: dict[str, Any]) -> str:
+    """Only this package's stoppers show their settings."""
+    names = [repr(s) if isinstance(s, OwnStopper) else type(s).__name__ for s in stoppers]
+    shown = [name for name in names if name != "NoopStopper"] + [str(criteria)] * bool(criteria)
+    return re.sub(r" at 0x\w+", "", " | ".join(shown)) or "none"

@@ -14,10 +14,12 @@ from tune_policies.in_trial.messages import OUTCOMES, WRITE_NOW, Order, Outcome
 from tune_policies.in_trial.staging import Staging, remove_abandoned
 from tune_policies.ray_compat import worker
 from tune_policies.ray_compat.mailbox import Mailbox
+from tune_policies.stores.threads import start_thread
 from tune_policies.text import cause
 
 _POLL_S = 0.25
 _MOST_UNTOLD = 50
+_MOST_TRIES = 20
 
 
 @dataclass(eq=False)
@@ -46,7 +48,7 @@ class Holder:
             self._started = True
             remove_abandoned()
             worker.before_cleanup(trainable, self.drain)
-            threading.Thread(target=self._serve, name="tune-policies", daemon=True).start()
+            start_thread("write the held checkpoints", self._serve)
         self._make_room(order)
         content = capture()
         held = _Held(order, worker.Slot(trainable), due, content)
@@ -89,11 +91,16 @@ class Holder:
             self._untold.append(_finish(held))
             # Drops are many and the driver is in no hurry for them, so they are told in batches.
             if not held.dropped or len(self._held) == 1 or len(self._untold) >= _MOST_UNTOLD:
-                Mailbox(held.order.channel).put(OUTCOMES + secrets.token_hex(8), self._untold)
-                self._untold = []
+                self._tell(Mailbox(held.order.channel))
             with self._changed:
                 self._held.remove(held)
                 self._changed.notify_all()
+
+    def _tell(self, mailbox: Mailbox) -> None:
+        """What does not get through goes with the next message."""
+        name = OUTCOMES + secrets.token_hex(8)
+        if any(mailbox.put(name, self._untold) for _ in range(_MOST_TRIES)):
+            self._untold = []
 
     def _next_due(self) -> _Held:
         poll_at = time.monotonic() + _POLL_S

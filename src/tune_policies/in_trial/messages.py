@@ -20,6 +20,7 @@ class Notes(NamedTuple):
     token: str | None = None  # Of its hold, if its checkpoint is held.
     path: str = ""  # Where that would be written.
     within_s: float = 0.0
+    skipped: bool = False  # It could have saved, and nothing wanted that.
 
 
 def take_notes(result: MutableMapping[str, Any]) -> Notes:

@@ -7,6 +7,7 @@ from dataclasses import replace
 from tune_policies.errors import StorageError
 from tune_policies.ray_compat import snapshot
 from tune_policies.reader.listing import Listing
+from tune_policies.reader.lookup import Reader
 from tune_policies.records import codec, layout, reasons
 from tune_policies.records.envelope import unless_damaged
 from tune_policies.records.types import PAGE_SIZE, Entry, Manifest, Page, ranked
@@ -39,10 +40,13 @@ def plan(listing: Listing, rule: TopK, *, running: bool) -> list[Entry]:
     for objective in dict.fromkeys((listing.objective, *watched)):
         if objective.over is not None and rule.scope == "experiment":
             picks = dict(_groups(replace(listing, objective=objective), rule.k, running))
-        else:
-            picks = rule.keep([entry.candidate(objective) for entry in entries])
+        else:  # A trial is its folder: two can have one id.
+            candidates = (entry.candidate(objective) for entry in entries)
+            picks = rule.keep([replace(c, trial_id=layout.folder_of(c.id)) for c in candidates])
         for path, why in picks.items():
             found[path].append(why)
+    for path in _winners(listing):
+        found[path].append(f"{reasons.WINNER}a stopper")
     for entry in listing.copies:
         found[entry.path].append("the last copy")
     for manifest in listing.manifests:
@@ -80,6 +84,14 @@ def carry_out(
         spare_added(store, entry.path, entry.files)
         store.remove_folder(entry.path)
         deleted(entry)
+
+
+def _winners(listing: Listing) -> Iterator[str]:
+    """A run with no policy names its winner only in its own record."""
+    for run in layout.runs_in(listing.store) if listing.is_stock else ():
+        record = Reader(listing.store, run).run_record()
+        if record is not None and record.winner is not None:
+            yield record.winner[1].path
 
 
 def _groups(listing: Listing, k: int, running: bool) -> Iterator[tuple[str, str]]:

@@ -68,10 +68,11 @@ def best(goal: Objective, entry: Entry | None, url: str | None) -> None:
 def groups(goal: Objective, kept: Sequence[Summary], finished: bool) -> None:
     if kept and kept[0].full:
         log.info(
-            "Best group: mean %s %.6g over %d trials.",
+            "Best group: mean %s %.6g over %d trials%s.",
             goal.metric,
             kept[0].mean,
             len(kept[0].scores),
+            f", {kept[0].cut_short} of them cut short" * bool(kept[0].cut_short),
         )
         if unfinished := sum(not group.full for group in kept):
             log.warning(
@@ -86,6 +87,17 @@ def groups(goal: Objective, kept: Sequence[Summary], finished: bool) -> None:
             "unless the searcher is BasicVariantGenerator(constant_grid_search=True).",
             goal.repeats,
             goal.over,
+        )
+
+
+def lagging(saved: int, last: int) -> None:
+    if saved < last:
+        log.info(
+            "Tune's get_best_result() has the metrics of iteration %d and %s, since report() "
+            "skipped the last save. Use best(results), whose metrics are its checkpoint's own, or "
+            "pass force=True to the last report().",
+            last,
+            f"the checkpoint of iteration {saved}" if saved else "no checkpoint",
         )
 
 
@@ -113,12 +125,16 @@ def promotion(mirror: str, run: str, *, promoted: bool) -> None:
         )
 
 
-def gave_up(purpose: str, error: Exception | None) -> None:
+def gave_up(purpose: str, error: BaseException | None) -> None:
     log.error("Gave up trying to %s: %s. Restoring the run tries again.", purpose, _why(error))
 
 
 def not_mirrored(
-    experiment: str, checkpoint: str, mirror: str, options: Sequence[str], error: Exception | None
+    experiment: str,
+    checkpoint: str,
+    mirror: str,
+    options: Sequence[str],
+    error: BaseException | None,
 ) -> None:
     log.error(
         "THE BEST CHECKPOINT DID NOT REACH %s: %s. It is in %s. To send it later, run: %s",
@@ -129,5 +145,5 @@ def not_mirrored(
     )
 
 
-def _why(error: Exception | None) -> str:
+def _why(error: BaseException | None) -> str:
     return cause(error) if error else "it made no progress"

@@ -26,13 +26,13 @@ class TensorBoardRun:
             staging_path, layout.RECORDS, f"events.out.tfevents.{time.time():.3f}.policies"
         )
         self._enabled = os.environ.get("TUNE_DISABLE_AUTO_CALLBACK_LOGGERS") != "1"
-        self._thread = DaemonPool(1)
+        self._thread = DaemonPool(1, "write TensorBoard's events")
         self._records: Any = None
         self._flushed_at = 0.0
 
     def add(self, step: int, scalars: Mapping[str, float], stop_reason: str | None = None) -> None:
         if self._enabled:
-            self._thread.submit(self._append, time.time(), step, scalars, stop_reason)
+            self._thread.submit(self._try_append, time.time(), step, scalars, stop_reason)
 
     def close(self, store: Store | None) -> None:
         """Tune's last copy is made before the last events are written, so they are sent here."""
@@ -44,6 +44,14 @@ class TensorBoardRun:
                     store.write(f"{layout.RECORDS}/{self._file.name}", self._file.read_bytes())
         except Exception as error:
             log.warning("The last TensorBoard events were not stored: %s.", cause(error))
+
+    def _try_append(self, *event: Any) -> None:
+        try:
+            if self._enabled:
+                self._append(*event)
+        except Exception as error:
+            self._enabled = False
+            log.warning("The experiment's TensorBoard run is off from here: %s.", cause(error))
 
     def _append(
         self, when: float, step: int, scalars: Mapping[str, float], why: str | None
@@ -59,22 +67,16 @@ class TensorBoardRun:
         if why is not None:
             # TensorBoard reads text as Markdown, and shows an indented line as it is.
             values += summary.text("policies/stop_reason", f"    {printable(why)}").value
-        try:
-            if self._records is None and self._enabled:
-                self._file.parent.mkdir(parents=True, exist_ok=True)
-                self._records = RecordWriter(str(self._file))
-                self._records.write(
-                    Event(wall_time=when, file_version="brain.Event:2").SerializeToString()
-                )
-            if self._enabled:
-                event = Event(wall_time=when, step=step, summary=Summary(value=values))
-                self._records.write(event.SerializeToString())
-                if when - self._flushed_at >= _FLUSH_S:
-                    self._flushed_at = when
-                    self._records.flush()
-        except OSError as error:
-            self._enabled = False
-            log.warning("The experiment's TensorBoard run is off from here: %s.", cause(error))
+        if self._records is None:
+            self._file.parent.mkdir(parents=True, exist_ok=True)
+            self._records = RecordWriter(str(self._file))
+            first = Event(wall_time=when, file_version="brain.Event:2")
+            self._records.write(first.SerializeToString())
+        event = Event(wall_time=when, step=step, summary=Summary(value=values))
+        self._records.write(event.SerializeToString())
+        if when - self._flushed_at >= _FLUSH_S:
+            self._flushed_at = when
+            self._records.flush()
 
 
 def _tag(name: str) -> str:

@@ -100,7 +100,7 @@ def send(
         (sys.modules["ray.train"] if in_train else tune).report(noted, checkpoint=checkpoint)
 
     if within is None:
-        deliver(notes)
+        deliver(notes._replace(skipped=bool(save or snapshot)))
     elif within and gate is not None:
         most = sum(plan.most_per_trial for plan, _ in gate.bars)
         order = Order(gate.channel, gate.trial_id, secrets.token_hex(8), within, most)

@@ -72,6 +72,7 @@ class _Global(Joinable):
         known = session.stopping.rules.get(self._name)
         if known is None or known[0] is not self._rule:
             session.stopping.rules[self._name] = rules = (self._rule, *self._others)
+            session.progress.stopper_joined(self._name)
             for rule in rules:
                 session.progress.watch(self._name.partition("(")[0], rule.objective.metric)
             if isinstance(first := self._rule, Plateau) and first.best is not None:

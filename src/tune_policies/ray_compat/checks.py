@@ -24,7 +24,7 @@ _NEEDED = {
         _storage.current_checkpoint_index _storage.experiment_driver_staging_path
         _storage.experiment_fs_path _storage.storage_filesystem _storage.trial_dir_name
         _trial_checkpoint_config _trial_to_actor _wrapped checkpoint get_trials is_finished
-        resumed stop_trial""",
+        resumed stop_trial _on_saving_result _schedule_trial_task _trial_task_failure""",
     "trial": """invalidate_json_state relative_logdir run_metadata.invalidate_cache
         run_metadata.checkpoint_manager._checkpoint_config
         run_metadata.checkpoint_manager._checkpoint_results

@@ -9,14 +9,12 @@ from ray.tune import Callback
 from ray.tune.experiment import Trial
 
 from tune_policies.ray_compat import checks, worker
-from tune_policies.rules import arguments
-from tune_policies.rules.scores import Objective, as_number
+from tune_policies.ray_compat.snapshot import RUN_STAMP
+from tune_policies.rules.scores import as_number
 from tune_policies.rules.script import Script
 
 with checks.private_imports():
     from ray.tune.execution.tune_controller import TuneController
-
-_RUN_STAMP = "tune_policies_run"
 
 
 def find_controller() -> Any | None:
@@ -43,7 +41,7 @@ def callbacks_of(controller: Any) -> list[Callback]:
 
 
 def stamp_of(trials: Sequence[Any]) -> str | None:
-    return next(filter(None, (getattr(t.storage, _RUN_STAMP, None) for t in trials)), None)
+    return next(filter(None, (getattr(t.storage, RUN_STAMP, None) for t in trials)), None)
 
 
 def folder_of(trial: Any) -> str:
@@ -92,7 +90,7 @@ class Tune:
         needed = {"experiments", "metric", "mode", "resume_config", "experiment_interrupted_event"}
         if missing := needed.difference(run):
             checks.unsupported(f"tune.run has no {min(missing)}")
-        self.controller = controller
+        self.controller, self.experiment = controller, run["experiments"][0]
         self.settings = _settings(controller, run)
         # Ctrl-C sets it. Tune then takes a last snapshot, from which a restore carries on.
         self.interrupted: threading.Event = run["experiment_interrupted_event"]
@@ -126,9 +124,9 @@ class Tune:
 
     def stamp(self, run: str) -> None:
         """Put the run's id in Tune's snapshot and results, so that both name their own records."""
-        setattr(self.controller._storage, _RUN_STAMP, run)
+        setattr(self.controller._storage, RUN_STAMP, run)
         for trial in self.trials:
-            setattr(trial.storage, _RUN_STAMP, run)
+            setattr(trial.storage, RUN_STAMP, run)
             self.changed(trial)
 
     def stop_buffering(self) -> bool:
@@ -150,12 +148,7 @@ class Tune:
 def _settings(controller: Any, run: Mapping[str, Any]) -> Settings:
     config, storage = controller._trial_checkpoint_config, controller._storage
     return Settings(
-        script=Script(
-            num_to_keep=config.num_to_keep,
-            frequency=config.checkpoint_frequency or 0,
-            keeps_by=_objective(config.checkpoint_score_attribute, config.checkpoint_score_order),
-            tunes_by=_objective(run["metric"], run["mode"]),
-        ),
+        script=Script.of(config, run["metric"], run["mode"]),
         trainable_name=run["experiments"][0].run_identifier,
         experiments=len(run["experiments"]),
         resumed=controller.resumed,
@@ -165,9 +158,3 @@ def _settings(controller: Any, run: Mapping[str, Any]) -> Settings:
         path=storage.experiment_fs_path,
         staging_path=storage.experiment_driver_staging_path,
     )
-
-
-def _objective(metric: object, mode: object) -> Objective | None:
-    if isinstance(metric, str) and mode in ("max", "min"):
-        return Objective(metric, arguments.mode("Tune", mode))
-    return None

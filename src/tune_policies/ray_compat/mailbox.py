@@ -4,9 +4,12 @@ A call to an actor waits for its step to end, so these go through Ray's key-valu
 """
 
 import json
+import time
+from collections.abc import Callable
 from typing import Any
 
 from tune_policies.ray_compat import checks
+from tune_policies.text import Once, cause
 
 with checks.private_imports():
     from ray.experimental.internal_kv import (
@@ -17,29 +20,44 @@ with checks.private_imports():
     )
 
 _NAMESPACE = "tune_policies"
+_PAUSES_S = (0.05, 0.2, 1.0)
+_once = Once()
 
 
 class Mailbox:
-    """For one start of one run."""
+    """For one start of one run. It never raises: a message that does not get through is late."""
 
     def __init__(self, channel: str) -> None:
         self.channel = channel
 
-    def put(self, name: str, value: object) -> None:
-        _internal_kv_put(self._key(name), json.dumps(value).encode(), namespace=_NAMESPACE)
+    def put(self, name: str, value: object) -> bool:
+        """Returns whether it was stored."""
+        return _try(_internal_kv_put, self._key(name), json.dumps(value).encode()) is not None
 
     def get(self, name: str) -> Any:
-        return json.loads(_internal_kv_get(self._key(name), namespace=_NAMESPACE) or "null")
+        return json.loads(_try(_internal_kv_get, self._key(name)) or "null")
 
     def take_all(self, prefix: str) -> list[Any]:
+        """A message can come twice, if it could not be deleted."""
         found = []
-        for key in _internal_kv_list(self._key(prefix), namespace=_NAMESPACE):
-            found.append(json.loads(_internal_kv_get(key, namespace=_NAMESPACE)))
-            _internal_kv_del(key, namespace=_NAMESPACE)
+        for key in _try(_internal_kv_list, self._key(prefix)) or ():
+            if (message := _try(_internal_kv_get, key)) is not None:
+                found.append(json.loads(message))
+                _try(_internal_kv_del, key)
         return found
 
     def clear(self) -> None:
-        _internal_kv_del(self._key(""), del_by_prefix=True, namespace=_NAMESPACE)
+        _try(_internal_kv_del, self._key(""), del_by_prefix=True)
 
     def _key(self, name: str) -> bytes:
         return f"{self.channel}/{name}".encode()
+
+
+def _try(request: Callable[..., Any], *arguments: Any, **options: Any) -> Any:
+    for pause in _PAUSES_S:
+        try:
+            return request(*arguments, **options, namespace=_NAMESPACE)
+        except Exception as error:
+            _once.warn("failed", "Ray's key-value store failed: %s. This is retried.", cause(error))
+            time.sleep(pause)
+    return None

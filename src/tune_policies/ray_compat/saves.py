@@ -1,6 +1,6 @@
 """Asking a class trainable to save, following the save, and numbering checkpoints."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import ray
@@ -24,6 +24,29 @@ def is_due(trial: Any, result: Mapping[str, Any]) -> bool:
 
 def request(tune: Tune, trial: Any, result: Mapping[str, Any]) -> None:
     tune.controller._schedule_trial_save(trial, result)
+
+
+with checks.private_imports():
+    from ray.train._internal.session import _FutureTrainingResult, _TrainingResult
+
+
+def wait_for(tune: Tune, trial: Any, check: Callable[[Any], object]) -> None:
+    """Have Tune take `check(trainable)` for a save of nothing: it waits, and an error fails it."""
+
+    def run(trainable: Any) -> Any:
+        check(trainable)
+        return _TrainingResult(None, {})
+
+    controller = tune.controller
+    future = controller._schedule_trial_task(
+        trial,
+        "__ray_call__",
+        (run,),
+        on_result=controller._on_saving_result,
+        on_error=controller._trial_task_failure,
+        _return_future=True,
+    )
+    trial.temporary_state.saving_to = _FutureTrainingResult(future)
 
 
 def in_flight(trial: Any) -> Any | None:

@@ -11,8 +11,9 @@ from ray.tune.schedulers import (
 
 from tune_policies.ray_compat import checks, saves
 from tune_policies.ray_compat.checkpoint_lists import relative
-from tune_policies.ray_compat.controller import Tune
+from tune_policies.ray_compat.controller import Tune, last_result
 from tune_policies.rules.gate import ALWAYS, Pause
+from tune_policies.rules.scores import as_number, find
 
 
 class Scheduler:
@@ -25,6 +26,7 @@ class Scheduler:
         for kind, scheduler in (("pbt", self._pbt), ("hyperband", self._hyperband)):
             if scheduler is not None:
                 checks.require(kind, scheduler)
+        self._inner: Any = inner
         self._never_pauses = type(outer) in (FIFOScheduler, AsyncHyperBandScheduler)
         self._is_plain_pbt = type(outer).on_trial_result is PopulationBasedTraining.on_trial_result
 
@@ -36,6 +38,18 @@ class Scheduler:
     @property
     def changes_configs(self) -> bool:
         return self._pbt is not None
+
+    @property
+    def early_stopper(self) -> str | None:
+        """Its name, if it may end a trial before that trial's own end."""
+        runs_all = self._inner is None or type(self._inner) is FIFOScheduler or self._pbt
+        return None if runs_all else type(self._inner).__name__
+
+    def has_run_out(self, trial: Any) -> bool:
+        """Whether the trial has had all the time that ASHA or HyperBand gives any."""
+        limit = getattr(self._inner, "_max_t", None) or getattr(self._inner, "_max_t_attr", None)
+        used = limit and as_number(find(last_result(trial), self._inner._time_attr))
+        return bool(limit and used and used >= limit)
 
     def donors(self) -> set[str]:
         """The checkpoints that PBT keeps for other trials to copy."""

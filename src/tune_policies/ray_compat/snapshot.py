@@ -3,16 +3,21 @@
 import json
 import time
 from collections.abc import Collection, Iterator, Mapping
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
 from tune_policies.ray_compat.safe_pickle import Pickled
 from tune_policies.records import layout
+from tune_policies.rules.script import Script
 from tune_policies.stores.store import Item, Store
 from tune_policies.text import cause, log
 
 # Tune writes a snapshot every ten seconds, or more rarely if that is slow.
 _QUIET_S = 300
+_MOST_FOLDERS_TRIED = 50
+OLD_METADATA = ".tune_metadata"
+RUN_STAMP = "tune_policies_run"  # The attribute of each trial's storage that names its run.
 _MAX_METADATA = 16_000_000
 
 
@@ -29,14 +34,36 @@ class SnapshotTrial:
         return self.status == "TERMINATED"
 
 
-def is_tunes(store: Store, folder: str = "") -> bool:
-    """Whether Tune made this folder, for an experiment or a trial."""
+def is_trial(store: Store, folder: str = "") -> bool:
     return any(
-        item.name in ("tuner.pkl", "result.json", "params.json", ".validate_storage_marker")
-        or is_snapshot(item.name)
-        or layout.checkpoint_number(item.name) is not None
+        item.name in ("result.json", "params.json") or layout.CHECKPOINT.fullmatch(item.name)
         for item in store.children(folder)
     )
+
+
+def is_tunes(store: Store, folder: str = "") -> bool:
+    """Whether it is a trial's folder or an experiment's, even one copied without its top files."""
+    items = store.children(folder)
+    if any(
+        i.name in ("tuner.pkl", ".validate_storage_marker") or is_snapshot(i.name) for i in items
+    ):
+        return True
+    inner = sorted(layout.join(folder, item.name) for item in items if item.is_folder)
+    for one in (folder, *inner[:_MOST_FOLDERS_TRIED]):
+        with suppress(PermissionError):
+            if is_trial(store, one):
+                return True
+    return False
+
+
+def read_script(store: Store) -> Script:
+    """The script's own settings, where a `Tuner` stored them. `tune.run` stores no mode."""
+    try:
+        state = Pickled(store.read("tuner.pkl")).value
+        keep, tuning = state["_run_config"].checkpoint_config, state["_tune_config"]
+        return Script.of(keep, tuning.metric, tuning.mode)
+    except Exception:  # There is no such file, or another Ray laid it out differently.
+        return Script()
 
 
 def is_snapshot(name: str) -> bool:
@@ -56,12 +83,14 @@ def may_be_running(store: Store) -> bool:
     return any(t.status not in ("TERMINATED", "ERROR") for t in read_all(store).values())
 
 
-def read_all(store: Store) -> dict[str, SnapshotTrial]:
-    """The trials that have a folder, by its name, as the newest snapshot of each has them."""
+def read_all(store: Store, run: str | None = None) -> dict[str, SnapshotTrial]:
+    """The trials of one run, or of all, by their folders, as the newest snapshot has each."""
     trials: dict[str, SnapshotTrial] = {}
     for item in snapshots(store):
         try:
-            trials.update(_read(_load(store, item.name)))
+            state = _load(store, item.name)
+            if run is None or _stamp(state) == run:
+                trials.update(_read(state))
         except OSError:
             raise
         except Exception as error:
@@ -71,6 +100,14 @@ def read_all(store: Store) -> dict[str, SnapshotTrial]:
                 cause(error),
             )
     return trials
+
+
+def _stamp(state: Mapping[str, Any]) -> str | None:
+    for trial_json, _ in state.get("trial_data", ())[:1]:
+        storage = json.loads(trial_json)["storage"]
+        pickled = storage["value"] if isinstance(storage, dict) else storage
+        return getattr(Pickled(bytes.fromhex(pickled)).value, RUN_STAMP, None)
+    return None
 
 
 def _read(state: Mapping[str, Any]) -> Iterator[tuple[str, SnapshotTrial]]:
@@ -100,7 +137,7 @@ def _read(state: Mapping[str, Any]) -> Iterator[tuple[str, SnapshotTrial]]:
 def result_in_old_checkpoint(store: Store, path: str) -> Mapping[str, Any]:
     """Up to Ray 2.6, Tune wrote the result into the checkpoint's own folder."""
     try:
-        result = Pickled(store.read(f"{path}/.tune_metadata", _MAX_METADATA)).value["last_result"]
+        result = Pickled(store.read(f"{path}/{OLD_METADATA}", _MAX_METADATA)).value["last_result"]
     except FileNotFoundError:
         return {}
     except OSError:

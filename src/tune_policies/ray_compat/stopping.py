@@ -10,8 +10,9 @@ from ray.tune import Stopper
 from ray.tune.experiment import Trial
 from ray.tune.schedulers import FIFOScheduler, TrialScheduler
 from ray.tune.stopper import CombinedStopper
+from ray.tune.utils import flatten_dict
 
-from tune_policies.ray_compat.controller import Tune, actor_of
+from tune_policies.ray_compat.controller import Tune, actor_of, last_result
 
 Ask = Callable[[str, dict[str, Any]], bool]
 
@@ -45,6 +46,23 @@ def _members(stopper: Any) -> Iterator[Stopper]:
             yield from _members(member)
     else:
         yield stopper
+
+
+Rule = tuple[list[Stopper], dict[str, Any]]  # The stoppers, and the dict of limits.
+
+
+def replaced_rule(tune: Tune) -> tuple[Rule, Rule] | None:
+    """In a resumed run: the stop rule that Tune stored, and the script's, which it replaces."""
+    if not tune.settings.resumed or not tune.trials:
+        return None
+    stored = list(_members(tune.controller._stopper._original)), tune.trials[0].stopping_criterion
+    typed = tune.experiment.stopper
+    return stored, ([] if typed is None else list(_members(typed)), tune.experiment.spec["stop"])
+
+
+def has_met_criteria(trial: Trial) -> bool:
+    """Whether its last result reached a limit in the script's `stop` dict."""
+    return bool(trial.should_stop(flatten_dict({**last_result(trial), "done": False})))
 
 
 def drop_waiting(tune: Tune) -> None:

@@ -1,5 +1,7 @@
 """Everything that a source keeps, from the package's records or else from Tune's own files."""
 
+from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 
 from tune_policies.errors import NoCheckpointError
@@ -46,9 +48,11 @@ class Listing:
     def groups(self) -> list[Summary]:
         if self.objective.over is None or self.kind == "trial":
             return []
-        running = {one.trial_id for one in self.manifests if not one.ended}
+        states = {one.folder: one.state for one in self.manifests}
         members = [
-            Member(entry.candidate(self.objective), entry.trial_id not in running)
+            Member(
+                entry.candidate(self.objective), states.get(layout.folder_of(entry.path), "ended")
+            )
             for entry in ranked(self.entries, self.objective)
             if self.kind == "mirror" or any(why.startswith(MEMBER) for why in entry.reasons)
         ]
@@ -73,11 +77,27 @@ class Listing:
         scores = {**entry.scores, self.objective.metric: entry.score(self.objective)}
         return Origin(self.store, self.objective, replace(entry, scores=scores))
 
-    def top(self) -> Top:
-        """What a mirror holds of it: the best, or every member of the best group."""
-        groups, scored = self.groups(), self.require_scores()
-        place = scored[: len(groups[0].members) if groups else 1]
-        return Top(self.objective, [place], groups[0].mean if groups and groups[0].full else None)
+    def top(self, places: int | None, mirrored: Sequence[Entry]) -> Top:
+        """What a mirror is to hold. What it has already counts, so by default it never shrinks."""
+        gone = [copy for copy in mirrored if not any(map(copy.same_result, self.entries))]
+        members = [replace(copy, reasons=(MEMBER,)) for copy in gone]
+        both = replace(self, copies=[*self.copies, *members])
+        scored = self.with_files(self.require_scores()) if self.is_stock else both.require_scores()
+        if groups := both.groups():
+            had = {entry.candidate(self.objective)._fold for entry in mirrored}
+            count = places or len({fold.group for fold in had if fold}) or 1
+            entries = {entry.path: entry for entry in scored}
+            chosen = [[entries[member.id] for member in group.members] for group in groups[:count]]
+            return Top(self.objective, chosen, groups[0].mean if groups[0].full else None)
+        # Under `per_trial`, one that is kept for another reason may outscore one of the top k.
+        top = [e for e in scored if any(why.endswith(" of the experiment") for why in e.reasons)]
+        pool = ranked([*top, *gone], self.objective) if scored[0] in top else []
+        pool += [
+            e
+            for e in ranked({e.path: e for e in (*scored, *gone)}.values(), self.objective)
+            if e not in pool
+        ]
+        return Top(self.objective, [[entry] for entry in pool[: places or len(mirrored) or 1]])
 
 
 def read_listing(reader: Reader, metric: str | None = None, mode: Mode | None = None) -> Listing:
@@ -97,6 +117,29 @@ def read_listing(reader: Reader, metric: str | None = None, mode: Mode | None = 
     if metric is not None and mode is not None and snapshot.is_tunes(store):
         return _from_tunes_files(store, Objective(metric, mode), run)
     raise NoCheckpointError(messages.no_records(store))
+
+
+def other_runs(listing: Listing) -> list[Listing]:
+    """What the other runs under the same name keep, newest first. Tune alone may have made one."""
+    store, found = listing.store, []
+    if listing.kind != "experiment" or listing.is_stock or not listing.unrecorded:
+        return []
+    own = listing.run.id if listing.run else None
+    for run in sorted(set(layout.runs_in(store)) - {own}, reverse=True):
+        with suppress(NoCheckpointError):
+            found.append(read_listing(Reader(store, run)))
+    named = {entry.path for other in found for entry in other.entries}
+    left = set(listing.unrecorded) - named
+    if left and len(snapshot.snapshots(store)) > 1:
+        stock = _from_tunes_files(store, listing.objective, None)
+        folders = snapshot.read_all(store).keys() - snapshot.read_all(store, own).keys()
+        manifests = [
+            replace(manifest, entries=tuple(e for e in manifest.entries if e.path in left))
+            for manifest in stock.manifests
+            if manifest.folder in folders
+        ]
+        found.append(replace(stock, manifests=manifests))
+    return [other for other in found if other.entries]
 
 
 def find(
@@ -179,9 +222,7 @@ def _from_records(
 
 
 def _from_tunes_files(store: Store, objective: Objective, run: Run | None) -> Listing:
-    names = {item.name for item in store.children()}
-    is_trial = "result.json" in names or any(map(layout.CHECKPOINT.fullmatch, names))
-    if is_trial and not snapshot.snapshots(store):
+    if snapshot.is_trial(store) and not snapshot.snapshots(store):
         experiment, folder = store.split()
         manifests = read_plain_tune(experiment, objective, only=folder)
         return Listing(experiment, "trial", objective, manifests, run, is_stock=True)

@@ -7,7 +7,7 @@ from tune_policies.errors import NoCheckpointError, RecordError, StorageError
 from tune_policies.reader import messages
 from tune_policies.reader.origin import Origin
 from tune_policies.records import codec, layout
-from tune_policies.records.checksums import mismatches
+from tune_policies.records.checksums import is_copy, is_hashed, mismatches
 from tune_policies.records.types import Best, Entry, Manifest, Run, ranked
 from tune_policies.stores.store import Store, each
 
@@ -72,10 +72,13 @@ class Reader:
                 marker = codec.read_marker(self.store.at(folder))
             except RecordError:
                 continue
-            if marker and marker.path and layout.join(folder, marker.path) == entry.path:
-                path = layout.join(folder, layout.BEST_DIR)
-                if not mismatches(self.store, path, entry.files):
-                    return replace(entry, path=path)
+            if marker is None or layout.join(folder, marker.path or "") != entry.path:
+                continue
+            # The marker has the hashes even if a kill kept them from the entry's own record.
+            files = entry.files if is_hashed(entry.files) else (marker.entry or entry).files
+            path = layout.join(folder, layout.BEST_DIR)
+            if self.run in (None, marker.run) and is_copy(self.store, path, files):
+                return replace(entry, path=path, files=files)
         return None
 
     def run_record(self) -> Run | None:

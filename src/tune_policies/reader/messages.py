@@ -2,11 +2,11 @@
 
 from collections.abc import Sequence
 
-from tune_policies.ray_compat.snapshot import is_tunes
+from tune_policies.ray_compat.snapshot import is_trial, is_tunes
 from tune_policies.records import codec, layout
 from tune_policies.records.types import Best, Entry, Run
 from tune_policies.rules.scores import keys, suggest
-from tune_policies.stores.store import Store
+from tune_policies.stores.store import Store, each
 
 
 def no_best(store: Store, metric: str | None, run: Run | None, first: Best | None) -> str:
@@ -22,13 +22,24 @@ def no_best(store: Store, metric: str | None, run: Run | None, first: Best | Non
         return f"{store.url()} is ranked by {', '.join(map(repr, names))}, not by {metric!r}."
     metric = metric or names[0]
     hint = run.hints.get(metric, "") if run else ""
-    return f"{store.url()} holds no checkpoint with a score for {metric!r}. {hint}".rstrip()
+    words = f"{store.url()} holds no checkpoint with a score for {metric!r}."
+    return " ".join(filter(None, [words, failures(store), hint]))
+
+
+def failures(store: Store) -> str:
+    """Where to look, if trials have failed."""
+    folders = [folder for folder in ("", *layout.trial_folders(store)) if is_trial(store, folder)]
+    found = each(store, lambda f: any(i.name == "error.txt" for i in store.children(f)), folders)
+    if not any(found):
+        return ""
+    first = store.url(layout.join(folders[found.index(True)], "error.txt"))
+    return f"{'Every trial' if all(found) else f'{sum(found)} of its trials'} failed: see {first}."
 
 
 def no_scores(store: Store, metric: str, entries: Sequence[Entry]) -> str:
     seen = {key for entry in entries for key in keys(entry.metrics)}
     if not entries:
-        return f"{store.url()} holds no checkpoint."
+        return f"{store.url()} holds no checkpoint. {failures(store)}".rstrip()
     if not seen:
         return f"Tune's files in {store.url()} do not say which results its checkpoints belong to."
     why = "Its values are NaN, or not plain numbers. " if metric in seen else ""
@@ -42,12 +53,12 @@ def no_records(store: Store) -> str:
     if not items:
         return f"There is nothing at {place}: no such folder, or an empty one. Check the path."
     if is_tunes(store):
-        if codec.read_run(store.split()[0], layout.RUN):
+        if is_trial(store) and codec.read_run(store.split()[0], layout.RUN):
             return f"The trial in {place} has no kept checkpoint. Ask the experiment's folder."
         return (
             f"{place} has no records of tune-policies. For an experiment made by Tune alone, "
-            "use the tune-policies command with --metric and --mode."
-        )
+            f"use the tune-policies command with --metric and --mode. {failures(store)}"
+        ).rstrip()
     folders = sorted(item.name for item in items if item.is_folder)
     if layout.RECORDS in folders:
         hint = " No run there has been promoted: see `tune-policies history`."

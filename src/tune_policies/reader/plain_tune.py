@@ -6,6 +6,7 @@ metadata. One with none of these has no score.
 """
 
 from collections.abc import Mapping
+from contextlib import closing
 from dataclasses import replace
 from typing import Any
 
@@ -14,7 +15,7 @@ from tune_policies.reader.result_log import read_rows
 from tune_policies.records import layout
 from tune_policies.records.reasons import RESUME_POINT
 from tune_policies.records.types import Entry, Manifest
-from tune_policies.rules.scores import Objective, as_number
+from tune_policies.rules.scores import Objective, timestamp_of
 from tune_policies.stores.store import Store, each
 
 
@@ -31,16 +32,15 @@ def read_plain_tune(store: Store, objective: Objective, only: str | None = None)
         results = dict(trial.results) if trial else {}
         if not results.keys() >= set(paths):
             results = {**_rows(store, folder), **results}
-        entries = []
+        entries, trial_id = [], trial.trial_id if trial else _logged_id(store, folder)
         for path in paths:
             result = results.get(path) or snapshot.result_in_old_checkpoint(store, path)
-            trial_id = trial.trial_id if trial else str(result.get("trial_id", folder))
             entry = Entry.label(path, trial_id, result, [objective], sequence=0)
             entries.append(replace(entry, reasons=(RESUME_POINT,) if path in needed else ()))
         return Manifest(
             run=run,
             folder=folder,
-            trial_id=trial.trial_id if trial else folder,
+            trial_id=trial_id,
             objectives=(objective,),
             entries=tuple(entries),
             ended=trial is not None and trial.ended,
@@ -51,13 +51,19 @@ def read_plain_tune(store: Store, objective: Objective, only: str | None = None)
 
 def _in_order_of_time(manifests: list[Manifest]) -> list[Manifest]:
     entries = [entry for manifest in manifests for entry in manifest.entries]
-    entries.sort(key=lambda entry: as_number(entry.metrics.get("timestamp")) or 0)
+    entries.sort(key=lambda entry: timestamp_of(entry.metrics))
     numbered = {entry.path: replace(entry, sequence=n) for n, entry in enumerate(entries)}
     return [
         replace(manifest, entries=tuple(numbered[entry.path] for entry in manifest.entries))
         for manifest in manifests
         if manifest.entries
     ]
+
+
+def _logged_id(store: Store, folder: str) -> str:
+    """Not the id in a checkpoint's own metadata: RLlib's actors all call their trial "default"."""
+    with closing(read_rows(store, folder)) as rows:
+        return str(next(rows, {}).get("trial_id", folder))
 
 
 def _rows(store: Store, folder: str) -> dict[str, Mapping[str, Any]]:

@@ -1,11 +1,12 @@
 """The rows of a trial's result.json, one at a time."""
 
 import json
-from collections.abc import Generator, Iterator
+from collections.abc import Generator, Iterable, Iterator, Sequence
 from typing import Any
 
 from tune_policies.errors import StorageError
-from tune_policies.stores.store import Store
+from tune_policies.rules.scores import Objective, iteration_of, merit
+from tune_policies.stores.store import Store, each
 from tune_policies.text import log, size
 
 _MAX_LINE = 16_000_000
@@ -13,7 +14,7 @@ _BLOCK = 1 << 16
 
 
 def read_rows(
-    store: Store, folder: str, *, strict: bool = False
+    store: Store, folder: str, *, strict: bool = False, quiet: bool = False
 ) -> Generator[dict[str, Any], None, None]:
     """A line that is not a result is left out, with a warning.
 
@@ -36,11 +37,29 @@ def read_rows(
             yield row
         else:
             bad.append(number)
-    if bad:
+    if bad and not quiet:
         more = f" (as are {len(bad) - 1} more)" if len(bad) > 1 else ""
         log.warning(
             "%s: line %d is cut off or not JSON%s, and is left out.", store.url(path), bad[0], more
         )
+
+
+def best_logged(
+    store: Store, folders: Sequence[str], goal: Objective
+) -> tuple[float, str, int] | None:
+    """The best score in these trials' logs, with its trial's id and its iteration."""
+
+    def of(found: Iterable[tuple[float, str, int] | None]) -> tuple[float, str, int] | None:
+        return max(filter(None, found), key=lambda one: merit(one[0], goal.mode), default=None)
+
+    def read(folder: str) -> tuple[float, str, int] | None:
+        return of(
+            (score, str(row.get("trial_id", folder)), iteration_of(row))
+            for row in read_rows(store, folder, quiet=True)
+            if (score := goal.score(row, iteration_of(row))) is not None
+        )
+
+    return of(each(store, read, folders))
 
 
 def _lines(store: Store, path: str) -> Iterator[bytes]:

@@ -16,6 +16,7 @@ def row_of(listing: Listing, entry: Entry) -> dict[str, Any]:
         "size": entry.size,
         "reasons": list(entry.reasons),
         "path": listing.store.url(entry.path),
+        "run": listing.run.id if listing.run else None,
     }
 
 

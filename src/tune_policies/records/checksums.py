@@ -34,6 +34,12 @@ def added(store: Store, path: str, files: Iterable[File]) -> list[str]:
         return []
 
 
+def is_copy(store: Store, path: str, files: Iterable[File]) -> bool:
+    """Whether a copy may stand for its checkpoint. Users edit `best/`, so sizes are not enough."""
+    files = list(files)
+    return not mismatches(store, path, files) and not mismatches(store, path, files, no_progress)
+
+
 def mismatches(
     store: Store, path: str, files: Iterable[File], hashing: Progress | None = None
 ) -> list[str]:

@@ -13,6 +13,7 @@ from tune_policies.records import envelope, layout
 from tune_policies.records.envelope import typed
 from tune_policies.records.types import Best, Entry, File, Manifest, Marker, Page, Run
 from tune_policies.rules import arguments
+from tune_policies.rules.identity import Fold, Identity
 from tune_policies.rules.scores import Objective
 from tune_policies.stores.store import Store, each
 
@@ -73,7 +74,12 @@ def write_manifest(store: Store, manifest: Manifest) -> None:
         "ended": manifest.ended,
         "last_result": manifest.last_result,
         "checkpoints": _dump_checkpoints(manifest.entries),
-        **_optional(discarded=sorted(manifest.discarded), pages=[p.name for p in manifest.pages]),
+        **_optional(
+            discarded=sorted(manifest.discarded),
+            pages=[page.name for page in manifest.pages],
+            ending=manifest.ending,
+            identity=_dump_identity(manifest.identity),
+        ),
     }
     if manifest.pages:  # The first release would take what is in them for half-written.
         content["format"] = 2
@@ -110,7 +116,9 @@ def read_manifest(store: Store, folder: str, run: str) -> Manifest | None:
             foreign=frozenset(document["foreign"]),
             discarded=frozenset(map(_checkpoint, document.get("discarded", ()))),
             ended=typed(document["ended"], bool),
+            ending=document.get("ending"),
             last_result=document["last_result"],
+            identity=_identity(document),
         )
 
     return envelope.read(store, layout.join(folder, layout.manifest(run)), parse)
@@ -125,7 +133,11 @@ def write_run(store: Store, path: str, run: Run) -> None:
         "stop_reason": run.stop_reason,
         "counts": dict(run.counts),
         **_optional(
-            resumable=run.resumable, winner=winner, listener=run.listener, hints=dict(run.hints)
+            failed=run.failed,
+            resumable=run.resumable,
+            winner=winner,
+            listener=run.listener,
+            hints=dict(run.hints),
         ),
     }
     envelope.write(store, path, content)
@@ -143,6 +155,7 @@ def read_run(store: Store, path: str) -> Run | None:
             resumable=document.get("resumable", False),
             winner=winner and (_objective(winner), _entry(winner)),
             listener=document.get("listener"),
+            failed=document.get("failed", False),
             hints=typed(document.get("hints", {}), dict),
         )
 
@@ -192,8 +205,24 @@ def _dump_entry(entry: Entry) -> Document:
         "requested": entry.requested,
         "reasons": entry.reasons,
         "files": [{"name": f.name, "size": f.size, "sha256": f.sha256} for f in files],
-        **_optional(folders=[file.name[:-1] for file in entry.files if file.is_folder]),
+        **_optional(
+            folders=[file.name[:-1] for file in entry.files if file.is_folder],
+            identity=_dump_identity(entry.identity),
+        ),
     }
+
+
+def _dump_identity(identity: Identity | None) -> Document | None:
+    if identity is None:
+        return None
+    return {"config": identity.config, **_optional(folds=dict(identity.folds))}
+
+
+def _identity(document: Mapping[str, Any]) -> Identity | None:
+    if (stored := document.get("identity")) is None:
+        return None
+    folds = {over: Fold(*fold) for over, fold in stored.get("folds", {}).items()}
+    return Identity(typed(stored["config"], str), folds)
 
 
 def _entry(document: Mapping[str, Any]) -> Entry:
@@ -212,6 +241,7 @@ def _entry(document: Mapping[str, Any]) -> Entry:
         requested=typed(document["requested"], bool),
         reasons=tuple(document["reasons"]),
         files=tuple(sorted(files, key=lambda file: file.name)),
+        identity=_identity(document),
     )
 
 

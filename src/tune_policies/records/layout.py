@@ -61,6 +61,11 @@ def best_records(store: Store, folder: str) -> list[str]:
     return sorted(name for name in names if re.fullmatch(r"best(-[0-9a-f]{8})?\.json", name))
 
 
+def runs_in(store: Store) -> list[str]:
+    """Every run that an experiment's folder or a mirror has records of."""
+    return sorted(item.name for item in store.children(RUNS) if item.is_folder)
+
+
 def run_of_manifest(name: str) -> str | None:
     match = re.fullmatch(rf"kept-({RUN_ID.pattern})\.json", name)
     return match[1] if match else None

@@ -1,12 +1,13 @@
 """Users' metrics and configs as plain data that strict JSON can hold."""
 
+import json
 import math
+import re
 from collections.abc import Mapping, Sequence
 from enum import Enum
 from os import PathLike, fspath
 from typing import Any
 
-from tune_policies.rules.groups import comparable
 from tune_policies.rules.scores import as_number
 from tune_policies.text import redact
 
@@ -14,10 +15,13 @@ _MAX_ELEMENTS = 1000
 _MAX_DEPTH = 20
 _MAX_REPR = 200
 _FLOAT = "$float"
+_ADDRESS = re.compile(r" at 0x[0-9a-fA-F]+")
 
 
 def plain(value: Any, _above: tuple[int, ...] = ()) -> Any:
     """A copy in JSON's types. What has none, or is huge, becomes a short description."""
+    if type(value) is int and as_number(value) is None:  # Readers of JSON and pandas refuse it.
+        return f"<int of {value.bit_length()} bits>"
     if value is None or type(value) in (bool, int, float):
         return value
     if isinstance(value, str) and not isinstance(value, Enum):
@@ -53,6 +57,11 @@ def _convert(value: Any, above: tuple[int, ...]) -> Any:
     if (number := as_number(value)) is not None:
         return number
     return redact(repr(value))[:_MAX_REPR]
+
+
+def comparable(value: object) -> str:
+    """Plain data as text. An object's description differs by its address in each process."""
+    return _ADDRESS.sub("", json.dumps(value, sort_keys=True, default=str))
 
 
 def with_live_values(stored: Any, live: Any) -> Any:

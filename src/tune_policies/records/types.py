@@ -1,11 +1,14 @@
 """What is recorded about checkpoints and runs."""
 
+import json
 import secrets
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, Literal
 
-from tune_policies.records.plain import plain
+from tune_policies.records.plain import comparable, plain
+from tune_policies.rules.groups import TrialState
+from tune_policies.rules.identity import Fold, Identities, Identity
 from tune_policies.rules.keep import Candidate
 from tune_policies.rules.scores import Objective, Result, iteration_of, merit
 
@@ -41,6 +44,7 @@ class Entry:
     requested: bool = False  # A plugin asked for it; the script alone would not have saved it.
     reasons: tuple[str, ...] = ()
     files: tuple[File, ...] = ()
+    identity: Identity | None = None  # Of its trial's config, in a run with groups.
 
     @classmethod
     def label(
@@ -87,7 +91,14 @@ class Entry:
             metrics=self.metrics,
             config=self.config,
             tie=objective.tie(self.metrics, self.sequence),
+            _fold=None if objective.over is None else self._fold(objective.over),
         )
+
+    def _fold(self, over: str) -> Fold:
+        if self.identity is not None and over in self.identity.folds:
+            return self.identity.folds[over]
+        # The first two releases recorded only a description. For plain values that is the same.
+        return Identities().of(json.loads(comparable(self.config)), [over]).folds[over]
 
     def same_result(self, other: "Entry") -> bool:
         """Whether both were saved for one result, wherever their files are."""
@@ -138,7 +149,13 @@ class Manifest:
     foreign: frozenset[str] = frozenset()  # Checkpoint folders that are not this run's to delete.
     discarded: frozenset[str] = frozenset()  # Those that it has dropped, and may be deleting.
     ended: bool = False
+    ending: Literal["cut short", "abandoned"] | None = None  # If it did not end by itself.
     last_result: Mapping[str, Any] | None = None  # Once it has ended.
+    identity: Identity | None = None  # Of the config that the trial started with.
+
+    @property
+    def state(self) -> TrialState:
+        return (self.ending or "ended") if self.ended else "unfinished"
 
     @property
     def all_entries(self) -> tuple[Entry, ...]:
@@ -228,3 +245,9 @@ class Run:
     winner: tuple[Objective, Entry] | None = None
     listener: str | None = None  # What a request to stop must quote, if the run takes requests.
     hints: Mapping[str, str] = field(default_factory=dict)  # By metric: why it has no best.
+    failed: bool = False  # Whether a trial's error ended it, under `fail_fast`.
+
+    @property
+    def succeeded(self) -> bool:
+        """Whether it has ended normally, by a stopper or by its time budget."""
+        return self.state == "finished" and not self.failed

@@ -15,7 +15,6 @@ from tune_policies.replay.events import read_events, read_tensors
 from tune_policies.replay.simulation import Simulation
 from tune_policies.rules.plan import Plan
 from tune_policies.rules.scores import beats, iteration_of, keys, suggest
-from tune_policies.stores.store import Store
 
 _SAMPLED_ROWS = 100
 
@@ -38,13 +37,15 @@ class Comparison:
     replayed: Outcome
     peak_bytes: int | None
     stop_reason: str | None
+    writes_are_exact: bool  # Else at least so many happened.
 
 
-def compare(store: Store, plan: Plan, stop_at: float | None, curves: Curves | None) -> Comparison:
+def compare(reader: Reader, plan: Plan, stop_at: float | None, curves: Curves | None) -> Comparison:
+    store = reader.store
     if not snapshot.is_tunes(store):
         raise NoCheckpointError(messages.no_records(store))
     goal = plan.objective
-    listing = read_listing(Reader(store), goal.metric, goal.mode)
+    listing = read_listing(reader, goal.metric, goal.mode)
     if listing.kind != "experiment":
         raise ValueError(f"replay takes an experiment's folder, and this is a {listing.kind}'s.")
     stored = listing.with_files(listing.best_first())
@@ -57,7 +58,9 @@ def compare(store: Store, plan: Plan, stop_at: float | None, curves: Curves | No
     run = Simulation(plan, stop_at, size or 0, curves.saved if curves else lambda entry: None)
     results, seen, best_score, first, last = 0, set[str](), None, 0.0, 0.0
     reported: Counter[str] = Counter()  # A function's checkpoints, by folder.
-    for event in read_events(store):
+    for event in read_events(
+        store, None if listing.is_stock or not listing.run else listing.run.id
+    ):
         result, results, last = event.result, results + 1, event.time
         first = first or event.time
         read_tensors(result, goal)
@@ -79,12 +82,17 @@ def compare(store: Store, plan: Plan, stop_at: float | None, curves: Curves | No
         )
     run.finish()
 
-    # Tune numbers a class's checkpoints as it writes them, and always keeps the newest.
+    # Tune numbers a class's checkpoints as it writes them, and always keeps the newest. Up to Ray
+    # 2.6 the number was the iteration, so only those that are left can be counted.
+    found, is_exact = Counter(layout.folder_of(entry.path) for entry in stored), True
     for entry in stored:
         folder, after = (
             layout.folder_of(entry.path),
             layout.number_after([layout.name_of(entry.path)]),
         )
+        is_old = any(file.name == snapshot.OLD_METADATA for file in entry.files)
+        if is_old and entry.iteration in (0, after - 1):
+            after, is_exact = found[folder], False
         reported[folder] = max(reported[folder], after)
     counted = listing.run.counts.get("written") if listing.run and not listing.is_stock else None
     kept = [entry for manifest in run.index.manifests.values() for entry in manifest.all_entries]
@@ -109,4 +117,5 @@ def compare(store: Store, plan: Plan, stop_at: float | None, curves: Curves | No
         ),
         peak_bytes=size and size * run.most_kept,
         stop_reason=run.stop[1] if run.stop else None,
+        writes_are_exact=is_exact,
     )

@@ -1,5 +1,6 @@
 """A picture of a replay: the trials' scores, the saved and kept checkpoints, and the stop."""
 
+import math
 from collections import defaultdict
 from collections.abc import Sequence
 
@@ -37,11 +38,11 @@ class Curves:
         self._saved = _Sample(_MOST_SAVES)
 
     def add(self, trial: str, iteration: int, score: float, *, after_stop: bool) -> None:
-        self._curves[after_stop, trial].add(iteration, score)
+        self._curves[after_stop, trial].add(iteration, _drawable(score))
 
     def saved(self, entry: Entry) -> None:
         if (score := entry.score(self._objective)) is not None:
-            self._saved.add(entry.iteration, score)
+            self._saved.add(entry.iteration, _drawable(score))
 
     def draw(self, file: str, kept: Sequence[Entry]) -> None:
         axes, labelled = self._figure.subplots(), set()
@@ -53,7 +54,9 @@ class Curves:
                 *zip(*curve.points, strict=True), style, color=color, linewidth=0.9, label=shown
             )
             labelled.add(label)
-        scored = [(e, score) for e in kept if (score := e.score(self._objective)) is not None]
+        scored = [
+            (e, _drawable(score)) for e in kept if (score := e.score(self._objective)) is not None
+        ]
         won = [(e.iteration, s) for e, s in scored if any(r.startswith(WINNER) for r in e.reasons)]
         for label, points, marker, size, color in (
             ("saved", self._saved.points, "o", 14, "tab:blue"),
@@ -67,3 +70,8 @@ class Curves:
         axes.set_ylabel(printable(self._objective.metric), parse_math=False)
         axes.legend()
         self._figure.savefig(file, dpi=120)
+
+
+def _drawable(score: float) -> float:
+    """Matplotlib overflows in working out the ticks of an axis that is any longer."""
+    return math.copysign(min(abs(score), 1e300), score)

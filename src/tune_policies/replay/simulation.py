@@ -36,6 +36,9 @@ class Simulation:
         self._write_holds(lambda hold: hold.due <= event.time)
         folder, result, goal = event.folder, event.result, self._plan.objective
         trial_id, iteration = str(result.get("trial_id", folder)), iteration_of(result)
+        if folder not in self._running:
+            self.index.open(folder, trial_id)
+            self.index.identify(folder, event.config or result.get("config") or {})
         saved_at_s, last_score = self._running.get(folder, (0.0, None))
         if (value := as_number(find(result, goal.metric))) is not None:
             last_score = value

@@ -81,7 +81,7 @@ class HeldBests:
         entries.sort(key=lambda entry: entry.sequence)
         for plan, standings in zip(self._plans, self.standings, strict=True):
             candidates = [entry.candidate(plan.objective) for entry in entries]
-            self._changed |= standings.update(folder, candidates, ended=False)
+            self._changed |= standings.update(folder, candidates, "unfinished")
         for memory in (self._stored, self._holds):
             if not memory.get(folder):
                 memory.pop(folder, None)

@@ -5,10 +5,12 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from tune_policies.records import layout, reasons
+from tune_policies.records.plain import comparable, plain
 from tune_policies.records.types import PAGE_SIZE, Entry, Manifest, Page, Top, oldest_first
 from tune_policies.retention.held import HeldBests
 from tune_policies.retention.needs import Needs
 from tune_policies.retention.sizes import Reasons, SizeLimit
+from tune_policies.rules.identity import Identities
 from tune_policies.rules.keep import Candidate, KeepRule
 from tune_policies.rules.plan import Plan
 from tune_policies.rules.scores import Bar, Objective, Result
@@ -44,6 +46,8 @@ class CheckpointIndex:
         self.limit = min(limits, key=lambda limit: limit.budget.max_bytes, default=None)
         self._edited: set[str] = set()
         self._sequence = 0
+        self._overs = [goal.over for goal in self.objectives if goal.over is not None]
+        self._identities = Identities()
         self._once = Once()
 
     # Questions
@@ -91,8 +95,29 @@ class CheckpointIndex:
             self.amend(folder)
         return self.manifests[folder]
 
+    def identify(self, folder: str, config: Result) -> None:
+        """Note the trial's own config. The first stays: PBT changes it, and a worker its copy."""
+        manifest = self.manifests[folder]
+        if manifest.identity is None or manifest.identity.folds.keys() < set(self._overs):
+            identity = self._identities.of(config, self._overs)
+            if self._overs:
+                entries = tuple(replace(e, identity=identity) for e in manifest.entries)
+                self.put(replace(manifest, identity=identity, entries=entries))
+            else:
+                self.amend(folder, identity=identity)
+
+    def is_trial_of(self, manifest: Manifest, config: Result) -> bool:
+        if manifest.identity is not None:
+            return manifest.identity.config == self._identities.of(config).config
+        # The first two releases recorded only descriptions.
+        described = [entry.config for entry in manifest.entries]
+        described.append((manifest.last_result or {}).get("config", {}))
+        return comparable(plain(config)) in map(comparable, described)
+
     def amend(self, folder: str, **changes: Any) -> None:
         """Change a manifest in anything but its entries."""
+        if "ended" in changes:
+            changes.setdefault("ending", None)
         self.manifests[folder] = replace(self.manifests[folder], **changes)
         self._edited.add(folder)
         self.dirty.add(folder)
@@ -118,7 +143,9 @@ class CheckpointIndex:
     def label(self, path: str, trial_id: str, result: Result, *, requested: bool) -> Entry:
         self._sequence += 1
         entry = Entry.label(path, trial_id, result, self.objectives, self._sequence - 1)
-        return replace(entry, requested=requested)
+        manifest = self.manifests.get(layout.folder_of(path))
+        identity = manifest.identity if manifest and self._overs else None
+        return replace(entry, requested=requested, identity=identity)
 
     def admit(self, entry: Entry) -> bool:
         """Enter a stored checkpoint. A known one is never relabelled."""
@@ -217,7 +244,7 @@ class CheckpointIndex:
         if len(after.entries) < len(before.entries):
             for plan, standings in zip(self.plans, self.standings, strict=True):
                 candidates = _candidates(after.entries, plan.objective)
-                self.dirty |= standings.shrink(folder, candidates, after.ended)
+                self.dirty |= standings.shrink(folder, candidates, after.state)
             if self.held is not None:
                 self.held.stored(folder, after.entries)
             for entry in before.entries:
@@ -241,7 +268,7 @@ class CheckpointIndex:
     def _rank(self, manifest: Manifest) -> None:
         for plan, standings in zip(self.plans, self.standings, strict=True):
             candidates = _candidates(manifest.entries, plan.objective)
-            self.dirty |= standings.update(manifest.folder, candidates, manifest.ended)
+            self.dirty |= standings.update(manifest.folder, candidates, manifest.state)
         if self.held is not None:
             self.held.stored(manifest.folder, manifest.entries)
 

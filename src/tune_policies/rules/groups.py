@@ -1,25 +1,36 @@
 """Ranking groups of trials, such as the folds of one config, by the mean of their bests."""
 
 import heapq
-import json
 import math
-import re
 from collections import defaultdict
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Literal, NamedTuple
 
-from tune_policies.rules.keep import Candidate, best_first
-from tune_policies.rules.scores import MISSING, Objective, Result, find, merit
+from tune_policies.rules.identity import Fold
+from tune_policies.rules.keep import Candidate, best_first, rank
+from tune_policies.rules.scores import Objective, mean, merit
 
 MEMBER = "member of "  # How the reason for keeping a group's member begins.
 
-_ADDRESS = re.compile(r" at 0x[0-9a-fA-F]+")
+CUT_SHORT = ", cut short"  # How it ends, for a trial that a scheduler or a stopper ended early.
+
+# An abandoned trial had failed or was killed, and Tune has forgotten it.
+TrialState = Literal["unfinished", "ended", "cut short", "abandoned"]
+_PREFERRED: tuple[TrialState, ...] = ("ended", "cut short")
 
 
 class Member(NamedTuple):
     best: Candidate
-    ended: bool
+    state: TrialState
+
+    @property
+    def fold(self) -> Fold:
+        return self.best._fold or Fold("", None)
+
+    @property
+    def ended(self) -> bool:
+        return self.state in _PREFERRED
 
 
 @dataclass(frozen=True)
@@ -27,13 +38,17 @@ class Summary:
     """A group as it stands. It is full once `repeats` different folds have ended with a score."""
 
     key: str
-    members: tuple[Candidate, ...]  # Best first.
-    scores: tuple[float, ...]  # One for each fold.
+    members: tuple[Candidate, ...]  # One for each fold, best first.
     full: bool
+    cut_short: int
+
+    @property
+    def scores(self) -> list[float]:
+        return [member.score or 0.0 for member in reversed(self.members)]
 
     @property
     def mean(self) -> float:
-        return sum(self.scores) / len(self.scores)
+        return mean(self.scores)
 
     @property
     def rank(self) -> tuple[bool, float, int, str]:
@@ -42,65 +57,40 @@ class Summary:
         return not self.full, -merit(self.mean, self.members[0].mode), newest, self.key
 
 
-def without(config: Result, key: str) -> dict[str, Any]:
-    """The config less one key, which may be nested with `/`."""
-    return {
-        name: without(value, key[len(name) + 1 :])
-        if isinstance(value, Mapping) and key.startswith(f"{name}/")
-        else value
-        for name, value in config.items()
-        if name != key
-    }
-
-
-def comparable(value: object) -> str:
-    """Plain data as text. An object's description differs by its address in each process."""
-    return _ADDRESS.sub("", json.dumps(value, sort_keys=True, default=str))
-
-
-def group_key(checkpoint: Candidate, over: str) -> str:
-    return comparable(without(checkpoint.config, over))
-
-
 def summarize(key: str, members: Iterable[Member], objective: Objective) -> Summary:
-    members = list(members)
-
-    def by_fold(some: Iterable[Member]) -> tuple[float, ...]:
-        worst_first = reversed(best_first(member.best for member in some))
-        folds = {comparable(find(c.config, objective.over or "")): c.score for c in worst_first}
-        return tuple(score or 0.0 for score in folds.values())
-
-    ended = by_fold(member for member in members if member.ended)
+    """Of several trials of one fold, one that has ended stands for it before one that has not."""
+    folds: dict[str | None, Member] = {}
+    for member in sorted(members, key=lambda m: (m.state != "ended", not m.ended, rank(m.best))):
+        folds.setdefault(member.fold.value, member)
+    ended = [member for member in folds.values() if member.ended]
     full = len(ended) >= objective.repeats
-    ordered = tuple(best_first(member.best for member in members))
-    return Summary(key, ordered, ended if full else by_fold(members), full)
+    standing = ended if full else list(folds.values())
+    cut_short = sum(member.state == "cut short" for member in standing)
+    return Summary(key, tuple(best_first(member.best for member in standing)), full, cut_short)
 
 
 def rank_groups(members: Iterable[Member], objective: Objective) -> list[Summary]:
     """Every group, best first."""
     groups = defaultdict(list)
     for member in members:
-        groups[group_key(member.best, objective.over or "")].append(member)
+        groups[member.fold.group].append(member)
     return sorted((summarize(*group, objective) for group in groups.items()), key=lambda g: g.rank)
 
 
 def deviation(scores: Sequence[float]) -> float:
     """The sample standard deviation, as pandas gives it. NaN for one score."""
-    mean = sum(scores) / len(scores)
-    squares = sum((score - mean) ** 2 for score in scores)
-    return math.sqrt(squares / (len(scores) - 1)) if len(scores) > 1 else math.nan
+    if len(scores) < 2:
+        return math.nan
+    centre, root = mean(scores), math.sqrt(len(scores) - 1)
+    # Halved, and by hypot, so that no step overflows before the answer does.
+    return 2 * math.hypot(*((score / 2 - centre / 2) / root for score in scores))
 
 
 class GroupRanking:
     """Keeps the `k` best full groups and every unfinished one, at a cost that does not grow."""
 
     def __init__(self, objective: Objective, k: int, shown: int) -> None:
-        self._objective, self._over, self._k, self._shown = (
-            objective,
-            objective.over or "",
-            k,
-            shown,
-        )
+        self._objective, self._k, self._shown = objective, k, shown
         self._keys: dict[str, str] = {}  # By folder.
         self._members: dict[str, dict[str, Member]] = defaultdict(dict)
         self._full: dict[str, Summary] = {}
@@ -130,13 +120,16 @@ class GroupRanking:
 
     def reason(self, folder: str, id: str) -> str | None:
         group = self.group(folder)
-        if group is None or self._members[group.key][folder].best.id != id:
+        if group is None or (member := self._members[group.key][folder]).best.id != id:
             return None
-        if not group.full:
-            return f"{MEMBER}an unfinished group"
-        return f"{MEMBER}the best group" if self._k == 1 else f"{MEMBER}a top {self._k} group"
+        stands = member.best in group.members
+        if not stands and member.state != "unfinished" and member.fold.value is not None:
+            return None  # Another trial stands for its fold.
+        kind = "the best group" if self._k == 1 else f"a top {self._k} group"
+        mark = CUT_SHORT * (member.state == "cut short")
+        return f"{MEMBER}{kind if group.full and stands else 'an unfinished group'}{mark}"
 
-    def update(self, folder: str, checkpoints: Sequence[Candidate], ended: bool) -> set[str]:
+    def update(self, folder: str, checkpoints: Sequence[Candidate], state: TrialState) -> set[str]:
         """Returns the folders whose reasons may differ."""
         if folder in self._beaten:
             return set()
@@ -144,8 +137,9 @@ class GroupRanking:
         for key in keys:
             del self._members[key][folder]
         for best in best_first(checkpoints)[:1]:
-            key = self._keys[folder] = group_key(best, self._over)
-            self._members[key][folder] = Member(best, ended)
+            member = Member(best, state)
+            key = self._keys[folder] = member.fold.group
+            self._members[key][folder] = member
             keys.add(key)
         changed = {other for key in keys for other in self._members[key]}
         for key in keys:
@@ -161,8 +155,8 @@ class GroupRanking:
         staying = {group.key for group in self.head(self._k)}
         going = [
             key
-            for key, group in self._unfinished.items()
-            if key not in staying and find(group.members[0].config, self._over) is not MISSING
+            for key in self._unfinished
+            if key not in staying and any(m.fold.value for m in self._members[key].values())
         ]
         return {folder for key in going for folder in self._remove(key)}
 
@@ -183,7 +177,7 @@ class GroupRanking:
         """A trial that repeats a fold of the group and is still running goes on by itself."""
         members = self._members[key]
         folders = set(members)
-        for folder in [folder for folder in folders if members[folder].ended]:
+        for folder in [folder for folder in folders if members[folder].state != "unfinished"]:
             del self._keys[folder], members[folder]
             self._beaten.add(folder)
         self._summarize(key)

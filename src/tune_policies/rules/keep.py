@@ -8,6 +8,7 @@ from typing import Protocol
 
 from tune_policies.rules import arguments
 from tune_policies.rules.arguments import Mode, Scope
+from tune_policies.rules.identity import Fold
 from tune_policies.rules.scores import Result, merit
 from tune_policies.rules.union import Joinable
 
@@ -33,6 +34,7 @@ class Candidate:
     metrics: Result
     config: Result
     tie: float = 0.0
+    _fold: Fold | None = field(default=None, repr=False)  # Under `over`.
 
 
 class KeepRule(Protocol):

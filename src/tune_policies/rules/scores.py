@@ -2,7 +2,7 @@
 
 import difflib
 import math
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal, NamedTuple
 
@@ -12,6 +12,7 @@ Result = Mapping[str, Any]
 TieBreak = Literal["earliest", "latest"] | tuple[str, Mode]
 
 MISSING: Any = object()
+_LAST_TIME = 1e11  # Some three thousand years from now.
 
 # What Tune adds to every result. A list of keys for the user leaves these out.
 _TUNES_OWN = frozenset(
@@ -61,13 +62,32 @@ def as_number(value: Any) -> float | None:
 
 
 def iteration_of(result: Result) -> int:
-    found = as_number(result.get("training_iteration"))
-    return int(found) if found is not None and math.isfinite(found) else 0
+    return int(_finite(result, "training_iteration"))
+
+
+def timestamp_of(result: Result) -> float:
+    """In Unix time, or 0 where a script has put something else under that key."""
+    found = _finite(result, "timestamp")
+    return found if 0 < found < _LAST_TIME else 0.0
+
+
+def _finite(result: Result, key: str) -> float:
+    found = as_number(result.get(key))
+    return found if found is not None and math.isfinite(found) else 0.0
 
 
 def seconds_of(result: Result) -> float:
     """How long the trial had trained when it gave this result."""
-    return as_number(result.get("time_total_s")) or 0.0
+    return _finite(result, "time_total_s")
+
+
+def mean(scores: Sequence[float]) -> float:
+    """Finite scores have a finite mean, even where their sum overflows."""
+    found = sum(scores) / len(scores)
+    if math.isinf(found):
+        found = sum(score / len(scores) for score in scores)
+        return min(max(found, min(scores)), max(scores))
+    return found
 
 
 def merit(score: float, mode: Mode) -> float:

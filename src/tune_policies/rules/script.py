@@ -3,6 +3,7 @@
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Any
 
 from tune_policies.rules.arguments import Mode
 from tune_policies.rules.keep import Candidate
@@ -19,6 +20,21 @@ class Script:
     frequency: int = 0
     keeps_by: Objective | None = None
     tunes_by: Objective | None = None
+
+    @classmethod
+    def of(cls, checkpoint_config: Any, metric: object, mode: object) -> "Script":
+        def known(metric: object, mode: object) -> Objective | None:
+            if isinstance(metric, str) and mode in ("max", "min"):
+                return Objective(metric, "max" if mode == "max" else "min")
+            return None
+
+        config = checkpoint_config
+        return cls(
+            num_to_keep=config.num_to_keep,
+            frequency=config.checkpoint_frequency or 0,
+            keeps_by=known(config.checkpoint_score_attribute, config.checkpoint_score_order),
+            tunes_by=known(metric, mode),
+        )
 
     def objective(
         self, owner: str, metric: str | None, mode: Mode | None, warmup: int

@@ -3,7 +3,7 @@
 from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
 
-from tune_policies.rules.groups import GroupRanking
+from tune_policies.rules.groups import GroupRanking, TrialState
 from tune_policies.rules.keep import Candidate, KeepRule, Latest, TopK, best_first
 from tune_policies.rules.plan import Plan
 from tune_policies.rules.scores import Bar, merit
@@ -71,21 +71,21 @@ class Standings:
         """Whether it stays for its score."""
         return bool(self._reasons(id, self._tops))
 
-    def update(self, folder: str, checkpoints: Sequence[Candidate], ended: bool) -> set[str]:
+    def update(self, folder: str, checkpoints: Sequence[Candidate], state: TrialState) -> set[str]:
         """Take a trial's checkpoints, oldest first. Returns the folders that it affects."""
         self._replace(folder, checkpoints)
         changed = {folder}
         for picks in self._rules:
             changed |= picks.update(folder, checkpoints)
         if self.groups is not None:
-            return changed | self.groups.update(folder, checkpoints, ended)
+            return changed | self.groups.update(folder, checkpoints, state)
         return changed | self._leaders.update(folder, checkpoints)
 
-    def shrink(self, folder: str, checkpoints: Sequence[Candidate], ended: bool) -> set[str]:
+    def shrink(self, folder: str, checkpoints: Sequence[Candidate], state: TrialState) -> set[str]:
         """As `update`, where checkpoints have only left. The rules are asked if they wanted one."""
         gone = {c.id for c in self._folders.get(folder, ())} - {c.id for c in checkpoints}
-        if any(map(self.reasons, gone)):
-            return self.update(folder, checkpoints, ended)
+        if any(map(self.reasons, gone)) or (self.groups is not None and state != "unfinished"):
+            return self.update(folder, checkpoints, state)
         self._replace(folder, checkpoints)
         return set()
 

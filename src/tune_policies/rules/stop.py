@@ -72,10 +72,10 @@ class Threshold:
         streak = self.streaks.pop(trial_id, 0) + 1
         if merit(score, mode) < merit(self.threshold, mode):
             return Verdict()
+        self.streaks[trial_id] = streak  # After `&`, it must go on holding until the others do.
         if streak < self.confirm:
-            self.streaks[trial_id] = streak
             return Verdict()
-        times = f", {streak} times in a row" if streak > 1 else ""
+        times = f", {streak} times in a row" if self.confirm > 1 else ""
         return Verdict(
             True,
             f"{self.objective.metric} reached {score:.6g} ({'>=' if mode == 'max' else '<='} "

@@ -8,6 +8,7 @@ from collections.abc import Callable, Sequence
 
 from tune_policies.rules import arguments
 from tune_policies.stores.disk import is_held_open
+from tune_policies.stores.threads import start_thread
 from tune_policies.text import Once, cause, log, size
 
 _PATIENCE = "TUNE_POLICIES_WAIT_SECONDS"
@@ -15,6 +16,7 @@ _DEFAULT_PATIENCE_S = 60.0
 _LONGEST_PAUSE_S = 15.0
 _REPORT_EVERY_S = 5.0
 _REST_FACTOR = 10
+_RETRIES_TO_CATCH_UP = 2
 # One flush or one request shows no progress from outside, so work that is not failing gets longer.
 _SILENCE_FACTOR = 10
 _LEAST_PATIENCE_S = 0.5
@@ -83,6 +85,8 @@ class TaskGroup:
             if time.monotonic() - reported >= _REPORT_EVERY_S:
                 reported = time.monotonic()
                 log.info("Waiting to %s.", "; to ".join(task.status() for task in busy))
+            for task in self.tasks:
+                task.take_turn_if_threadless()
             self.changed.wait(0.05)
 
 
@@ -104,7 +108,7 @@ class Task:
         remote: bool = False,
     ) -> None:
         self.purpose = purpose
-        self.error: Exception | None = None
+        self.error: BaseException | None = None
         self.abandoned = self.running = False
         self.expected: tuple[int, int] | None = None  # The bytes and files of this turn.
         self._group, self._step, self._remote = group, step, remote
@@ -112,7 +116,9 @@ class Task:
         self._longest_rest_s, self._rested_at = longest_rest_s, 0.0
         self._due: float | None = None
         self._failures = 0
-        self._advanced = time.monotonic()
+        self._fruitless = 0  # The failed attempts since one got further than all before it.
+        self._advanced = self._moved = time.monotonic()
+        self._has_thread = True
         self._bytes = self._files = self._furthest = 0
         group.tasks.append(self)
 
@@ -130,8 +136,16 @@ class Task:
                 self._due = 0.0
             if not self.running and not self.abandoned:
                 self.running, self._advanced = True, time.monotonic()
-                threading.Thread(target=self._loop, name="tune-policies", daemon=True).start()
+                self._has_thread = start_thread(self.purpose, self._loop) is not None
             self._group.changed.notify_all()
+
+    def take_turn_if_threadless(self) -> None:
+        """Call with the group's lock held."""
+        if self.running and not self._has_thread:
+            if self._due is not None and self._due <= time.monotonic() and not self.abandoned:
+                self._due = None
+                self._turn()
+            self.running = self._due is not None and not self.abandoned
 
     def hurry(self) -> None:
         self._failures, self._advanced = 0, time.monotonic()
@@ -145,14 +159,18 @@ class Task:
             raise _Abandoned
         self._bytes += count
         self._files += not count
+        self._moved = time.monotonic()
         if self._bytes + self._files > self._furthest:
-            self._furthest, self._advanced = self._bytes + self._files, time.monotonic()
+            self._furthest, self._advanced = self._bytes + self._files, self._moved
+            self._fruitless = 0
 
     def is_hopeless(self) -> bool:
         error, stalled_s = self.error, time.monotonic() - self._advanced
         if error is None:
             return stalled_s > silence_limit(remote=self._remote)
         is_lasting = getattr(error, "errno", None) in _LASTING and not is_held_open(error)
+        if self._fruitless <= _RETRIES_TO_CATCH_UP:  # A retry must first redo what had been sent.
+            stalled_s = time.monotonic() - max(self._moved, self._advanced)
         return (is_lasting and self._failures >= 2) or stalled_s > patience()
 
     def status(self) -> str:
@@ -166,28 +184,34 @@ class Task:
 
     def _loop(self) -> None:
         while self._await_turn():
-            self._bytes, self._files, started = 0, 0, time.monotonic()
-            try:
-                pause = self._step()
-            except _Abandoned:
-                continue
-            except Exception as error:
-                pause = self._failed(error)
-            else:
-                if self.error is not None and self._once.said:
-                    log.info("It is possible again to %s.", self.purpose)
-                self.error, self._failures, self._furthest = None, 0, 0
-                now = self._advanced = time.monotonic()
-                self._rested_at = now + min((now - started) * _REST_FACTOR, self._longest_rest_s)
-            with self._group.changed:
-                if pause is not None and (self._due is None or self._failures):
-                    # A step's own wish to wait lapses at the end of the run.
-                    hurried = self._group.closing and not self._failures
-                    self._due = 0.0 if hurried or not pause else time.monotonic() + pause
+            self._turn()
 
-    def _failed(self, error: Exception) -> float:
+    def _turn(self) -> None:
+        self._bytes, self._files, started = 0, 0, time.monotonic()
+        try:
+            pause = self._step()
+        except _Abandoned:
+            return
+        except BaseException as error:  # A store's client may raise asyncio's CancelledError.
+            if not self._has_thread and isinstance(error, KeyboardInterrupt):
+                raise
+            pause = self._failed(error)
+        else:
+            if self.error is not None and self._once.said:
+                log.info("It is possible again to %s.", self.purpose)
+            self.error, self._failures, self._furthest, self._fruitless = None, 0, 0, 0
+            now = self._advanced = time.monotonic()
+            self._rested_at = now + min((now - started) * _REST_FACTOR, self._longest_rest_s)
+        with self._group.changed:
+            if pause is not None and (self._due is None or self._failures):
+                # A step's own wish to wait lapses at the end of the run.
+                hurried = self._group.closing and not self._failures
+                self._due = 0.0 if hurried or not pause else time.monotonic() + pause
+
+    def _failed(self, error: BaseException) -> float:
         self.error = error
         self._failures += 1
+        self._fruitless += 1
         if not self.abandoned:
             self._once.warn(
                 "failure",

@@ -10,7 +10,7 @@ from contextlib import suppress
 from dataclasses import replace
 
 from tune_policies.records import codec, layout
-from tune_policies.records.checksums import list_files, mismatches
+from tune_policies.records.checksums import is_copy, list_files, mismatches
 from tune_policies.records.copying import copy_files
 from tune_policies.records.envelope import unless_damaged
 from tune_policies.records.types import Entry, File, Marker
@@ -24,12 +24,25 @@ from tune_policies.writer.user_files import spare_added
 _SWAP = "swap-"
 
 
-def refresh(store: LocalStore, run: str, entry: Entry, progress: Progress, *, link: bool) -> None:
-    """Make `best/` hold the files of `entry`, which is a checkpoint in the same store."""
+def refresh(
+    store: LocalStore, run: str, entry: Entry, progress: Progress, *, link: bool, check: bool = True
+) -> None:
+    """Make `best/` hold the files of `entry`, which is a checkpoint in the same store.
+
+    Unless it is to `check`, one that is marked as holding them is left as it is, edits and all.
+    """
     marker, staging = unless_damaged(codec.read_marker, store), f"{layout.RECORDS}/{_SWAP}{run}"
     _clear_swaps(store)
     is_named = marker is not None and (marker.run, marker.path) == (run, entry.path)
-    if marker and is_named and not mismatches(store, layout.BEST_DIR, entry.files):
+    if (
+        marker
+        and is_named
+        and (
+            is_copy(store, layout.BEST_DIR, entry.files)
+            if check and not link
+            else not mismatches(store, layout.BEST_DIR, entry.files)
+        )
+    ):
         if marker.entry is None:
             codec.write_marker(store, Marker(run, entry.path, entry))
         return

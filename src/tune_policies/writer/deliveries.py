@@ -38,7 +38,6 @@ class Deliveries:
         released: Callable[[], None],
     ) -> None:
         self.run = run
-        self.succeeded = False  # Whether the run has ended normally or by a stopper.
         self._files, self._best_dir, self._hashed, self._missing = files, best_dir, hashed, missing
         self._final = self._interrupted = False
         self._once = Once()
@@ -131,32 +130,26 @@ class Deliveries:
             self._missing(top)
 
     def _copy(self, top: Top, task: Task) -> None:
-        entry, store = self._files.listed(top.best), self._files.store
+        entry, store = self._files.hashed(top.best, task.progress), self._files.store
         if (
             top.objective == self.run.objectives[0]
             and self._best_dir
             and isinstance(store, LocalStore)
         ):
             best_dir.refresh(store, self.run.id, entry, task.progress, link=False)
-        if self._copies[top.objective].offered == top.identity and not self._files.is_hashed(entry):
-            self._files.hashed(entry, task.progress)
         self._hashed(layout.folder_of(entry.path))
 
     def _send(self, mirror: MirrorWriter, top: Top, task: Task) -> None:
         arrived = {entry.path for entry in mirror.arrived}
         new = [self._files.listed(entry) for entry in top.entries if entry.path not in arrived]
         task.expected = sum(entry.size for entry in new), sum(len(entry.files) for entry in new)
-        run = self.run
-        running = run.state == "running"
-        mirror.publish(self._files, top, task.progress, running=running, final=self.succeeded)
-        mirror.publish_run(run)
-        mirror.tidy(task.progress, last=not running)
+        mirror.publish(self._files, top, self.run, task.progress)
 
     def _call(self, call: OnBest, top: Top, task: Task) -> None:
         try:
             origin = Origin(self._files.store, top.objective, self._files.listed(top.best))
             call(SavedCheckpoint(origin), self._final)
-        except (Exception, SystemExit) as error:
+        except BaseException as error:  # Even sys.exit, or asyncio's CancelledError.
             self._once.warn(
                 (id(call), self._final),
                 "on_best: %s failed: %s. The run goes on.",

@@ -23,6 +23,11 @@ class Destination:
     k: int = 1
     keep_runs: int | None = None
 
+    def flags(self) -> list[str]:
+        """The same settings, for `tune-policies mirror`."""
+        given = {"--promote": self.promote, "--k": self.k, "--keep-runs": self.keep_runs}
+        return [str(w) for pair in given.items() if pair[1] not in ("live", None) for w in pair]
+
 
 def check_apart(mirror: Store, experiment: Store) -> None:
     """Refuse a mirror whose files and the experiment's would replace each other."""

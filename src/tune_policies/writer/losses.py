@@ -4,7 +4,8 @@ from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import replace
 
-from tune_policies.records import codec, layout
+from tune_policies.reader.lookup import Reader
+from tune_policies.records import codec
 from tune_policies.records.checksums import METADATA, mismatches
 from tune_policies.records.copying import copy_files
 from tune_policies.records.envelope import unless_damaged
@@ -40,8 +41,7 @@ class Losses:
 
     def put_back(self, entry: Entry) -> bool:
         """Make a checkpoint whole again from a `best/` or a mirror. Returns whether one had it."""
-        source = next((s for s in self._copies(entry) if not mismatches(s, "", entry.files)), None)
-        if source is None:
+        if (source := next(self._copies(entry), None)) is None:
             return False
         found = self._walk(entry)
         files = [f for f in entry.files if found.get(f.name) != f.size and f.name != METADATA]
@@ -70,16 +70,11 @@ class Losses:
         return not mismatches(self._store, entry.path, entry.files) or self.put_back(entry)
 
     def _copies(self, entry: Entry) -> Iterator[Store]:
-        for folder in (layout.folder_of(entry.path), "") if self._store.local else ():
-            marker = unless_damaged(codec.read_marker, self._store.at(folder))
-            if marker and (marker.run, layout.join(folder, marker.path or "")) == (
-                self._run,
-                entry.path,
-            ):
-                yield self._store.at(layout.join(folder, layout.BEST_DIR))
+        if self._store.local and (plain := Reader(self._store, self._run).copy_of(entry)):
+            yield self._store.at(plain.path)
         for mirror in self._mirrors:
             try:
-                copy = mirror.copy_of(entry)
+                copy = mirror.whole_copy(entry)
             except OSError as error:
                 log.warning("Could not look for a copy in %s: %s.", mirror.url, cause(error))
                 continue

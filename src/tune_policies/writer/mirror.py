@@ -7,7 +7,7 @@ from dataclasses import replace
 from functools import cached_property
 
 from tune_policies.records import codec, layout
-from tune_policies.records.checksums import mismatches
+from tune_policies.records.checksums import is_copy
 from tune_policies.records.envelope import unless_damaged
 from tune_policies.records.types import Best, Entry, Run, Top
 from tune_policies.rules.scores import Objective, merit
@@ -69,11 +69,21 @@ class MirrorWriter:
                 self._inherited = self._recorded = own
             self._prepared = True
 
-    def publish(
-        self, source: FileCache, top: Top, progress: Progress, *, running: bool, final: bool
-    ) -> None:
-        """Make the run's record name a whole copy of `top`, and promote it if that is due."""
+    @property
+    def inherited(self) -> tuple[Entry, ...]:
+        """What the mirror had of this run at the start."""
         self.prepare()
+        return self._inherited.entries if self._inherited else ()
+
+    def publish(
+        self, source: FileCache, top: Top, run: Run, progress: Progress, *, alone: bool = True
+    ) -> None:
+        """Make the run's record name a whole copy of `top`, promote it if that is due, and tidy.
+
+        Unless `alone`, the run may be publishing from another process.
+        """
+        self.prepare()
+        running = run.state == "running"
         better = self._inherited if self._has_better(top) else None
         best = replace(better or self._upload(source, top, progress), running=running)
         if best != self._recorded:
@@ -81,9 +91,11 @@ class MirrorWriter:
             self._recorded = best
         self.arrived = [] if better else list(map(source.listed, top.entries))
         with self.store.lock(layout.LOCK):
-            self._promote(replace(best, running=False), final)
+            self._promote(replace(best, running=False), run.succeeded)
+        self._publish_run(run)
+        self._tidy(progress, alone=alone, last=not running)
 
-    def publish_run(self, run: Run) -> None:
+    def _publish_run(self, run: Run) -> None:
         """Say why the run stopped. The winner is named only if the mirror has a copy of it."""
         if run.stop_reason is None and self._inherited is None:  # Else a suspension may be over.
             return
@@ -97,12 +109,8 @@ class MirrorWriter:
             self.store, layout.of_run(self._run, layout.RUN), replace(run, winner=winner)
         )
 
-    def tidy(self, progress: Progress, *, alone: bool = True, last: bool = False) -> None:
-        """After `publish`: refresh `best/`, and delete this run's generations that no record names.
-
-        Unless `alone`, the run may be uploading from another process, so only what was replaced
-        goes. After the `last` publication, `keep_runs` is applied.
-        """
+    def _tidy(self, progress: Progress, *, alone: bool, last: bool) -> None:
+        """Refresh `best/`, and delete this run's generations that no record names."""
         store, prefix, home = self.store, self._uploader.prefix, f"{layout.RUNS}/{self._run}"
         if alone:
             paths = [f"{home}/{item.name}" for item in store.children(home) if item.is_folder]
@@ -110,7 +118,7 @@ class MirrorWriter:
             paths = [entry.path for entry in self._inherited.entries] if self._inherited else []
         with store.lock(layout.LOCK):
             if self._name == layout.BEST:
-                promotion.refresh_best_dir(store, progress, create=self._plain_folder)
+                promotion.refresh_best_dir(store, progress, create=self._plain_folder, check=last)
             records = [
                 *promotion.records_in(store, layout.RECORDS),
                 *promotion.records_in(store, home),
@@ -125,10 +133,11 @@ class MirrorWriter:
             store.abort_uploads(prefix)
             self._uploader.may_have_parts = False
 
-    def copy_of(self, entry: Entry) -> Store | None:
+    def whole_copy(self, entry: Entry) -> Store | None:
         self.prepare()
         copy = self._copy(entry)
-        return self.store.at(copy.path) if copy else None
+        is_whole = copy is not None and is_copy(self.store, copy.path, copy.files)
+        return self.store.at(copy.path) if copy and is_whole else None
 
     def _copy(self, entry: Entry) -> Entry | None:
         return next(
@@ -174,4 +183,4 @@ class MirrorWriter:
 
     def _is_whole(self, entry: Entry) -> bool:
         is_ours = layout.folder_of(entry.path) == f"{layout.RUNS}/{self._run}"
-        return is_ours and not mismatches(self.store, entry.path, entry.files)
+        return is_ours and is_copy(self.store, entry.path, entry.files)

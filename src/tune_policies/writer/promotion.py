@@ -13,7 +13,7 @@ from tune_policies.records.types import Best
 from tune_policies.rules.promote import replaces, surplus_runs
 from tune_policies.rules.scores import Objective
 from tune_policies.stores.local import LocalStore
-from tune_policies.stores.store import Progress, Store
+from tune_policies.stores.store import Progress, Store, attempts
 from tune_policies.text import log
 from tune_policies.writer import best_dir
 
@@ -33,7 +33,7 @@ def promote(store: Store, name: str, best: Best) -> None:
 def promote_if_better(store: Store, name: str, best: Best) -> bool:
     """Call with the store's lock held. Where there is none, the write is conditional."""
     data = envelope.encode(codec.dump_best(replace(best, running=False)))
-    while True:
+    for _ in attempts(f"{store.url(name)} refused a conditional write"):
         version, current = store.version(name), codec.read_best(store, name)
         if current is not None and mismatches(store, current.entry.path, current.entry.files):
             current = None
@@ -49,7 +49,8 @@ def promote_if_better(store: Store, name: str, best: Best) -> bool:
         if not replaces(best.standing, standing, best.objective.mode, same_run=same_run):
             return False
         if store.write_if(name, data, version):
-            return True
+            break
+    return True
 
 
 def promote_run(store: Store, run: str, progress: Progress) -> Best:
@@ -62,7 +63,7 @@ def promote_run(store: Store, run: str, progress: Progress) -> Best:
 
     with store.lock(layout.LOCK):
         records = read()
-        while True:
+        for _ in attempts(f"The run {run} changed while it was checked"):
             if layout.BEST not in records:
                 raise NoCheckpointError(f"The run {run} has no best in {store.url()}.")
             if records[layout.BEST].kind != "mirror":
@@ -81,18 +82,18 @@ def promote_run(store: Store, run: str, progress: Progress) -> Best:
                 break
         if problems:
             raise StorageError(f"The run {run} was not promoted. {problems[0]}.")
-        refresh_best_dir(store, progress, create=False)
+        refresh_best_dir(store, progress, create=False, check=True)
     return records[layout.BEST]
 
 
-def refresh_best_dir(store: Store, progress: Progress, *, create: bool) -> None:
+def refresh_best_dir(store: Store, progress: Progress, *, create: bool, check: bool) -> None:
     """Call with the store's lock held. It follows `best.json`, whoever wrote that."""
     if isinstance(store, LocalStore) and (
         create or unless_damaged(codec.read_marker, store) is not None
     ):
         best = unless_damaged(codec.read_best, store, layout.BEST)
         if best is not None and not mismatches(store, best.entry.path, best.entry.files):
-            best_dir.refresh(store, best.run, best.entry, progress, link=False)
+            best_dir.refresh(store, best.run, best.entry, progress, link=False, check=check)
 
 
 def records_in(store: Store, folder: str) -> Iterable[Best]:
