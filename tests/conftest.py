@@ -116,3 +116,10 @@ def cli(capsys, caplog):
         return json.loads(out) if "--json" in args else out + err + "".join(logged)
 
     return run
+
+
+@pytest.fixture(autouse=True)
+def _without_rests(request, monkeypatch):
+    """The rests between turns only spare a training run's machine, and these tests have none."""
+    if request.path.parent.name in ("records", "stores", "writer"):
+        monkeypatch.setattr("tune_policies.writer.background._REST_FACTOR", 0)

@@ -45,29 +45,29 @@ __all__ = [
 if TYPE_CHECKING:
     from tune_policies.plugins.callbacks import CheckpointPolicy, KeepBest
     from tune_policies.plugins.mirrors import Mirror
-    from tune_policies.plugins.preflight import check
     from tune_policies.plugins.reporting import report, should_save
     from tune_policies.plugins.stoppers import GlobalPlateau, GlobalThreshold
     from tune_policies.plugins.suspenders import Deadline, OnRequest
+    from tune_policies.preflight.check import check
 else:
     # Most of these import Ray, which takes seconds and which reading a result does not need.
     _PLUGINS = {
-        "CheckpointPolicy": "callbacks",
-        "KeepBest": "callbacks",
-        "Mirror": "mirrors",
-        "check": "preflight",
-        "report": "reporting",
-        "should_save": "reporting",
-        "GlobalPlateau": "stoppers",
-        "GlobalThreshold": "stoppers",
-        "Deadline": "suspenders",
-        "OnRequest": "suspenders",
+        "CheckpointPolicy": "plugins.callbacks",
+        "KeepBest": "plugins.callbacks",
+        "Mirror": "plugins.mirrors",
+        "check": "preflight.check",
+        "report": "plugins.reporting",
+        "should_save": "plugins.reporting",
+        "GlobalPlateau": "plugins.stoppers",
+        "GlobalThreshold": "plugins.stoppers",
+        "Deadline": "plugins.suspenders",
+        "OnRequest": "plugins.suspenders",
     }
 
     def __getattr__(name: str) -> object:
         if name not in _PLUGINS:
             raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-        return getattr(import_module(f"{__name__}.plugins.{_PLUGINS[name]}"), name)
+        return getattr(import_module(f"{__name__}.{_PLUGINS[name]}"), name)
 
     def __dir__() -> list[str]:
         return __all__

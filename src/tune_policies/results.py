@@ -6,6 +6,7 @@ from dataclasses import replace
 from typing import TYPE_CHECKING, Any, TypeAlias
 
 from tune_policies.errors import NoCheckpointError, StorageError
+from tune_policies.files.checksums import mismatches
 from tune_policies.ray_compat.snapshot import is_tunes
 from tune_policies.reader import messages
 from tune_policies.reader.listing import Listing, read_listing
@@ -14,7 +15,6 @@ from tune_policies.reader.origin import Origin
 from tune_policies.reader.rows import rows_of
 from tune_policies.reader.saved import Group, SavedCheckpoint
 from tune_policies.records import layout
-from tune_policies.records.checksums import mismatches
 from tune_policies.records.plain import with_live_values
 from tune_policies.records.reasons import WINNER
 from tune_policies.records.types import Entry, Run

@@ -8,7 +8,7 @@ import sys
 import pytest
 
 from tune_policies import best, ranking, stop_reason
-from tune_policies.plugins import flags
+from tune_policies.cli import flags
 from tune_policies.ray_compat.trainables import takes_callbacks_from_environment
 
 from support.sweeps import Seen, sweep

@@ -18,6 +18,8 @@ from tune_policies.ray_compat import checks
 from support.sweeps import iterations_on_disk, sweep, traced
 from support.trainables import Replay, replay_function, take_step, write_model
 
+pytestmark = pytest.mark.usefixtures("ray_cluster")
+
 
 @pytest.mark.parametrize(
     ("make", "message"),

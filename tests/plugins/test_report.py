@@ -11,6 +11,8 @@ from tune_policies import GlobalPlateau, GlobalThreshold, KeepBest, ranking, rep
 from support.sweeps import assert_sound, iterations_on_disk, on_disk, sweep, traced
 from support.trainables import CURVES, read_model, replay_gated
 
+pytestmark = pytest.mark.usefixtures("ray_cluster")
+
 
 @pytest.mark.slow
 def test_a_gated_function_writes_about_what_a_class_does(tmp_path, trace, said):

@@ -11,6 +11,8 @@ from tune_policies import GlobalPlateau, GlobalThreshold, KeepBest, best, stop_r
 from support.sweeps import Seen, assert_sound, iterations_on_disk, sweep, traced
 from support.trainables import Climber, Replay, read_model, replay_function, replay_gated
 
+pytestmark = pytest.mark.usefixtures("ray_cluster")
+
 
 class Exporting(Replay):
     def _export_model(self, formats, folder):

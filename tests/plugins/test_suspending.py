@@ -18,6 +18,8 @@ from support.sweeps import assert_sound, sweep, traced
 from support.trainables import Replay, Snapshotting, replay_gated
 from support.waiting import skip_ahead
 
+pytestmark = pytest.mark.usefixtures("ray_cluster")
+
 CURVES = [[number, 9 + number, 3, 2, 1, 0] for number in range(8)]
 
 

@@ -5,7 +5,6 @@ from dataclasses import replace
 from pathlib import Path
 
 from tune_policies import Latest, TopK
-from tune_policies.maintenance.recovery import recover
 from tune_policies.records import envelope, layout
 from tune_policies.records.types import Run
 from tune_policies.retention.index import CheckpointIndex
@@ -15,6 +14,7 @@ from tune_policies.rules.script import Script
 from tune_policies.stores.local import LocalStore
 from tune_policies.stores.locations import open_store
 from tune_policies.writer.destination import Destination
+from tune_policies.writer.inventory import recover
 from tune_policies.writer.mirror import MirrorWriter
 from tune_policies.writer.writer import Writer
 

@@ -10,7 +10,7 @@ from argparse import Namespace
 from pathlib import Path
 from typing import Any, NoReturn
 
-from tune_policies.plugins import flags
+from tune_policies.cli import flags
 
 _NEVER_STARTED = (
     "tune-policies: the command never started Tune on this machine, so nothing was kept. For a "

@@ -5,9 +5,8 @@ from collections.abc import Callable
 from typing import Any, NoReturn
 
 import tune_policies
-from tune_policies.cli import delivering, launching, managing, reading, replaying
+from tune_policies.cli import delivering, flags, launching, managing, reading, replaying
 from tune_policies.cli.terminal import Answer
-from tune_policies.plugins import flags
 from tune_policies.rules.promote import PROMOTE
 from tune_policies.text import printable, redact
 

@@ -5,9 +5,9 @@ from dataclasses import replace
 from datetime import timedelta
 from typing import Any
 
-from tune_policies.cli import views
+from tune_policies.cli import flags, views
 from tune_policies.cli.terminal import Answer, table
-from tune_policies.plugins import flags, settings
+from tune_policies.plugins import settings
 from tune_policies.ray_compat import snapshot
 from tune_policies.reader.history import reader_of
 from tune_policies.reader.lookup import Reader

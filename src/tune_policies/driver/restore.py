@@ -4,16 +4,16 @@ from ray.tune.experiment import Trial
 
 from tune_policies.driver.keeper import Keeper
 from tune_policies.driver.winners import Winners
-from tune_policies.maintenance.recovery import Found, recover
+from tune_policies.files.checksums import is_hashed, mismatches
 from tune_policies.ray_compat import checkpoint_lists, restoring, saves
 from tune_policies.ray_compat.controller import Tune, folder_of
 from tune_policies.records import layout
-from tune_policies.records.checksums import is_hashed, mismatches
 from tune_policies.records.reasons import WINNER
 from tune_policies.records.types import Entry
 from tune_policies.rules.scores import Result, iteration_of, seconds_of, timestamp_of
 from tune_policies.stores.store import no_progress
 from tune_policies.text import log
+from tune_policies.writer.inventory import Found, recover
 
 
 class Restore:

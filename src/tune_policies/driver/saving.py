@@ -5,11 +5,11 @@ from dataclasses import replace
 
 from ray.tune.experiment import Trial
 
-from tune_policies.driver.arrivals import SavesInFlight, result_of
 from tune_policies.driver.decisions import Decisions
 from tune_policies.driver.holds import Holds
 from tune_policies.driver.keeper import Keeper
-from tune_policies.driver.progress import Progress
+from tune_policies.driver.reporter import Progress
+from tune_policies.driver.saves_in_flight import SavesInFlight, result_of
 from tune_policies.driver.winners import Winners
 from tune_policies.in_trial.messages import Notes, take_notes
 from tune_policies.in_trial.staging import remove_abandoned

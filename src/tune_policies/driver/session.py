@@ -14,7 +14,7 @@ from ray.tune.experiment import Trial
 from tune_policies.driver import at_exit, setup
 from tune_policies.driver.decisions import Decisions
 from tune_policies.driver.keeper import Keeper
-from tune_policies.driver.progress import Progress
+from tune_policies.driver.reporter import Progress
 from tune_policies.driver.restore import Restore
 from tune_policies.driver.run_state import RunState
 from tune_policies.driver.saving import Saving

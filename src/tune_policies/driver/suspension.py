@@ -6,8 +6,8 @@ from collections.abc import Callable, Iterable
 
 from ray.tune.experiment import Trial
 
-from tune_policies.driver.requests import Requests
 from tune_policies.driver.run_state import RunState
+from tune_policies.driver.stop_requests import Requests
 from tune_policies.in_trial.messages import SUSPENDING
 from tune_policies.ray_compat import stopping
 from tune_policies.ray_compat.controller import Tune

@@ -14,7 +14,7 @@ from tune_policies.in_trial.messages import OUTCOMES, WRITE_NOW, Order, Outcome
 from tune_policies.in_trial.staging import Staging, remove_abandoned
 from tune_policies.ray_compat import worker
 from tune_policies.ray_compat.mailbox import Mailbox
-from tune_policies.stores.threads import start_thread
+from tune_policies.runtime.threads import start_thread
 from tune_policies.text import cause
 
 _POLL_S = 0.25

@@ -1,1 +1,1 @@
-"""Prunes, verifies and recovers an experiment."""
+"""Prunes and verifies an experiment."""

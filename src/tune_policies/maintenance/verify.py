@@ -4,10 +4,10 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 
 from tune_policies.errors import NoCheckpointError, StorageError
+from tune_policies.files.checksums import is_hashed, mismatches
 from tune_policies.reader import messages
 from tune_policies.reader.lookup import Reader
 from tune_policies.records import codec, envelope, layout
-from tune_policies.records.checksums import is_hashed, mismatches
 from tune_policies.records.types import Entry, File
 from tune_policies.stores.local import LocalStore
 from tune_policies.stores.store import Progress, Store

@@ -7,8 +7,8 @@ from pathlib import Path
 from typing import Any
 
 from tune_policies.records import layout
+from tune_policies.runtime.threads import DaemonPool
 from tune_policies.stores.store import Store
-from tune_policies.stores.threads import DaemonPool
 from tune_policies.text import cause, log, printable
 
 _FLUSH_S = 2.0

@@ -1,1 +1,1 @@
-"""What Tune calls. Only `ray_private` touches the parts of Ray that are not public."""
+"""What users put in their scripts."""

@@ -7,8 +7,8 @@ from typing import Any
 
 from ray.tune import Callback
 
+from tune_policies.cli import flags
 from tune_policies.driver.session import Session, session_of
-from tune_policies.plugins import flags
 from tune_policies.plugins.callbacks import CheckpointPolicy, KeepBest
 from tune_policies.plugins.mirrors import Mirror
 from tune_policies.plugins.stoppers import GlobalThreshold

@@ -1,0 +1,1 @@
+"""Every use of the private parts of Ray."""

@@ -5,11 +5,11 @@ import secrets
 from contextlib import suppress
 
 from tune_policies.errors import StorageError
+from tune_policies.files.checksums import METADATA, mismatches
+from tune_policies.files.copying import copy_files
 from tune_policies.reader.lookup import ATTEMPTS
 from tune_policies.reader.origin import Origin
 from tune_policies.records import envelope
-from tune_policies.records.checksums import METADATA, mismatches
-from tune_policies.records.copying import copy_files
 from tune_policies.records.types import File
 from tune_policies.stores.local import LocalStore
 from tune_policies.stores.store import Progress, no_progress

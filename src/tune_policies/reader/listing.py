@@ -5,13 +5,13 @@ from contextlib import suppress
 from dataclasses import dataclass, field, replace
 
 from tune_policies.errors import NoCheckpointError
+from tune_policies.files.checksums import list_files
 from tune_policies.ray_compat import snapshot
 from tune_policies.reader import messages
 from tune_policies.reader.lookup import Reader, read_manifests
 from tune_policies.reader.origin import Origin
 from tune_policies.reader.plain_tune import read_plain_tune
 from tune_policies.records import codec, layout
-from tune_policies.records.checksums import list_files
 from tune_policies.records.types import Best, Entry, Kind, Manifest, Run, Top, ranked
 from tune_policies.rules.arguments import Mode
 from tune_policies.rules.groups import MEMBER, Member, Summary, rank_groups

@@ -4,10 +4,10 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 from tune_policies.errors import NoCheckpointError, RecordError, StorageError
+from tune_policies.files.checksums import is_copy, is_hashed, mismatches
 from tune_policies.reader import messages
 from tune_policies.reader.origin import Origin
 from tune_policies.records import codec, layout
-from tune_policies.records.checksums import is_copy, is_hashed, mismatches
 from tune_policies.records.types import Best, Entry, Manifest, Run, ranked
 from tune_policies.stores.store import Store, each
 

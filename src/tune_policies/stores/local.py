@@ -8,10 +8,10 @@ from pathlib import Path
 from typing import IO, Any
 
 from tune_policies.errors import StorageError
+from tune_policies.runtime.threads import MANY_FILES
 from tune_policies.stores import disk
 from tune_policies.stores.disk import retrying
 from tune_policies.stores.store import CHUNK, Item, Progress, Store, pump, temporary_beside
-from tune_policies.stores.threads import MANY_FILES
 
 
 class LocalStore(Store):

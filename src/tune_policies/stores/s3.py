@@ -5,6 +5,7 @@ from contextlib import AbstractContextManager, closing, suppress
 from typing import IO, TYPE_CHECKING, Any, cast
 
 from tune_policies.errors import StorageError, needs_extra
+from tune_policies.runtime.threads import DaemonPool
 from tune_policies.stores.s3_client import Connection, code_of
 from tune_policies.stores.s3_settings import S3Settings, host_of, uri_for
 from tune_policies.stores.store import (
@@ -16,7 +17,6 @@ from tune_policies.stores.store import (
     read_up_to,
     with_empty_folders,
 )
-from tune_policies.stores.threads import DaemonPool
 
 with needs_extra("s3", "An s3:// location"):
     import boto3

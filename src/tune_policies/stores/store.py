@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import IO, Any, NamedTuple, TypeVar
 
 from tune_policies.errors import StorageError
-from tune_policies.stores.threads import DaemonPool, in_turn
+from tune_policies.runtime.threads import DaemonPool, in_turn
 
 # Told of bytes as they move, and of 0 when a file is done. It may raise, to cancel.
 Progress = Callable[[int], None]

@@ -7,8 +7,8 @@ import time
 from collections.abc import Callable, Sequence
 
 from tune_policies.rules import arguments
+from tune_policies.runtime.threads import start_thread
 from tune_policies.stores.disk import is_held_open
-from tune_policies.stores.threads import start_thread
 from tune_policies.text import Once, cause, log, size
 
 _PATIENCE = "TUNE_POLICIES_WAIT_SECONDS"

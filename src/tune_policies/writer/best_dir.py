@@ -9,15 +9,15 @@ import os
 from contextlib import suppress
 from dataclasses import replace
 
+from tune_policies.files.checksums import is_copy, list_files, mismatches
+from tune_policies.files.copying import copy_files
 from tune_policies.records import codec, layout
-from tune_policies.records.checksums import is_copy, list_files, mismatches
-from tune_policies.records.copying import copy_files
 from tune_policies.records.envelope import unless_damaged
 from tune_policies.records.types import Entry, File, Marker
+from tune_policies.runtime.threads import in_turn
 from tune_policies.stores import disk
 from tune_policies.stores.local import LocalStore
 from tune_policies.stores.store import Progress
-from tune_policies.stores.threads import in_turn
 from tune_policies.text import log
 from tune_policies.writer.user_files import spare_added
 

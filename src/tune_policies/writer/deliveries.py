@@ -4,10 +4,10 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from functools import partial
 
+from tune_policies.files.checksums import mismatches
 from tune_policies.reader.origin import Origin
 from tune_policies.reader.saved import SavedCheckpoint
 from tune_policies.records import layout
-from tune_policies.records.checksums import mismatches
 from tune_policies.records.types import Run, Top
 from tune_policies.rules.scores import Objective
 from tune_policies.stores.local import LocalStore

@@ -3,8 +3,8 @@
 import threading
 from dataclasses import replace
 
+from tune_policies.files.checksums import is_hashed, list_files, sha256
 from tune_policies.records import layout
-from tune_policies.records.checksums import is_hashed, list_files, sha256
 from tune_policies.records.types import Entry, File
 from tune_policies.stores.store import Progress, Store, each
 

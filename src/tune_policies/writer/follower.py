@@ -5,7 +5,7 @@ import time
 from collections.abc import Callable
 
 from tune_policies.records.types import Top
-from tune_policies.stores.threads import MANY_FILES
+from tune_policies.runtime.threads import MANY_FILES
 from tune_policies.writer.background import Task, TaskGroup
 
 LONGEST_COPY_REST_S = 15.0

@@ -4,10 +4,10 @@ from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import replace
 
+from tune_policies.files.checksums import METADATA, mismatches
+from tune_policies.files.copying import copy_files
 from tune_policies.reader.lookup import Reader
 from tune_policies.records import codec
-from tune_policies.records.checksums import METADATA, mismatches
-from tune_policies.records.copying import copy_files
 from tune_policies.records.envelope import unless_damaged
 from tune_policies.records.types import Entry
 from tune_policies.stores.store import Store, no_progress

@@ -6,8 +6,8 @@ import time
 from dataclasses import replace
 from functools import cached_property
 
+from tune_policies.files.checksums import is_copy
 from tune_policies.records import codec, layout
-from tune_policies.records.checksums import is_copy
 from tune_policies.records.envelope import unless_damaged
 from tune_policies.records.types import Best, Entry, Run, Top
 from tune_policies.rules.scores import Objective, merit

@@ -5,9 +5,9 @@ from collections.abc import Iterable
 from dataclasses import replace
 
 from tune_policies.errors import NoCheckpointError, StorageError
+from tune_policies.files.checksums import mismatches
 from tune_policies.reader.history import read_history
 from tune_policies.records import codec, envelope, layout
-from tune_policies.records.checksums import mismatches
 from tune_policies.records.envelope import unless_damaged
 from tune_policies.records.types import Best
 from tune_policies.rules.promote import replaces, surplus_runs

@@ -5,11 +5,11 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from tune_policies.errors import StorageError
-from tune_policies.records.checksums import mismatches
-from tune_policies.records.copying import copy_files
+from tune_policies.files.checksums import mismatches
+from tune_policies.files.copying import copy_files
 from tune_policies.records.types import Entry
+from tune_policies.runtime.threads import DaemonPool
 from tune_policies.stores.store import Progress, Store, no_progress
-from tune_policies.stores.threads import DaemonPool
 from tune_policies.writer.file_cache import FileCache
 
 

@@ -3,8 +3,8 @@
 import itertools
 from collections.abc import Iterable, Sequence
 
+from tune_policies.files.checksums import added
 from tune_policies.records import layout
-from tune_policies.records.checksums import added
 from tune_policies.records.types import File
 from tune_policies.stores.store import Store
 from tune_policies.text import log

@@ -16,11 +16,11 @@ from tune_policies.writer.background import Task, TaskGroup
 from tune_policies.writer.deleter import Deleter
 from tune_policies.writer.deliveries import Deliveries, OnBest
 from tune_policies.writer.file_cache import FileCache
-from tune_policies.writer.hasher import Hasher
 from tune_policies.writer.losses import Losses
 from tune_policies.writer.mirror import MirrorWriter
 from tune_policies.writer.pending import Batch, Pending
 from tune_policies.writer.recorder import Recorder
+from tune_policies.writer.trial_folders import Hasher
 
 # Several quick saves share one writing of the records, and one displaced meanwhile is not flushed.
 _LONGEST_RECORD_REST_S = 0.5

@@ -15,6 +15,8 @@ from tune_policies import KeepBest, best
 from support.sweeps import Seen, assert_sound, on_disk, sweep, traced
 from support.trainables import Climber, climb_gated, read_model
 
+pytestmark = pytest.mark.usefixtures("ray_cluster")
+
 RATES = [5, 1, 7, 3, 2, 9, 4, 8, 6]
 both_kinds = pytest.mark.parametrize("trainable", [Climber, climb_gated])
 

@@ -15,6 +15,8 @@ from support.sweeps import assert_sound, iterations_on_disk, on_disk, traced
 from support.trainables import Replay, read_model
 from support.waiting import until
 
+pytestmark = pytest.mark.usefixtures("ray_cluster")
+
 PEAK = {"peak": [0, 3], "peak_score": 7}
 
 

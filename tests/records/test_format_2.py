@@ -13,7 +13,7 @@ from support.sweeps import assert_labelled, sweep
 
 @pytest.fixture
 def stored(tmp_path):
-    return Path(shutil.copytree(Path(__file__).parent / "data/format-2", tmp_path / "stored"))
+    return Path(shutil.copytree(Path(__file__).parents[1] / "data/format-2", tmp_path / "stored"))
 
 
 def test_it_reads(stored, cli):

@@ -4,7 +4,7 @@ import time
 import pytest
 
 from tune_policies import best
-from tune_policies.stores.threads import start_thread
+from tune_policies.runtime.threads import start_thread
 from tune_policies.writer.background import Task, TaskGroup
 
 from support.bare_run import BareRun, assert_whole

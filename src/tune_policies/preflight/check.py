@@ -8,7 +8,7 @@ from typing import Any
 from ray.tune import Trainable
 
 from tune_policies.errors import TrainableError
-from tune_policies.plugins.captures import Weight, culprit, weigh
+from tune_policies.preflight.captures import Weight, culprit, weigh
 from tune_policies.ray_compat import trainables
 from tune_policies.text import cause, printable, size
 

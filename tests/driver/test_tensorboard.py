@@ -1,3 +1,4 @@
+import pytest
 from ray import tune
 from tensorboard.backend.event_processing.event_multiplexer import EventMultiplexer
 
@@ -5,6 +6,8 @@ from tune_policies import GlobalThreshold, KeepBest
 
 from support.sweeps import sweep
 from support.trainables import Replay
+
+pytestmark = pytest.mark.usefixtures("ray_cluster")
 
 
 def runs(experiment):

@@ -5,8 +5,8 @@ from contextlib import suppress
 from dataclasses import dataclass, replace
 
 from tune_policies.errors import RecordError
+from tune_policies.files.checksums import mismatches
 from tune_policies.records import codec, layout, reasons
-from tune_policies.records.checksums import mismatches
 from tune_policies.records.envelope import unless_damaged
 from tune_policies.records.types import Best, Entry, Manifest, Top
 from tune_policies.retention.index import CheckpointIndex

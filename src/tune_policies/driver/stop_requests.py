@@ -10,8 +10,8 @@ from typing import Any
 
 from tune_policies.ray_compat.controller import is_in_a_run
 from tune_policies.records import codec, layout
+from tune_policies.runtime.threads import start_thread
 from tune_policies.stores.store import Store
-from tune_policies.stores.threads import start_thread
 from tune_policies.text import log
 
 _POLL_S = 1.0

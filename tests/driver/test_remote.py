@@ -31,6 +31,8 @@ from support.sweeps import Seen, assert_labelled, named_by, sweep, traced
 from support.trainables import Replay, replay_gated
 from support.waiting import until
 
+pytestmark = pytest.mark.usefixtures("ray_cluster")
+
 
 def query(endpoint):
     return f"?endpoint_override={endpoint.removeprefix('http://')}&scheme=http&region=us-east-1"

@@ -27,6 +27,8 @@ from tune_policies import (
 from support.sweeps import assert_sound, iterations_on_disk, on_disk, sweep, traced
 from support.trainables import Replay, Snapshotting, read_model, replay_gated
 
+pytestmark = pytest.mark.usefixtures("ray_cluster")
+
 PEAKS = {"A": [0.99, 0.50, 0.51], "B": [0.80, 0.81, 0.82]}
 ways = pytest.mark.parametrize(
     ("trainable", "hold"), [(Replay, 0), (replay_gated, 0), (Snapshotting, 600)]

@@ -37,6 +37,8 @@ from support.trainables import (
 )
 from support.waiting import until
 
+pytestmark = pytest.mark.usefixtures("ray_cluster")
+
 BY_SCORE = {"metric": "score", "mode": "max"}
 
 

@@ -31,6 +31,8 @@ from support.trainables import (
 )
 from support.waiting import skip_ahead, until
 
+pytestmark = pytest.mark.usefixtures("ray_cluster")
+
 every_way = pytest.mark.parametrize(
     "trainable", [Replay, Snapshotting, replay_gated, replay_snapshots]
 )

@@ -24,7 +24,7 @@ from support.waiting import until
 
 @pytest.fixture
 def stored(tmp_path):
-    return Path(shutil.copytree(Path(__file__).parent / "data/format-1", tmp_path / "stored"))
+    return Path(shutil.copytree(Path(__file__).parents[1] / "data/format-1", tmp_path / "stored"))
 
 
 @pytest.mark.parametrize("source", ["sweep", "sweep/t1", "mirror"])

@@ -29,6 +29,8 @@ from support.sweeps import (
 )
 from support.trainables import CURVES, Climber, Replay, read_model, replay_function, replay_gated
 
+pytestmark = pytest.mark.usefixtures("ray_cluster")
+
 THREE_BEST = sorted((score for curve in CURVES for score in curve), reverse=True)[:3]
 
 

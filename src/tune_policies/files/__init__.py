@@ -1,0 +1,1 @@
+"""Copies and checks the files that a record names."""

@@ -1,0 +1,1 @@
+"""Finds, before Ray starts, what would kill a sweep."""
