@@ -29,7 +29,7 @@ def root(tmp_path):
         run.save(trial, score)
     for folder in "ab":
         run.index.amend(folder, ended=True)
-    run.writer.sync(run.index)
+    run.writer.hand_over(run.index)
     run.close()
     return run.root
 

@@ -14,7 +14,7 @@ from tune_policies.rules.script import Script
 from tune_policies.stores.local import LocalStore
 from tune_policies.stores.locations import open_store
 from tune_policies.writer.destination import Destination
-from tune_policies.writer.inventory import recover
+from tune_policies.writer.inventory import take_stock
 from tune_policies.writer.mirror import MirrorWriter
 from tune_policies.writer.writer import Writer
 
@@ -81,7 +81,7 @@ class BareRun:
 
     def enter(self, *checkpoint):
         self.index.admit(self.index.label(*checkpoint, requested=True))
-        self.writer.sync(self.index)
+        self.writer.hand_over(self.index)
 
     def save(self, trial, score, files=None):
         checkpoint = self.write(trial, score, files)
@@ -89,8 +89,8 @@ class BareRun:
         return self.root / checkpoint[0]
 
     def resume(self):
-        found = recover(self.writer, self.index)
-        self.writer.sync(self.index)
+        found = take_stock(self.writer, self.index)
+        self.writer.hand_over(self.index)
         self.writer.deleter.add(path for there in found.values() for path in there.half_deleted)
         self._count = 100
         return self
@@ -98,7 +98,7 @@ class BareRun:
     def close(self, succeeded=True):
         self.writer.check(self.index)
         while self.writer.has_news_for(self.index):
-            self.writer.sync(self.index)
+            self.writer.hand_over(self.index)
             self.writer.flush()
         self.writer.record_run(replace(self.run, state="finished" if succeeded else "interrupted"))
         return self.writer.close()
@@ -117,7 +117,7 @@ class BareRun:
 
         def settled():
             if self.writer.has_news_for(self.index):
-                self.writer.sync(self.index)
+                self.writer.hand_over(self.index)
             return self.idle and not self.writer.has_news_for(self.index)
 
         until(settled)

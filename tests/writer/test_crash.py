@@ -44,7 +44,7 @@ def test_a_crash_at_every_file_operation(tmp_path, monkeypatch, keep, second):
         run = BareRun(root, mirror, keep=keep)
         run.save("a", 1)
         run.index.open(second, second)
-        run.writer.sync(run.index)
+        run.writer.hand_over(run.index)
         until(lambda run=run: run.idle)
         checkpoint, count, dead = run.write(second, 2), itertools.count(), threading.Event()
 
@@ -121,6 +121,6 @@ def test_a_flush_ends_with_the_whole_file_at_any_size(size, tmp_path, monkeypatc
     monkeypatch.chdir(tmp_path)
     weights = tmp_path / "weights"
     weights.write_bytes(content := b"w" * size)
-    disk.sync(weights.name)
+    disk.flush(weights.name)
     assert flushed[-1] == weights.stat().st_ino
     assert weights.read_bytes() == content

@@ -13,7 +13,7 @@ from tune_policies.reader.history import reader_of
 from tune_policies.reader.lookup import Reader
 from tune_policies.records import layout
 from tune_policies.records.types import Entry
-from tune_policies.replay.comparison import Outcome, compare
+from tune_policies.replay.comparison import Figures, compare
 from tune_policies.replay.curves import Curves
 from tune_policies.rules import arguments
 from tune_policies.rules.plan import Plan
@@ -34,7 +34,7 @@ def replay(args: Namespace) -> Answer:
     if curves is not None:
         curves.draw(args.plot, replayed.kept)
 
-    def column(outcome: Outcome, about: str) -> list[str]:
+    def column(outcome: Figures, about: str) -> list[str]:
         return [
             f"{'at least ' * (outcome is actual and not found.writes_are_exact)}{outcome.writes}",
             str(len(outcome.kept)),
@@ -119,7 +119,7 @@ def _plan(reader: Reader, given: dict[str, Any]) -> Plan:
     )
 
 
-def _as_data(outcome: Outcome, goal: Objective) -> dict[str, Any]:
+def _as_data(outcome: Figures, goal: Objective) -> dict[str, Any]:
     def checkpoint(entry: Entry) -> dict[str, Any]:
         folder = layout.folder_of(entry.path)
         return {

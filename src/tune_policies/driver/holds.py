@@ -13,7 +13,7 @@ from ray.tune.experiment import Trial
 
 from tune_policies.driver.keeper import Keeper
 from tune_policies.in_trial import holder
-from tune_policies.in_trial.messages import OUTCOMES, WRITE_NOW, Notes, Order, Outcome
+from tune_policies.in_trial.messages import OUTCOMES, WRITE_NOW, HoldOutcome, Notes, Order
 from tune_policies.ray_compat import actors, saves
 from tune_policies.ray_compat.checkpoint_lists import relative
 from tune_policies.ray_compat.controller import Tune, actor_of
@@ -49,7 +49,7 @@ class Holds:
     ) -> None:
         self._keeper, self._held, self._mailbox, self._arrived = keeper, held, mailbox, arrived
         self._sent: dict[str, _Sent] = {}  # By token.
-        self._unclaimed: dict[str, Outcome] = {}  # A function's, that came before its result.
+        self._unclaimed: dict[str, HoldOutcome] = {}  # A function's, that came before its result.
         self._tokens = itertools.count()
         self._polled_at = 0.0
         self._once = Once()
@@ -147,7 +147,7 @@ class Holds:
                 count, advanced = len(left), now
             if now - advanced > silence_limit():
                 for sent in left:
-                    self._settle(Outcome(sent.hold.token, problem="its trial did not answer"))
+                    self._settle(HoldOutcome(sent.hold.token, problem="its trial did not answer"))
             if now - reported >= _REPORT_S:
                 reported = now
                 log.info(
@@ -171,7 +171,7 @@ class Holds:
             if isinstance(answer, BaseException):
                 for hold in displaces:
                     self._held.reinstate(hold)
-                self._settle(Outcome(sent.hold.token, problem=cause(answer)))
+                self._settle(HoldOutcome(sent.hold.token, problem=cause(answer)))
                 continue
             path, saved, problem = answer
             if problem is not None:
@@ -181,7 +181,7 @@ class Holds:
                 )
             self._drop(displaces, knows=None if saved else sent.actor)
             if saved:
-                self._settle(Outcome(sent.hold.token, relative(saved)))
+                self._settle(HoldOutcome(sent.hold.token, relative(saved)))
             else:
                 self._keeper.numbering.reserve(path)
                 if sent.hold.token in self._unclaimed:
@@ -191,7 +191,7 @@ class Holds:
         # Death is noted first: a trial tells its outcomes before it exits.
         dead = [sent for sent in self._sent.values() if self._is_dead(sent)]
         for batch in self._mailbox.take_all(OUTCOMES):
-            for outcome in map(Outcome._make, batch):
+            for outcome in map(HoldOutcome._make, batch):
                 sent = self._sent.get(outcome.token)
                 if sent is None or sent.call is not None:
                     self._unclaimed[outcome.token] = outcome
@@ -199,7 +199,7 @@ class Holds:
                     self._settle(outcome)
         for sent in dead:
             if sent.hold.token in self._sent:
-                self._settle(Outcome(sent.hold.token, problem="its trial's process died"))
+                self._settle(HoldOutcome(sent.hold.token, problem="its trial's process died"))
 
     def _is_dead(self, sent: _Sent) -> bool:
         now = time.monotonic()
@@ -213,7 +213,7 @@ class Holds:
             sent.ping, sent.pinged_at = actors.ping(sent.actor), now
         return False
 
-    def _settle(self, outcome: Outcome) -> None:
+    def _settle(self, outcome: HoldOutcome) -> None:
         sent = self._sent.pop(outcome.token)
         entry = sent.hold.entry
         self._held.remove(sent.hold)

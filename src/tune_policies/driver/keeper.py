@@ -103,7 +103,7 @@ class Keeper:
         )
 
         folders = set(index.dirty)
-        change = self.writer.sync(index, drop=not final)
+        change = self.writer.hand_over(index, drop=not final)
         dropped = [entry.path for entry in change.dropped]
         for folder in folders.union(m.folder for m in change.manifests) & self.trials.keys():
             self.sync(self.trials[folder], dropped=dropped)

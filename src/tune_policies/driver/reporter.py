@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from ray.tune.experiment import Trial
 
 from tune_policies.driver.run_state import RunState
-from tune_policies.driver.setup import Policy
+from tune_policies.driver.setup import ResolvedPolicy
 from tune_policies.observers import summary
 from tune_policies.observers.save_cost import SaveCost
 from tune_policies.observers.tensorboard import TensorBoardRun
@@ -20,13 +20,13 @@ from tune_policies.writer.writer import Writer
 _HEARTBEAT_S = 10.0
 
 
-class Progress:
+class Reporter:
     def __init__(
         self,
         state: RunState,
         writer: Writer,
         index: CheckpointIndex | None,
-        policies: Sequence[Policy],
+        policies: Sequence[ResolvedPolicy],
         staging_path: str,
     ) -> None:
         self.state, self.misses, self.cost = state, MissWatch(), SaveCost()

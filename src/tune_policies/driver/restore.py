@@ -13,7 +13,7 @@ from tune_policies.records.types import Entry
 from tune_policies.rules.scores import Result, iteration_of, seconds_of, timestamp_of
 from tune_policies.stores.store import no_progress
 from tune_policies.text import log
-from tune_policies.writer.inventory import Found, recover
+from tune_policies.writer.inventory import Found, take_stock
 
 
 class Restore:
@@ -22,7 +22,7 @@ class Restore:
         self._tune, self._keeper, self._index = tune, keeper, keeper.index
         self._unclaimed: dict[str, str] = {}  # Folders of trials that the snapshot lacks, by id.
         trials = {folder: trial for trial in tune.trials if (folder := folder_of(trial))}
-        found = recover(keeper.writer, keeper.index)
+        found = take_stock(keeper.writer, keeper.index)
         for folder, there in found.items():
             for entry in there.manifest.entries:
                 names = (

@@ -8,7 +8,7 @@ from ray.tune.experiment import Trial
 from tune_policies.driver.decisions import Decisions
 from tune_policies.driver.holds import Holds
 from tune_policies.driver.keeper import Keeper
-from tune_policies.driver.reporter import Progress
+from tune_policies.driver.reporter import Reporter
 from tune_policies.driver.saves_in_flight import SavesInFlight, result_of
 from tune_policies.driver.winners import Winners
 from tune_policies.in_trial.messages import Notes, take_notes
@@ -31,11 +31,11 @@ class Saving:
         keeper: Keeper | None,
         decisions: Decisions,
         winners: Winners,
-        progress: Progress,
+        reporter: Reporter,
         mailbox: Mailbox,
     ) -> None:
         self._tune, self._keeper, self._decisions = tune, keeper, decisions
-        self._winners, self._progress = winners, progress
+        self._winners, self._reporter = winners, reporter
         self._trainables, self._in_flight = Trainables(), SavesInFlight()
         self._requested: dict[Trial, tuple[int, float]] = {}  # For which iteration, and when.
         self.holds: Holds | None = None
@@ -54,7 +54,7 @@ class Saving:
         if self._winners.take(trial, result) or must:
             within = 0.0
         if self.is_function(trial):
-            self._progress.misses.function_reported(
+            self._reporter.misses.function_reported(
                 result, wanted=within is not None, held=bool(notes.token)
             )
             self._take_report(trial, result, notes)
@@ -112,7 +112,7 @@ class Saving:
             if notes.forced and self._keeper and self._keeper.index.needs.is_unscored(entry):
                 entry = replace(entry, reasons=(reasons.FORCED,))
             if notes.save_s and not notes.forced:
-                self._progress.cost.saved(entry.path, notes.save_s)
+                self._reporter.cost.saved(entry.path, notes.save_s)
             self._enter(trial, entry)
         elif notes.token and self.holds is not None:
             self.holds.told(
@@ -124,7 +124,7 @@ class Saving:
         iteration, asked_at = self._requested.get(trial, (None, 0.0))
         if requested := iteration == iteration_of(result):
             del self._requested[trial]
-            self._progress.cost.saved(path, time.monotonic() - asked_at, outside_steps=True)
+            self._reporter.cost.saved(path, time.monotonic() - asked_at, outside_steps=True)
         self._enter(trial, self._label(trial, path, result, requested=requested))
 
     def _written_late(self, trial: Trial, entry: Entry) -> None:
@@ -139,7 +139,7 @@ class Saving:
     def _enter(self, trial: Trial, entry: Entry) -> None:
         self._winners.arrived(trial, entry)
         if self._keeper is not None and self._keeper.index.admit(entry):
-            self._progress.state.written += 1
+            self._reporter.state.written += 1
             self._decisions.saved(trial, entry.metrics)
             if self.holds is not None:
                 self.holds.drop_displaced()

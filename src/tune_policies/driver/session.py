@@ -14,7 +14,7 @@ from ray.tune.experiment import Trial
 from tune_policies.driver import at_exit, setup
 from tune_policies.driver.decisions import Decisions
 from tune_policies.driver.keeper import Keeper
-from tune_policies.driver.reporter import Progress
+from tune_policies.driver.reporter import Reporter
 from tune_policies.driver.restore import Restore
 from tune_policies.driver.run_state import RunState
 from tune_policies.driver.saving import Saving
@@ -40,7 +40,10 @@ class Session(Callback):
     """Hands each of Tune's events to the parts that it concerns."""
 
     def __init__(
-        self, tune: Tune, policies: Sequence[setup.Policy] = (), stoppers: Sequence[OwnStopper] = ()
+        self,
+        tune: Tune,
+        policies: Sequence[setup.ResolvedPolicy] = (),
+        stoppers: Sequence[OwnStopper] = (),
     ) -> None:
         show_log()
         settings, scheduler = tune.settings, Scheduler(tune)
@@ -54,11 +57,11 @@ class Session(Callback):
 
         self.tune, self._scheduler, self._writer, self._mailbox = tune, scheduler, writer, mailbox
         self.state, self.winners = RunState(run, writer), Winners()
-        self.progress = Progress(self.state, writer, index, policies, settings.staging_path)
+        self.reporter = Reporter(self.state, writer, index, policies, settings.staging_path)
         self._keeper = Keeper(tune, scheduler, index, writer, self.winners) if index else None
-        self._decisions = Decisions(index, scheduler, self.progress.misses, mailbox.channel)
+        self._decisions = Decisions(index, scheduler, self.reporter.misses, mailbox.channel)
         self._saving = Saving(
-            tune, self._keeper, self._decisions, self.winners, self.progress, mailbox
+            tune, self._keeper, self._decisions, self.winners, self.reporter, mailbox
         )
         self.suspension = Suspension(tune, store, self.state, mailbox)
         self.stopping = Stopping(tune, run.stop_reason, stoppers, self._before_stop)
@@ -102,7 +105,7 @@ class Session(Callback):
     ) -> None:
         self._active.append(trial)
         self._skipped[trial] = self.stopping.notes.skipped
-        self.progress.on_result(result)
+        self.reporter.on_result(result)
         self._saving.on_result(
             trial,
             self.stopping.scored(result),
@@ -130,7 +133,7 @@ class Session(Callback):
     def on_trial_complete(
         self, iteration: int, trials: list[Trial], trial: Trial, **info: Any
     ) -> None:
-        self.progress.conclude()
+        self.reporter.conclude()
         self._decisions.ended(trial)
         if self._keeper is not None:
             self._keeper.touch(trial)
@@ -190,7 +193,7 @@ class Session(Callback):
         self._saving.step(list(self.tune.running) if watches_all else self._active)
         self._active.clear()
         change, holds = self._keeper.step() if self._keeper else None, self._saving.holds
-        self.progress.on_step(change, self.tune.running, holds.count if holds else None)
+        self.reporter.on_step(change, self.tune.running, holds.count if holds else None)
 
     def _before_stop(self) -> None:
         """Tune is about to stop every running trial."""
@@ -210,7 +213,7 @@ class Session(Callback):
         if (awaited := self.winners.awaited.get(stop.fired or "")) and self._saving.is_function(
             awaited[0]
         ):
-            self.progress.misses.winner_unsaved()
+            self.reporter.misses.winner_unsaved()
         winner = entry and (stop.rules[stop.fired or ""][0].objective.bare, entry)
         self.state.record(stop_reason=stop.reason, resumable=stop.resumable, winner=winner)
 
@@ -235,7 +238,7 @@ class Session(Callback):
             if leader is not None and self._skipped.get(leader):
                 latest = checkpoint_lists.latest(leader)
                 saved = iteration_of(latest.result) if latest else 0
-                self.progress.lag = saved, iteration_of(last_result(leader))
+                self.reporter.lag = saved, iteration_of(last_result(leader))
         if self.stopping.reason is not None:
             self._record_stop()
 
@@ -244,7 +247,7 @@ class Session(Callback):
         if ray_is_up:
             self._saving.write_holds()
         if self._keeper is not None:
-            self._writer.sync(self._keeper.index, drop=False)
+            self._writer.hand_over(self._keeper.index, drop=False)
         self._close()
 
     def _close(self) -> None:
@@ -252,9 +255,9 @@ class Session(Callback):
         self.state.record(
             state="finished" if finished else "interrupted",
             failed=self.tune.fails_fast,
-            hints=self.progress.hints(),
+            hints=self.reporter.hints(),
         )
-        self.progress.close(self._why(), self._writer.close())
+        self.reporter.close(self._why(), self._writer.close())
 
     def _why(self) -> str:
         if self.state.run.stop_reason is not None:

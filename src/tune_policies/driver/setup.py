@@ -20,7 +20,7 @@ from tune_policies.writer.writer import Writer
 
 
 @dataclass(frozen=True)
-class Policy:
+class ResolvedPolicy:
     """One callback's settings for this run."""
 
     name: str
@@ -30,7 +30,7 @@ class Policy:
     on_best: Sequence[OnBest]
 
 
-def check(tune: Tune, scheduler: Scheduler, policies: Sequence[Policy]) -> None:
+def check(tune: Tune, scheduler: Scheduler, policies: Sequence[ResolvedPolicy]) -> None:
     name, trainable = policies[0].name if policies else "A stopper", tune.settings.trainable_name
     if policies and tune.settings.experiments > 1:
         raise ValueError(f"{name}: run one experiment at a time, so that each has its own ranking.")
@@ -64,7 +64,7 @@ def check(tune: Tune, scheduler: Scheduler, policies: Sequence[Policy]) -> None:
         )
 
 
-def identify(tune: Tune, store: Store, policies: Sequence[Policy]) -> tuple[Run, bool]:
+def identify(tune: Tune, store: Store, policies: Sequence[ResolvedPolicy]) -> tuple[Run, bool]:
     """The record that this run starts from, and whether it carries on an earlier start."""
     objectives = tuple(dict.fromkeys(policy.plan.objective for policy in policies))
     settings, current = tune.settings, unless_damaged(codec.read_run, store, layout.RUN)
@@ -95,7 +95,9 @@ def identify(tune: Tune, store: Store, policies: Sequence[Policy]) -> tuple[Run,
     return run, True
 
 
-def make_writer(store: Store, run: Run, policies: Sequence[Policy], *, restored: bool) -> Writer:
+def make_writer(
+    store: Store, run: Run, policies: Sequence[ResolvedPolicy], *, restored: bool
+) -> Writer:
     mirrors: dict[tuple[str, str], MirrorWriter] = {}
     for policy in policies:
         objective = policy.plan.objective

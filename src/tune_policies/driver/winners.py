@@ -18,7 +18,7 @@ class Winners:
         self._leading: list[str] = []
         self._hidden: list[Callable[[], None]] = []
 
-    def lead(self, name: str) -> None:
+    def win(self, name: str) -> None:
         """The result in hand wins, unless a later one does."""
         self._leading.append(name)
 

@@ -10,7 +10,7 @@ from functools import cache
 from typing import Any
 
 from tune_policies.in_trial.capture import Save, stage, take_snapshot
-from tune_policies.in_trial.messages import OUTCOMES, WRITE_NOW, Order, Outcome
+from tune_policies.in_trial.messages import OUTCOMES, WRITE_NOW, HoldOutcome, Order
 from tune_policies.in_trial.staging import Staging, remove_abandoned
 from tune_policies.ray_compat import worker
 from tune_policies.ray_compat.mailbox import Mailbox
@@ -38,7 +38,7 @@ class Holder:
     def __init__(self) -> None:
         self._changed = threading.Condition()
         self._held: list[_Held] = []
-        self._untold: list[Outcome] = []
+        self._untold: list[HoldOutcome] = []
         self._started = False
 
     def hold(self, trainable: Any, order: Order, capture: Callable[[], Save | Staging]) -> str:
@@ -120,16 +120,16 @@ class Holder:
                     self.update(displaced, {held.order.token: 0 for held in self._held})
 
 
-def _finish(held: _Held) -> Outcome:
+def _finish(held: _Held) -> HoldOutcome:
     content, held.content = held.content, None
     try:
         if held.dropped or content is None:
-            return Outcome(held.order.token)
+            return HoldOutcome(held.order.token)
         content = content if isinstance(content, Staging) else stage(content)
         held.slot.fill(content.folder)
-        return Outcome(held.order.token, held.slot.path)
+        return HoldOutcome(held.order.token, held.slot.path)
     except BaseException as error:  # A user's writer may even call sys.exit.
-        return Outcome(held.order.token, problem=cause(error))
+        return HoldOutcome(held.order.token, problem=cause(error))
     finally:
         if isinstance(content, Staging):
             content.remove()

@@ -38,7 +38,7 @@ class Order(NamedTuple):
     replaces: tuple[str, ...] = ()  # The holds to drop, once this one is taken.
 
 
-class Outcome(NamedTuple):
+class HoldOutcome(NamedTuple):
     """How a hold ended: written to `path`, failed with `problem`, or else dropped."""
 
     token: str

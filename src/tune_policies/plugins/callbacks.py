@@ -11,7 +11,7 @@ from ray import cloudpickle
 from ray.tune import Callback
 
 from tune_policies.driver.session import Session, session_of
-from tune_policies.driver.setup import Policy
+from tune_policies.driver.setup import ResolvedPolicy
 from tune_policies.plugins import settings
 from tune_policies.plugins.mirrors import Mirror, Mirrors, as_list, storable
 from tune_policies.plugins.pickles import Stored
@@ -102,7 +102,7 @@ class CheckpointPolicy(Stored, Callback):
     def _keep_rules(self, script: Script, objective: Objective) -> tuple[KeepRule, ...]:
         return self._keep
 
-    def _resolve(self, script: Script) -> Policy:
+    def _resolve(self, script: Script) -> ResolvedPolicy:
         name = type(self).__name__
         objective = script.objective(name, self._metric, self._mode, self._warmup)
         objective = replace(
@@ -118,7 +118,7 @@ class CheckpointPolicy(Stored, Callback):
                 "on_best: %s could not be pickled with the experiment, so it is not called.", lost
             )
         calls = [call for call in self._on_best if callable(call)]
-        return Policy(name, plan, self._best_dir, destinations, calls)
+        return ResolvedPolicy(name, plan, self._best_dir, destinations, calls)
 
     def _stored_state(self) -> dict[str, Any]:
         return {

@@ -19,16 +19,16 @@ from tune_policies.rules.scores import Objective, as_number, find, iteration_of
 from tune_policies.rules.stop import Plateau, StopRule, Threshold, judge
 from tune_policies.text import Once, log, show_log
 
-Member: TypeAlias = Stopper | Mapping[str, float] | Callable[[str, dict[str, Any]], bool]
+StopCondition: TypeAlias = Stopper | Mapping[str, float] | Callable[[str, dict[str, Any]], bool]
 
 _DEFAULTS = {"warmup": 0, "confirm": 1, "min_delta": 0}
 
 
-class Joinable(Stored, OwnStopper):
-    def __or__(self, other: Member) -> "AnyStopper":
+class JoinableStopper(Stored, OwnStopper):
+    def __or__(self, other: StopCondition) -> "AnyStopper":
         return AnyStopper(self, other)
 
-    def __ror__(self, other: Member) -> "AnyStopper":
+    def __ror__(self, other: StopCondition) -> "AnyStopper":
         return AnyStopper(other, self)
 
     def __and__(self, other: "GlobalThreshold") -> "GlobalThreshold":
@@ -48,7 +48,7 @@ class Joinable(Stored, OwnStopper):
         return session
 
 
-class _Global(Joinable):
+class _Global(JoinableStopper):
     # The rules that must hold beside the first, after `&`. The first release's pickles lack them.
     _fresh_others: Sequence[StopRule] = ()
     _others: Sequence[StopRule] = ()
@@ -72,9 +72,9 @@ class _Global(Joinable):
         known = session.stopping.rules.get(self._name)
         if known is None or known[0] is not self._rule:
             session.stopping.rules[self._name] = rules = (self._rule, *self._others)
-            session.progress.stopper_joined(self._name)
+            session.reporter.stopper_joined(self._name)
             for rule in rules:
-                session.progress.watch(self._name.partition("(")[0], rule.objective.metric)
+                session.reporter.watch(self._name.partition("(")[0], rule.objective.metric)
             if isinstance(first := self._rule, Plateau) and first.best is not None:
                 session.winners.restore(
                     self._name, first.objective, first.best, session.tune.trials
@@ -91,12 +91,12 @@ class _Global(Joinable):
         if is_repeat:
             return False
         scored = session.stopping.scored(result) if session else result
-        leads, reason = judge((self._rule, *self._others), trial_id, iteration, scored)
+        wins, reason = judge((self._rule, *self._others), trial_id, iteration, scored)
         if session is None:
-            self._act_alone(result, leads, reason)
+            self._act_alone(result, wins, reason)
         else:
-            if leads:
-                session.winners.lead(self._name)
+            if wins:
+                session.winners.win(self._name)
             if reason is not None:
                 session.stopping.claim(self._name, reason)
         return reason is not None
@@ -105,9 +105,9 @@ class _Global(Joinable):
         session = self._session()
         return session is not None and session.stopping.has_claim(self._name)
 
-    def _act_alone(self, result: dict[str, Any], leads: bool, reason: str | None) -> None:
+    def _act_alone(self, result: dict[str, Any], wins: bool, reason: str | None) -> None:
         """Out of the controller's reach, saves cannot be seen: so nothing is ever cut off."""
-        if leads:
+        if wins:
             result["should_checkpoint"] = True
         if reason is not None:
             self._fired_alone = True
@@ -186,10 +186,10 @@ class GlobalPlateau(_Global):
         )
 
 
-class AnyStopper(Joinable):
+class AnyStopper(JoinableStopper):
     """What `|` makes. Unlike Tune's `CombinedStopper`, it shows every result to every member."""
 
-    def __init__(self, *members: Member) -> None:
+    def __init__(self, *members: StopCondition) -> None:
         self._members: list[Any] = []
         self._missing: set[object] = set()
         for member in members:

@@ -10,7 +10,7 @@ from datetime import datetime, timedelta
 from typing import Any
 
 from tune_policies.driver.session import Session
-from tune_policies.plugins.stoppers import Joinable
+from tune_policies.plugins.stoppers import JoinableStopper
 from tune_policies.rules import arguments
 from tune_policies.text import Once
 
@@ -18,7 +18,7 @@ _A_TIME = "seconds, a timedelta or a datetime that lies ahead"
 _UNIX_TIME = 1e9  # Over thirty years is no duration.
 
 
-class _Suspender(Joinable):
+class _Suspender(JoinableStopper):
     def __call__(self, trial_id: str, result: dict[str, Any]) -> bool:
         self._session()
         return False

@@ -20,7 +20,7 @@ _SAMPLED_ROWS = 100
 
 
 @dataclass(frozen=True)
-class Outcome:
+class Figures:
     writes: int
     kept: list[Entry]  # Best first.
     bytes: int | None
@@ -33,8 +33,8 @@ class Comparison:
     trials: int
     results: int
     best_score: float
-    actual: Outcome
-    replayed: Outcome
+    actual: Figures
+    replayed: Figures
     peak_bytes: int | None
     stop_reason: str | None
     writes_are_exact: bool  # Else at least so many happened.
@@ -101,14 +101,14 @@ def compare(reader: Reader, plan: Plan, stop_at: float | None, curves: Curves | 
         trials=len(reported),
         results=results,
         best_score=best_score,
-        actual=Outcome(
+        actual=Figures(
             writes=sum(reported.values()) if counted is None else counted,
             kept=stored,
             bytes=sum(entry.size for entry in stored),
             seconds=last - first,
             best=next(iter(listing.ranked()), None),
         ),
-        replayed=Outcome(
+        replayed=Figures(
             writes=run.writes,
             kept=scored + [entry for entry in kept if entry.score(goal) is None],
             bytes=size and size * len(kept),

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 
 from tune_policies.records import layout, reasons
 from tune_policies.records.types import Entry, Manifest
-from tune_policies.rules.budget import Budget, Item
+from tune_policies.rules.budget import Budget, Charge
 from tune_policies.rules.keep import rank
 from tune_policies.rules.plan import Plan
 from tune_policies.rules.scores import Bar
@@ -45,7 +45,7 @@ class SizeLimit:
                 place = (
                     (0, *member.rank) if member else (1, *rank(entry.candidate(self._objective)))
                 )
-                self.budget.put(Item(place, entry.path, size), fixed=fixed)
+                self.budget.put(Charge(place, entry.path, size), fixed=fixed)
                 self._evicted.discard(entry.path)
 
     def evict(self, entries: Mapping[str, Manifest]) -> set[str]:

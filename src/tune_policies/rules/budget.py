@@ -4,7 +4,7 @@ import bisect
 from typing import Any, NamedTuple
 
 
-class Item(NamedTuple):
+class Charge(NamedTuple):
     rank: tuple[Any, ...]  # Less is better. Items of equal rank, a group's members, go together.
     id: str
     size: int
@@ -15,11 +15,11 @@ class Budget:
 
     def __init__(self, max_bytes: int) -> None:
         self.max_bytes = max_bytes
-        self._ranked: list[Item] = []
-        self._items: dict[str, Item] = {}
+        self._ranked: list[Charge] = []
+        self._items: dict[str, Charge] = {}
         self._total = 0
 
-    def put(self, item: Item, *, fixed: bool) -> None:
+    def put(self, item: Charge, *, fixed: bool) -> None:
         self.remove(item.id)
         self._items[item.id] = item
         self._total += item.size
@@ -33,9 +33,9 @@ class Budget:
             if self._ranked[place : place + 1] == [item]:
                 del self._ranked[place]
 
-    def evict(self) -> list[Item]:
+    def evict(self) -> list[Charge]:
         """Take out what does not fit, worst first."""
-        gone: list[Item] = []
+        gone: list[Charge] = []
         while self._ranked and (
             self._total > self.max_bytes or (gone and gone[-1].rank == self._ranked[-1].rank)
         ):

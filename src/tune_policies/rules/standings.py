@@ -35,8 +35,8 @@ class Standings:
         self._tops = [picks for picks in self._rules if isinstance(picks.rule, TopK)]
         # The experiment's best is what `best()` answers, so it stays under any rules.
         per_trial = min((top.per_trial for top in plan.tops if top.per_trial), default=None)
-        leaders = TopK(plan.mirrored, "experiment", per_trial=per_trial)
-        self._leaders = _Picks(leaders, self._homes, on_error)
+        overall = TopK(plan.mirrored, "experiment", per_trial=per_trial)
+        self._overall = _Picks(overall, self._homes, on_error)
 
     @property
     def has_own_rules(self) -> bool:
@@ -47,7 +47,7 @@ class Standings:
         """The head of the ranking. A place holds one checkpoint, or the members of one group."""
         if self.groups is not None:
             return [group.members for group in self.groups.head()]
-        return [[checkpoint] for checkpoint in self._leaders.of_experiment()]
+        return [[checkpoint] for checkpoint in self._overall.of_experiment()]
 
     def bar(self, folder: str) -> Bar | None:
         """The lowest score that a `TopK` holds on to, or with no `TopK` the trial's best."""
@@ -79,7 +79,7 @@ class Standings:
             changed |= picks.update(folder, checkpoints)
         if self.groups is not None:
             return changed | self.groups.update(folder, checkpoints, state)
-        return changed | self._leaders.update(folder, checkpoints)
+        return changed | self._overall.update(folder, checkpoints)
 
     def shrink(self, folder: str, checkpoints: Sequence[Candidate], state: TrialState) -> set[str]:
         """As `update`, where checkpoints have only left. The rules are asked if they wanted one."""
@@ -94,7 +94,7 @@ class Standings:
         found = [reason for picks in rules if (reason := picks.reason(folder, id)) is not None]
         if self.groups is not None:
             return [*filter(None, [self.groups.reason(folder, id)]), *found]
-        return found or list(filter(None, [self._leaders.reason(folder, id)]))
+        return found or list(filter(None, [self._overall.reason(folder, id)]))
 
     def _replace(self, folder: str, checkpoints: Sequence[Candidate]) -> None:
         for checkpoint in self._folders.pop(folder, ()):

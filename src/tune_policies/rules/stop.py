@@ -8,7 +8,7 @@ from tune_policies.rules.scores import Objective, Result, beats, merit
 
 
 class Verdict(NamedTuple):
-    leads: bool = False  # This result is the winner, unless a later one leads.
+    wins: bool = False  # This result is the winner, unless a later one wins.
     reason: str | None = None  # Why to stop now.
 
 
@@ -52,12 +52,12 @@ def judge(rules: Sequence[StopRule], trial_id: str, iteration: int, result: Resu
         for rule in rules
         for score in [rule.objective.score(result, iteration)]
     ]
-    leads, reasons = all(v.leads for v in verdicts), [v.reason for v in verdicts if v.reason]
+    wins, reasons = all(v.wins for v in verdicts), [v.reason for v in verdicts if v.reason]
     if len(reasons) < len(rules):
-        return Verdict(leads)
+        return Verdict(wins)
     *first, last = reasons
     where = f" in trial {trial_id} at iteration {iteration}"
-    return Verdict(leads, " and ".join([*(reason.removesuffix(where) for reason in first), last]))
+    return Verdict(wins, " and ".join([*(reason.removesuffix(where) for reason in first), last]))
 
 
 @dataclass
@@ -97,18 +97,18 @@ class Plateau:
     waited: int = 0
 
     def observe(self, trial_id: str, iteration: int, score: float) -> Verdict:
-        leads = beats(score, self.best, self.objective.mode)
-        if leads:
+        wins = beats(score, self.best, self.objective.mode)
+        if wins:
             self.best = score
         if beats(score, self.reference, self.objective.mode, self.min_delta):
             self.reference, self.waited = score, 0
         else:
             self.waited += 1
         if self.waited < self.patience:
-            return Verdict(leads)
+            return Verdict(wins)
         margin = f" by more than {self.min_delta:g}" if self.min_delta else ""
         return Verdict(
-            leads,
+            wins,
             f"{self.objective.metric} did not improve on {self.reference:.6g}{margin} "
             f"in {self.waited} scores",
         )

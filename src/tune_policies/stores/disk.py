@@ -78,7 +78,7 @@ def locked(path: str | os.PathLike[str], *, wait: bool = True) -> Iterator[bool]
         yield has_it
 
 
-def sync(path: str | os.PathLike[str]) -> None:
+def flush(path: str | os.PathLike[str]) -> None:
     flags = os.O_RDONLY
     if sys.platform == "win32":  # It flushes only files, and only those open for writing.
         if os.path.isdir(path):
@@ -86,7 +86,7 @@ def sync(path: str | os.PathLike[str]) -> None:
         flags = os.O_RDWR
     descriptor = retrying(lambda: os.open(path, flags))
     try:
-        _sync_in_parts(descriptor, os.path.dirname(os.path.abspath(path)))
+        _flush_in_parts(descriptor, os.path.dirname(os.path.abspath(path)))
         os.fsync(descriptor)
         if sys.platform == "darwin":  # There fsync stops at the drive's own cache.
             import fcntl
@@ -100,7 +100,7 @@ def sync(path: str | os.PathLike[str]) -> None:
         os.close(descriptor)
 
 
-def _sync_in_parts(descriptor: int, folder: str) -> None:
+def _flush_in_parts(descriptor: int, folder: str) -> None:
     """Send a large file to the disk a little at a time, so that Tune's loop can get in between.
 
     Tune's TensorBoard logger syncs its own file at every result. Behind a whole checkpoint in the
@@ -116,10 +116,10 @@ def _sync_in_parts(descriptor: int, folder: str) -> None:
             if (code := ctypes.get_errno()) in (errno.EIO, errno.ENOSPC, errno.EDQUOT):
                 raise OSError(code, os.strerror(code), folder)
             return
-        sync(folder)  # This empties the disk's own cache.
+        flush(folder)  # This empties the disk's own cache.
 
 
-def sync_file_system(path: str) -> bool:
+def flush_file_system(path: str) -> bool:
     """Flush the whole disk in one call, where the system can. That is faster for many files."""
     if sys.platform != "linux":
         return False

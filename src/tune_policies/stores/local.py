@@ -42,7 +42,7 @@ class LocalStore(Store):
         try:
             with _create(temporary) as file:
                 file.write(data)
-            disk.sync(temporary)
+            disk.flush(temporary)
             if not disk.rename(temporary, target):
                 with _create(target) as file:  # A mounted bucket shows it only once it is closed.
                     file.write(data)
@@ -51,7 +51,7 @@ class LocalStore(Store):
             with suppress(OSError):
                 os.unlink(temporary)
             raise
-        disk.sync(os.path.dirname(target))
+        disk.flush(os.path.dirname(target))
 
     def receive(self, path: str, source: Store, name: str, size: int, progress: Progress) -> None:
         with source.open(name) as reader, _create(self.url(path)) as writer:
@@ -106,9 +106,9 @@ class LocalStore(Store):
         top = self.url(path)
         found = os.walk(top, onerror=_raise)
         paths = [os.path.join(at, name) for at, _, names in found for name in (*names, "")]
-        if len(paths) < MANY_FILES or not disk.sync_file_system(top):
+        if len(paths) < MANY_FILES or not disk.flush_file_system(top):
             for one in (*paths, os.path.dirname(top)):
-                disk.sync(one)
+                disk.flush(one)
 
     def arrow(self, path: str) -> tuple[Any, str]:
         from pyarrow.fs import LocalFileSystem
@@ -140,7 +140,7 @@ def _make(folder: str) -> None:
     if not os.path.isdir(folder):
         _make(os.path.dirname(folder))
         os.makedirs(folder, exist_ok=True)
-        disk.sync(os.path.dirname(folder))
+        disk.flush(os.path.dirname(folder))
 
 
 def _raise(error: OSError) -> None:

@@ -32,16 +32,16 @@ class Found:
         return [layout.join(self.manifest.folder, name) for name in sorted(names)]
 
 
-def recover(writer: Writer, index: CheckpointIndex) -> dict[str, Found]:
+def take_stock(writer: Writer, index: CheckpointIndex) -> dict[str, Found]:
     """Fill the index with what the run left. Only temporary files are deleted here."""
     store, run = writer.store, index.run
     _clear_temporaries(store, layout.RECORDS)
     _clear_temporaries(store, f"{layout.RUNS}/{run}")
     # A best is recorded before its manifest, so after a crash its own record may be the only one.
     records = _best_records(store, run)
-    bests = [best.entry for best in records if writer.losses.recover(best.entry)]
+    bests = [best.entry for best in records if writer.losses.ensure_whole(best.entry)]
     if len(bests) < len(records):
-        bests += filter(writer.losses.recover, writer.losses.earlier_bests())
+        bests += filter(writer.losses.ensure_whole, writer.losses.earlier_bests())
     for best in records:
         writer.deliveries.announced(Top(best.objective, [[best.entry]]))
 

@@ -66,7 +66,7 @@ class Losses:
             entries.append(marker.entry)
         return [replace(entry, reasons=()) for entry in {e.path: e for e in entries}.values()]
 
-    def recover(self, entry: Entry) -> bool:
+    def ensure_whole(self, entry: Entry) -> bool:
         return not mismatches(self._store, entry.path, entry.files) or self.put_back(entry)
 
     def _copies(self, entry: Entry) -> Iterator[Store]:

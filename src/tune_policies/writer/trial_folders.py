@@ -20,7 +20,7 @@ from tune_policies.writer.recorder import collecting, trial_best
 _SETTLE_S = 10.0
 
 
-class Hasher:
+class TrialFolders:
     """Works on local disks only: elsewhere there is no `best/`, and a hash costs a download."""
 
     def __init__(

@@ -20,7 +20,7 @@ from tune_policies.writer.losses import Losses
 from tune_policies.writer.mirror import MirrorWriter
 from tune_policies.writer.pending import Batch, Pending
 from tune_policies.writer.recorder import Recorder
-from tune_policies.writer.trial_folders import Hasher
+from tune_policies.writer.trial_folders import TrialFolders
 
 # Several quick saves share one writing of the records, and one displaced meanwhile is not flushed.
 _LONGEST_RECORD_REST_S = 0.5
@@ -56,7 +56,7 @@ class Writer:
             missing=self._missing,
             released=released,
         )
-        self._hasher = Hasher(
+        self._trial_folders = TrialFolders(
             tasks, files, trial_dirs=trial_dirs, hashed=self._touch, released=released
         )
         self._pending = Pending()
@@ -70,7 +70,7 @@ class Writer:
     def has_news_for(self, index: CheckpointIndex) -> bool:
         return bool(self._pending.lost) or (index.limit is not None and self.files.has_new_sizes)
 
-    def sync(self, index: CheckpointIndex, *, drop: bool = True) -> Change:
+    def hand_over(self, index: CheckpointIndex, *, drop: bool = True) -> Change:
         """Tell the index what storage has shown since, review it, and take on the change."""
         index.sized(self.files.take_sizes())
         if settles_losses := bool(self._pending.lost):
@@ -152,8 +152,8 @@ class Writer:
             for top in self.recorder.tops.values():
                 self.deliveries.recorded(top)
         for manifest, its_entries in zip(batch.manifests, entries, strict=True):
-            self._hasher.offer(manifest, its_entries)
-        self._hasher.withdraw(entry.path for entry in batch.dropped)
+            self._trial_folders.offer(manifest, its_entries)
+        self._trial_folders.withdraw(entry.path for entry in batch.dropped)
         self.deleter.add(entry.path for entry in batch.dropped)
         self._pending.done(batch)
         return True
@@ -176,7 +176,7 @@ class Writer:
             )
             for entry in self.losses.earlier_bests():
                 self.deleter.cancel(entry.path)
-                if entry.path not in lost and self.losses.recover(entry):
+                if entry.path not in lost and self.losses.ensure_whole(entry):
                     self.files.learn(entry)
                     recovered.append(entry)
         self._pending.give_back(batch, lost, recovered)
@@ -198,4 +198,4 @@ class Writer:
         self._records.wake()
 
     def _in_use(self) -> Iterable[str]:
-        return [*self._hasher.in_use(), *self.deliveries.in_use()]
+        return [*self._trial_folders.in_use(), *self.deliveries.in_use()]
