@@ -4,7 +4,7 @@ import os
 
 from measure import in_turn, measured, resident_bytes, table
 
-from tune_policies.records.types import Entry, Top
+from tune_policies.records.types import Entry, Run, Top
 from tune_policies.rules.scores import Objective
 from tune_policies.stores.local import LocalStore
 from tune_policies.stores.locations import open_store
@@ -34,7 +34,7 @@ def run(scratch, settings):
         place = destination.at("upload")
         copy = MirrorWriter(Destination(place.url(), lambda: place), "benchmark", objective)
         files, top = FileCache(LocalStore(scratch)), Top(objective, [[entry]])
-        copy.publish(files, top, no_progress, running=False, final=True)
+        copy.publish(files, top, Run(id="benchmark", state="finished"), no_progress)
 
     def once(send):
         with measured(resident_bytes) as found:

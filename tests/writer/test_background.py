@@ -3,8 +3,7 @@ import time
 
 import pytest
 
-from tune_policies import best
-from tune_policies.runtime.threads import start_thread
+from tune_policies import best, runtime
 from tune_policies.writer.background import Task, TaskGroup
 
 from support.bare_run import BareRun, assert_whole
@@ -42,5 +41,5 @@ def test_a_run_closes_where_python_starts_no_more_threads(tmp_path, bucket, monk
 
 
 def test_a_thread_that_dies_says_so(said):
-    start_thread("count", lambda: 1 / 0).join()
+    runtime.start("count", lambda: 1 / 0).join()
     assert said() == ["The thread that was to count has died."]

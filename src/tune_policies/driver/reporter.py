@@ -1,10 +1,10 @@
 """Passing the run's progress to the observers, as plain data."""
 
-import time
 from collections.abc import Sequence
 
 from ray.tune.experiment import Trial
 
+from tune_policies import runtime
 from tune_policies.driver.run_state import RunState
 from tune_policies.driver.setup import ResolvedPolicy
 from tune_policies.observers import summary
@@ -33,7 +33,7 @@ class Reporter:
         self._writer, self._index = writer, index
         self._board = TensorBoardRun(staging_path)
         self._watches: dict[str, MetricWatch | GroupWatch] = {}
-        self._heartbeat = time.monotonic()
+        self._heartbeat = runtime.now()
         self._once = Once()
         self.lag = 0, 0  # The iterations of `get_best_result()`'s checkpoint and of its metrics.
         for policy in policies:
@@ -74,8 +74,8 @@ class Reporter:
     def on_step(self, change: Change | None, running: set[Trial], held: int | None) -> None:
         if change is not None and change.dropped:
             self.cost.dropped(change.dropped, {trial.trial_id for trial in running})
-        if time.monotonic() - self._heartbeat >= _HEARTBEAT_S:
-            self._heartbeat = time.monotonic()
+        if runtime.now() - self._heartbeat >= _HEARTBEAT_S:
+            self._heartbeat = runtime.now()
             self.state.record(hints=self.hints())
         elif change is None or not any(manifest.entries for manifest in change.manifests):
             return

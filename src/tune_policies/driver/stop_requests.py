@@ -1,6 +1,5 @@
 """Listening for a request to suspend the run: a signal, or a file from `tune-policies stop`."""
 
-import secrets
 import signal
 import threading
 from collections.abc import Iterable
@@ -8,9 +7,9 @@ from contextlib import suppress
 from types import FrameType
 from typing import Any
 
+from tune_policies import runtime
 from tune_policies.ray_compat.controller import is_in_a_run
 from tune_policies.records import codec, layout
-from tune_policies.runtime.threads import start_thread
 from tune_policies.stores.store import Store
 from tune_policies.text import log
 
@@ -20,12 +19,12 @@ _POLL_S = 1.0
 class Requests:
     def __init__(self, store: Store) -> None:
         # A request must quote this, so that one left for an earlier start stops nothing.
-        self.listener = secrets.token_hex(8)
+        self.listener = runtime.token(8)
         self.reason: str | None = None
         self._store, self._closed = store, threading.Event()
         self._handlers: dict[int, Any] = {}
         self._tried: set[int] = set()
-        start_thread("watch for a request to stop", self._watch)
+        runtime.start("watch for a request to stop", self._watch)
 
     def catch(self, names: Iterable[str]) -> None:
         for number in {signal.Signals[name] for name in names}.difference(self._tried):

@@ -1,20 +1,17 @@
 """The holds of one worker process, and the thread that writes each when it is due."""
 
 import math
-import secrets
-import threading
-import time
 from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass
 from functools import cache
 from typing import Any
 
+from tune_policies import runtime
 from tune_policies.in_trial.capture import Save, stage, take_snapshot
 from tune_policies.in_trial.messages import OUTCOMES, WRITE_NOW, HoldOutcome, Order
 from tune_policies.in_trial.staging import Staging, remove_abandoned
 from tune_policies.ray_compat import worker
 from tune_policies.ray_compat.mailbox import Mailbox
-from tune_policies.runtime.threads import start_thread
 from tune_policies.text import cause
 
 _POLL_S = 0.25
@@ -36,19 +33,19 @@ class Holder:
     """It outlasts a trial: a reused actor starts the next while the last one's best is written."""
 
     def __init__(self) -> None:
-        self._changed = threading.Condition()
+        self._changed = runtime.condition()
         self._held: list[_Held] = []
         self._untold: list[HoldOutcome] = []
         self._started = False
 
     def hold(self, trainable: Any, order: Order, capture: Callable[[], Save | Staging]) -> str:
         """Returns the path that it will have if it is written."""
-        due = time.monotonic() + order.within_s
+        due = runtime.now() + order.within_s
         if not self._started:
             self._started = True
             remove_abandoned()
             worker.before_cleanup(trainable, self.drain)
-            start_thread("write the held checkpoints", self._serve)
+            runtime.start("write the held checkpoints", self._serve)
         self._make_room(order)
         content = capture()
         held = _Held(order, worker.Slot(trainable), due, content)
@@ -66,7 +63,7 @@ class Holder:
                     if not isinstance(held.content, Staging):
                         held.content = None  # Its memory is free for the next snapshot.
                 elif held.order.token in within_s:
-                    held.due = min(held.due, time.monotonic() + within_s[held.order.token])
+                    held.due = min(held.due, runtime.now() + within_s[held.order.token])
             self._changed.notify_all()
 
     def drain(self) -> None:
@@ -98,16 +95,16 @@ class Holder:
 
     def _tell(self, mailbox: Mailbox) -> None:
         """What does not get through goes with the next message."""
-        name = OUTCOMES + secrets.token_hex(8)
+        name = OUTCOMES + runtime.token(8)
         if any(mailbox.put(name, self._untold) for _ in range(_MOST_TRIES)):
             self._untold = []
 
     def _next_due(self) -> _Held:
-        poll_at = time.monotonic() + _POLL_S
+        poll_at = runtime.now() + _POLL_S
         while True:
             with self._changed:
                 self._changed.wait_for(lambda: self._held)
-                first, now = min(self._held, key=lambda held: held.due), time.monotonic()
+                first, now = min(self._held, key=lambda held: held.due), runtime.now()
                 if first.due <= now:
                     first.writing = True
                     return first

@@ -13,7 +13,6 @@ from tune_policies.records.envelope import unless_damaged
 from tune_policies.records.types import PAGE_SIZE, Entry, Manifest, Page, ranked
 from tune_policies.rules.groups import MEMBER
 from tune_policies.rules.keep import TopK
-from tune_policies.stores.local import LocalStore
 from tune_policies.stores.store import no_progress
 from tune_policies.text import cause, log
 from tune_policies.writer import best_dir
@@ -130,7 +129,9 @@ def _unrecord(listing: Listing, planned: dict[str, Entry]) -> None:
         after = _paged(before, [_with_reasons(e, planned[e.path].reasons) for e in kept])
         recorder.commit([after], [], no_progress)
         trial, best = listing.store.at(after.folder), trial_best(after)
-        if best and isinstance(trial, LocalStore) and unless_damaged(codec.read_marker, trial):
+        if best is None and trial.local:
+            best_dir.remove(trial, after.run, unless=[layout.name_of(e.path) for e in kept])
+        elif best and trial.local and unless_damaged(codec.read_marker, trial):
             best_dir.refresh(trial, after.run, best, no_progress, link=True)
 
 

@@ -9,7 +9,6 @@ from tune_policies.reader import messages
 from tune_policies.reader.lookup import Reader
 from tune_policies.records import codec, envelope, layout
 from tune_policies.records.types import Entry, File
-from tune_policies.stores.local import LocalStore
 from tune_policies.stores.store import Progress, Store
 
 _ATTEMPTS = 5
@@ -67,11 +66,11 @@ class _Checker:
                 self._files(store, entry.path, entry, report)
             if record == layout.BEST and entries:
                 best = entries[0]
-        if best is not None and isinstance(store, LocalStore):
+        if best is not None and store.local:
             self._best_dir(store, best, report)
         return report
 
-    def _best_dir(self, store: LocalStore, best: Entry, report: Report) -> None:
+    def _best_dir(self, store: Store, best: Entry, report: Report) -> None:
         try:
             marker = codec.read_marker(store)
         except StorageError:

@@ -1,8 +1,8 @@
 """Noticing when saving is a large part of a run, and what `hold_seconds` would spare."""
 
-import time
 from collections.abc import Collection, Iterable
 
+from tune_policies import runtime
 from tune_policies.records.types import Entry
 from tune_policies.rules.scores import Result, as_number
 from tune_policies.text import log
@@ -25,14 +25,14 @@ class SaveCost:
         self._writes += 1
         self._saving_s += seconds
         self._trials_s += seconds * outside_steps
-        now = self._recent[path] = time.monotonic()
+        now = self._recent[path] = runtime.now()
         while now - self._recent[oldest := next(iter(self._recent))] > _HOLD_S:
             del self._recent[oldest]
 
     def dropped(self, entries: Iterable[Entry], running: Collection[str]) -> None:
         """One that goes soon, while its trial is running, would have been displaced while held."""
         for entry in entries:
-            age = time.monotonic() - self._recent.pop(entry.path, -_HOLD_S)
+            age = runtime.now() - self._recent.pop(entry.path, -_HOLD_S)
             self._needless += age < _HOLD_S and entry.trial_id in running
 
     def advise(self) -> None:

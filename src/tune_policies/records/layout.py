@@ -2,10 +2,10 @@
 
 import hashlib
 import re
-import secrets
 from collections.abc import Iterable
 from datetime import datetime, timezone
 
+from tune_policies import runtime
 from tune_policies.stores.store import Store
 
 RECORDS = "policies"
@@ -24,7 +24,7 @@ CHECKPOINT = re.compile(r"checkpoint_(\d{6,})")
 
 def new_run_id() -> str:
     """Ids sort by the time at which they were made."""
-    return f"{datetime.now(timezone.utc):%Y%m%d-%H%M%S%f}-{secrets.token_hex(2)}"
+    return f"{datetime.fromtimestamp(runtime.unix_time(), timezone.utc):%Y%m%d-%H%M%S%f}-{runtime.token(2)}"
 
 
 def stand_in_run_id(store: Store) -> str:

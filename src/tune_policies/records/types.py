@@ -1,11 +1,11 @@
 """What is recorded about checkpoints and runs."""
 
 import json
-import secrets
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, Literal
 
+from tune_policies import runtime
 from tune_policies.records.plain import comparable, plain
 from tune_policies.rules.groups import TrialState
 from tune_policies.rules.identity import Fold, Identities, Identity
@@ -132,7 +132,7 @@ class Page:
     """Entries that stay for good. In a file of their own, they need not be written again."""
 
     entries: tuple[Entry, ...]
-    name: str = field(default_factory=lambda: secrets.token_hex(4))
+    name: str = field(default_factory=lambda: runtime.token(4))
 
 
 @dataclass(frozen=True, kw_only=True)

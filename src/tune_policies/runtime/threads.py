@@ -7,33 +7,13 @@ from concurrent.futures import Executor, Future
 from contextlib import contextmanager
 from typing import Any, TypeVar
 
-from tune_policies.text import log
+from tune_policies import runtime
 
 _R = TypeVar("_R")
 
 MANY_FILES = 200
 _LONGEST_WAIT_PER_FILE_S = 0.001
 _turn = threading.RLock()
-
-
-def start_thread(purpose: str, target: Callable[[], object]) -> threading.Thread | None:
-    """Start a daemon thread whose death is logged. Returns None if Python refuses.
-
-    Python 3.12.0 to 3.12.2 start no thread inside `atexit`. The caller then does the work itself.
-    """
-
-    def run() -> None:
-        try:
-            target()
-        except BaseException:
-            log.exception("The thread that was to %s has died.", purpose)
-
-    thread = threading.Thread(target=run, name=f"tune-policies: {purpose}", daemon=True)
-    try:
-        thread.start()
-    except RuntimeError:
-        return None
-    return thread
 
 
 @contextmanager
@@ -61,7 +41,7 @@ class DaemonPool(Executor):
 
     def submit(self, fn: Callable[..., _R], /, *args: Any, **kwargs: Any) -> Future[_R]:
         future: Future[_R] = Future()
-        if len(self._threads) < self._limit and (new := start_thread(self._purpose, self._serve)):
+        if len(self._threads) < self._limit and (new := runtime.start(self._purpose, self._serve)):
             self._threads.append(new)
         if self._threads:
             self._work.put((future, fn, args, kwargs))

@@ -67,6 +67,15 @@ class LocalStore(Store):
                 shutil.copyfileobj(reader, writer)
             os.unlink(self.url(old))
 
+    def move_folder(self, old: str, new: str) -> bool:
+        return disk.rename(self.url(old), self.url(new))
+
+    def link(self, old: str, new: str) -> None:
+        os.link(self.url(old), self.url(new))
+
+    def has(self, path: str) -> bool:
+        return os.path.lexists(self.url(path))
+
     def children(self, path: str = "") -> list[Item]:
         items = []
         with suppress(FileNotFoundError, NotADirectoryError), os.scandir(self.url(path)) as found:

@@ -2,14 +2,13 @@
 
 import copy
 import posixpath
-import secrets
-import time
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import AbstractContextManager, nullcontext, suppress
 from pathlib import Path
 from typing import IO, Any, NamedTuple, TypeVar
 
+from tune_policies import runtime
 from tune_policies.errors import StorageError
 from tune_policies.runtime.threads import DaemonPool, in_turn
 
@@ -111,6 +110,18 @@ class Store(ABC):
         self.receive(new, self, old, self._size(old), no_progress)
         self.remove(old)
 
+    def move_folder(self, old: str, new: str) -> bool:
+        """Rename a folder in one step, or return False where the store cannot."""
+        return False
+
+    def link(self, old: str, new: str) -> None:
+        """Give a file a second name, in a folder that exists."""
+        raise StorageError(f"{self.url()} has no links")
+
+    def has(self, path: str) -> bool:
+        folder, name = posixpath.split(path)
+        return any(item.name == name for item in self.children(folder))
+
     def make_folder(self, path: str) -> None:
         """Make a folder for files that follow, where the store needs one."""
         return
@@ -176,12 +187,12 @@ def attempts(problem: str) -> Iterator[int]:
     """Turns for work that another writer can undo. Raises `StorageError` after the last."""
     for attempt in range(_ATTEMPTS):
         yield attempt
-        time.sleep(0.01 * attempt)
+        runtime.sleep(0.01 * attempt)
     raise StorageError(f"{problem}, {_ATTEMPTS} times in a row")
 
 
 def temporary_beside(path: str) -> str:
-    return posixpath.join(posixpath.dirname(path), secrets.token_hex(4) + TEMPORARY)
+    return posixpath.join(posixpath.dirname(path), runtime.token(4) + TEMPORARY)
 
 
 def with_empty_folders(sizes: dict[str, int], folders: Iterable[str]) -> dict[str, int]:

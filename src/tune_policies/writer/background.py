@@ -2,12 +2,10 @@
 
 import errno
 import os
-import threading
-import time
 from collections.abc import Callable, Sequence
 
+from tune_policies import runtime
 from tune_policies.rules import arguments
-from tune_policies.runtime.threads import start_thread
 from tune_policies.stores.disk import is_held_open
 from tune_policies.text import Once, cause, log, size
 
@@ -45,7 +43,7 @@ class TaskGroup:
     """Tasks that wake each other, and so must be waited for together."""
 
     def __init__(self) -> None:
-        self.changed = threading.Condition()
+        self.changed = runtime.condition()
         self.tasks: list[Task] = []
         self.closing = False
         patience()  # A wrong setting fails before training.
@@ -78,12 +76,12 @@ class TaskGroup:
             return all(not task.busy or task.is_waiting for task in self.tasks)
 
     def _wait(self, waiting: Callable[[], Sequence["Task"]]) -> None:
-        reported = time.monotonic()
+        reported = runtime.now()
         while busy := waiting():
             for task in busy:
                 task.abandoned = task.is_hopeless()
-            if time.monotonic() - reported >= _REPORT_EVERY_S:
-                reported = time.monotonic()
+            if runtime.now() - reported >= _REPORT_EVERY_S:
+                reported = runtime.now()
                 log.info("Waiting to %s.", "; to ".join(task.status() for task in busy))
             for task in self.tasks:
                 task.take_turn_if_threadless()
@@ -117,7 +115,7 @@ class Task:
         self._due: float | None = None
         self._failures = 0
         self._fruitless = 0  # The failed attempts since one got further than all before it.
-        self._advanced = self._moved = time.monotonic()
+        self._advanced = self._moved = runtime.now()
         self._has_thread = True
         self._bytes = self._files = self._furthest = 0
         group.tasks.append(self)
@@ -135,20 +133,20 @@ class Task:
             if self._due is None or not self._failures:
                 self._due = 0.0
             if not self.running and not self.abandoned:
-                self.running, self._advanced = True, time.monotonic()
-                self._has_thread = start_thread(self.purpose, self._loop) is not None
+                self.running, self._advanced = True, runtime.now()
+                self._has_thread = runtime.start(self.purpose, self._loop) is not None
             self._group.changed.notify_all()
 
     def take_turn_if_threadless(self) -> None:
         """Call with the group's lock held."""
         if self.running and not self._has_thread:
-            if self._due is not None and self._due <= time.monotonic() and not self.abandoned:
+            if self._due is not None and self._due <= runtime.now() and not self.abandoned:
                 self._due = None
                 self._turn()
             self.running = self._due is not None and not self.abandoned
 
     def hurry(self) -> None:
-        self._failures, self._advanced = 0, time.monotonic()
+        self._failures, self._advanced = 0, runtime.now()
         self._longest_rest_s = self._rested_at = 0.0
         if self._due is not None:
             self.wake()
@@ -159,18 +157,18 @@ class Task:
             raise _Abandoned
         self._bytes += count
         self._files += not count
-        self._moved = time.monotonic()
+        self._moved = runtime.now()
         if self._bytes + self._files > self._furthest:
             self._furthest, self._advanced = self._bytes + self._files, self._moved
             self._fruitless = 0
 
     def is_hopeless(self) -> bool:
-        error, stalled_s = self.error, time.monotonic() - self._advanced
+        error, stalled_s = self.error, runtime.now() - self._advanced
         if error is None:
             return stalled_s > silence_limit(remote=self._remote)
         is_lasting = getattr(error, "errno", None) in _LASTING and not is_held_open(error)
         if self._fruitless <= _RETRIES_TO_CATCH_UP:  # A retry must first redo what had been sent.
-            stalled_s = time.monotonic() - max(self._moved, self._advanced)
+            stalled_s = runtime.now() - max(self._moved, self._advanced)
         return (is_lasting and self._failures >= 2) or stalled_s > patience()
 
     def status(self) -> str:
@@ -187,7 +185,7 @@ class Task:
             self._turn()
 
     def _turn(self) -> None:
-        self._bytes, self._files, started = 0, 0, time.monotonic()
+        self._bytes, self._files, started = 0, 0, runtime.now()
         try:
             pause = self._step()
         except _Abandoned:
@@ -200,13 +198,13 @@ class Task:
             if self.error is not None and self._once.said:
                 log.info("It is possible again to %s.", self.purpose)
             self.error, self._failures, self._furthest, self._fruitless = None, 0, 0, 0
-            now = self._advanced = time.monotonic()
+            now = self._advanced = runtime.now()
             self._rested_at = now + min((now - started) * _REST_FACTOR, self._longest_rest_s)
         with self._group.changed:
             if pause is not None and (self._due is None or self._failures):
                 # A step's own wish to wait lapses at the end of the run.
                 hurried = self._group.closing and not self._failures
-                self._due = 0.0 if hurried or not pause else time.monotonic() + pause
+                self._due = 0.0 if hurried or not pause else runtime.now() + pause
 
     def _failed(self, error: BaseException) -> float:
         self.error = error
@@ -226,7 +224,7 @@ class Task:
         with self._group.changed:
             while self._due is not None and not self.abandoned:
                 due = self._due if self._group.closing else max(self._due, self._rested_at)
-                if (wait := due - time.monotonic()) <= 0:
+                if (wait := due - runtime.now()) <= 0:
                     self._due = None
                     return True
                 self._group.changed.wait(wait)

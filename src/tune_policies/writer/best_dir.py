@@ -5,7 +5,7 @@ checkpoints, and is absent only for the instant between the renames. On a mounte
 renames no folder, it is emptied and then filled.
 """
 
-import os
+from collections.abc import Collection
 from contextlib import suppress
 from dataclasses import replace
 
@@ -15,25 +15,34 @@ from tune_policies.records import codec, layout
 from tune_policies.records.envelope import unless_damaged
 from tune_policies.records.types import Entry, File, Marker
 from tune_policies.runtime.threads import in_turn
-from tune_policies.stores import disk
-from tune_policies.stores.local import LocalStore
-from tune_policies.stores.store import Progress
+from tune_policies.stores.store import Progress, Store
 from tune_policies.text import log
+from tune_policies.writer.file_cache import FileCache
 from tune_policies.writer.user_files import spare_added
 
 _SWAP = "swap-"
 
 
 def refresh(
-    store: LocalStore, run: str, entry: Entry, progress: Progress, *, link: bool, check: bool = True
+    store: Store,
+    run: str,
+    entry: Entry,
+    progress: Progress,
+    *,
+    link: bool = False,
+    check: bool = True,
+    cache: FileCache | None = None,
 ) -> None:
     """Make `best/` hold the files of `entry`, which is a checkpoint in the same store.
 
     Unless it is to `check`, one that is marked as holding them is left as it is, edits and all.
+    Given the store's `cache`, the files are hashed in the same reading that copies them.
     """
     marker, staging = unless_damaged(codec.read_marker, store), f"{layout.RECORDS}/{_SWAP}{run}"
     _clear_swaps(store)
     is_named = marker is not None and (marker.run, marker.path) == (run, entry.path)
+    if is_named and cache is not None:
+        entry = cache.hashed(entry, progress)
     if (
         marker
         and is_named
@@ -47,11 +56,15 @@ def refresh(
             codec.write_marker(store, Marker(run, entry.path, entry))
         return
     try:
-        _stage(store, f"{staging}/new", entry, progress, link)
+        if cache is None:
+            _stage(store, f"{staging}/new", entry, progress, link)
+        else:
+            entry = cache.copy(entry, store.at(f"{staging}/new"), progress)
+        store.flush(f"{staging}/new")
         ours = entry.files if marker is None else _files_in_it(store, marker, entry.files)
         if marker is not None:
             spare_added(store, layout.BEST_DIR, ours)
-        elif os.path.lexists(store.path(layout.BEST_DIR)):
+        elif store.has(layout.BEST_DIR):
             aside = f"{layout.BEST_DIR}-before-{run}"
             _move_folder(store, layout.BEST_DIR, aside)
             log.warning(
@@ -62,7 +75,7 @@ def refresh(
         either = tuple({file.name: file for file in (*ours, *entry.files)}.values())
         codec.write_marker(store, Marker(run, None, replace(entry, files=either)))
         with suppress(FileNotFoundError):
-            if not disk.rename(store.path(layout.BEST_DIR), store.path(f"{staging}/old")):
+            if not store.move_folder(layout.BEST_DIR, f"{staging}/old"):
                 store.remove_folder(layout.BEST_DIR)
         _move_folder(store, f"{staging}/new", layout.BEST_DIR)
         codec.write_marker(store, Marker(run, entry.path, entry))
@@ -70,18 +83,17 @@ def refresh(
         _clear_swaps(store)
 
 
-def remove(store: LocalStore, run: str) -> None:
-    """Delete `best/` if this run made it."""
+def remove(store: Store, run: str, unless: Collection[str]) -> None:
+    """Delete `best/` if this run made it, `unless` it holds one of these checkpoints."""
     marker = unless_damaged(codec.read_marker, store)
-    if marker is not None and marker.run == run:
+    if marker is not None and marker.run == run and marker.path not in unless:
+        _clear_swaps(store)
         spare_added(store, layout.BEST_DIR, _files_in_it(store, marker, ()))
         store.remove_folder(layout.BEST_DIR)
         store.remove(layout.BEST_DIR_MARKER)
 
 
-def _files_in_it(
-    store: LocalStore, marker: Marker, otherwise: tuple[File, ...]
-) -> tuple[File, ...]:
+def _files_in_it(store: Store, marker: Marker, otherwise: tuple[File, ...]) -> tuple[File, ...]:
     """The first release's marker lists none. Its checkpoint, or the next, has the same names."""
     if marker.entry is not None:
         return marker.entry.files
@@ -90,17 +102,17 @@ def _files_in_it(
     return otherwise
 
 
-def _clear_swaps(store: LocalStore) -> None:
+def _clear_swaps(store: Store) -> None:
     """Undo any swap that stopped halfway, and delete what it had built."""
     for item in store.children(layout.RECORDS):
         if item.name.startswith(_SWAP):
             old = f"{layout.RECORDS}/{item.name}/old"
-            if store.path(old).exists() and not store.path(layout.BEST_DIR).exists():
+            if store.has(old) and not store.has(layout.BEST_DIR):
                 _move_folder(store, old, layout.BEST_DIR)
             store.remove_folder(layout.folder_of(old))
 
 
-def _stage(store: LocalStore, folder: str, entry: Entry, progress: Progress, link: bool) -> None:
+def _stage(store: Store, folder: str, entry: Entry, progress: Progress, link: bool) -> None:
     source, target = store.at(entry.path), store.at(folder)
     linked: set[str] = set()
     for parent in {layout.folder_of(file.name) for file in entry.files} if link else ():
@@ -108,14 +120,13 @@ def _stage(store: LocalStore, folder: str, entry: Entry, progress: Progress, lin
     with suppress(OSError), in_turn(len(entry.files)):  # Not every disk has links.
         for file in entry.files if link else ():
             if not file.is_folder:
-                os.link(source.url(file.name), target.url(file.name))
+                store.link(f"{entry.path}/{file.name}", f"{folder}/{file.name}")
                 linked.add(file.name)
     copy_files(source, target, entry.files, progress, linked)
-    store.flush(folder)
 
 
-def _move_folder(store: LocalStore, old: str, new: str) -> None:
-    if disk.rename(store.path(old), store.path(new)):
+def _move_folder(store: Store, old: str, new: str) -> None:
+    if store.move_folder(old, new):
         return
     store.make_folder(new)
     for file in list_files(store, old):

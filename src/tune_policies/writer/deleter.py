@@ -1,11 +1,14 @@
 """Deleting the checkpoints that the records no longer name."""
 
 import threading
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 
+from tune_policies import runtime
 from tune_policies.records import layout
 from tune_policies.writer.background import Task, TaskGroup
 from tune_policies.writer.file_cache import FileCache
+from tune_policies.writer.pending import Pending
+from tune_policies.writer.pins import Pins
 from tune_policies.writer.recorder import collecting
 from tune_policies.writer.user_files import spare_added
 
@@ -17,13 +20,14 @@ class Deleter:
         self,
         tasks: TaskGroup,
         files: FileCache,
-        in_use: Callable[[], Iterable[str]],
-        deleted: Callable[[str], None],
+        pins: Pins,
+        pending: Pending,
     ) -> None:
-        self._files, self._in_use, self._deleted = files, in_use, deleted
+        self._tasks, self._files, self._pins, self._pending = tasks, files, pins, pending
+        pins.on_release = self.wake
         self._task = Task(tasks, "delete the checkpoints that are not kept", self._step)
         self._lock = threading.Lock()
-        self._deleting = threading.Lock()
+        self._deleting = runtime.lock()
         self._paths: set[str] = set()
 
     def add(self, paths: Iterable[str]) -> None:
@@ -47,7 +51,7 @@ class Deleter:
     def _step(self) -> None:
         errors: list[Exception] = []
         # What is to be deleted is never offered to a copy again, so a path that is free stays free.
-        for path in sorted(self.pending().difference(self._in_use())):
+        for path in sorted(self.pending() - self._pins.paths()):
             with collecting(errors), self._deleting:
                 if path in self._paths:
                     self._delete(path)
@@ -63,4 +67,5 @@ class Deleter:
         self._files.forget(path)
         with self._lock:
             self._paths.discard(path)
-        self._deleted(layout.folder_of(path))
+        if self._tasks.closing:  # So that no manifest is left saying that it is being deleted.
+            self._pending.touch(layout.folder_of(path))

@@ -1,6 +1,6 @@
 """Where the best goes once it is stored: `best/`, the mirrors and the `on_best` callables."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from functools import partial
 
@@ -10,13 +10,14 @@ from tune_policies.reader.saved import SavedCheckpoint
 from tune_policies.records import layout
 from tune_policies.records.types import Run, Top
 from tune_policies.rules.scores import Objective
-from tune_policies.stores.local import LocalStore
 from tune_policies.text import Once, cause
 from tune_policies.writer import best_dir
 from tune_policies.writer.background import Task, TaskGroup
 from tune_policies.writer.file_cache import FileCache
 from tune_policies.writer.follower import Follower, delay_for
 from tune_policies.writer.mirror import MirrorWriter
+from tune_policies.writer.pending import Pending
+from tune_policies.writer.pins import Pins
 
 OnBest = Callable[[SavedCheckpoint, bool], object]
 
@@ -28,17 +29,16 @@ class Deliveries:
         self,
         tasks: TaskGroup,
         files: FileCache,
+        pins: Pins,
+        pending: Pending,
         run: Run,
         *,
         mirrors: Sequence[MirrorWriter],
         on_best: Sequence[tuple[Objective, OnBest]],
         best_dir: bool,
-        hashed: Callable[[str], None],
-        missing: Callable[[Top], None],
-        released: Callable[[], None],
     ) -> None:
         self.run = run
-        self._files, self._best_dir, self._hashed, self._missing = files, best_dir, hashed, missing
+        self._files, self._best_dir, self._pending = files, best_dir, pending
         self._final = self._interrupted = False
         self._once = Once()
 
@@ -52,7 +52,7 @@ class Deliveries:
             purpose: str, deliver: Callable[[Top, Task], None], *, remote: bool = False
         ) -> Follower:
             guarded = partial(self._unless_gone, deliver)
-            return Follower(tasks, purpose, guarded, released, delay=delay, remote=remote)
+            return Follower(tasks, purpose, guarded, pins, delay=delay, remote=remote)
 
         self._copies = {
             goal: follower(f"copy and hash the best {goal.metric}", self._copy)
@@ -71,7 +71,7 @@ class Deliveries:
                     tasks,
                     f"call {_name(call)}",
                     partial(self._call, call),
-                    released,
+                    pins,
                     longest_rest_s=0,
                 ),
             )
@@ -110,11 +110,6 @@ class Deliveries:
             if objective == top.objective:
                 follower.offer(_best_alone(top), again=True)
 
-    def in_use(self) -> Iterator[str]:
-        calls = (follower for _, follower in self._calls)
-        for follower in (*self._copies.values(), *self.mirrors.values(), *calls):
-            yield from follower.in_use()
-
     def _unless_gone(self, deliver: Callable[[Top, Task], None], top: Top, task: Task) -> None:
         try:
             deliver(top, task)
@@ -127,17 +122,16 @@ class Deliveries:
             ):
                 raise
             self._interrupted = True
-            self._missing(top)
+            self._pending.suspect(top.entries)
 
     def _copy(self, top: Top, task: Task) -> None:
-        entry, store = self._files.hashed(top.best, task.progress), self._files.store
-        if (
-            top.objective == self.run.objectives[0]
-            and self._best_dir
-            and isinstance(store, LocalStore)
-        ):
-            best_dir.refresh(store, self.run.id, entry, task.progress, link=False)
-        self._hashed(layout.folder_of(entry.path))
+        files = self._files
+        entry, store = files.listed(top.best), files.store
+        if top.objective == self.run.objectives[0] and self._best_dir and store.local:
+            best_dir.refresh(store, self.run.id, entry, task.progress, cache=files)
+        elif self._copies[top.objective].offered == top.identity:
+            files.hashed(entry, task.progress)
+        self._pending.touch(layout.folder_of(entry.path))
 
     def _send(self, mirror: MirrorWriter, top: Top, task: Task) -> None:
         arrived = {entry.path for entry in mirror.arrived}

@@ -1,9 +1,16 @@
 """The files of checkpoints: their sizes and hashes, each worked out once."""
 
+import hashlib
 import threading
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager
 from dataclasses import replace
+from types import SimpleNamespace
+from typing import Any
 
+from tune_policies import runtime
 from tune_policies.files.checksums import is_hashed, list_files, sha256
+from tune_policies.files.copying import copy_files
 from tune_policies.records import layout
 from tune_policies.records.types import Entry, File
 from tune_policies.stores.store import Progress, Store, each
@@ -19,7 +26,7 @@ class FileCache:
         self.empty: set[str] = set()
         self._lock = threading.Lock()
         self._files: dict[str, tuple[File, ...]] = {}
-        self._hashing: dict[str, threading.Lock] = {}
+        self._hashing: dict[str, AbstractContextManager[object]] = {}
         self._new_sizes: dict[str, int] = {}
 
     def learn(self, entry: Entry) -> None:
@@ -70,6 +77,34 @@ class FileCache:
     def listed(self, entry: Entry) -> Entry:
         return replace(entry, files=self.files(entry.path))
 
+    def copy(self, entry: Entry, target: Store, progress: Progress) -> Entry:
+        """Copy a checkpoint to a disk, and hash it in the same reading."""
+        source, digests = self.store.at(entry.path), dict[str, str]()
+        real_open, sizes = source.open, {f.name: f.size for f in self.files(entry.path)}
+
+        @contextmanager
+        def hashing_open(name: str) -> Iterator[Any]:
+            digest, counts = hashlib.sha256(), list[int]()
+
+            def read(size: int) -> bytes:
+                digest.update(data := file.read(size))
+                counts.append(len(data))
+                return data
+
+            with real_open(name) as file:
+                yield SimpleNamespace(read=read, fileno=file.fileno)
+            if sum(counts) == sizes[name]:  # A reflink reads nothing.
+                digests[name] = digest.hexdigest()
+
+        with self._hashing.setdefault(entry.path, runtime.lock()):
+            files = self.files(entry.path)
+            if not is_hashed(files):
+                source.open = hashing_open  # type: ignore[assignment]
+            copy_files(source, target, files, progress)
+            known = (replace(f, sha256=f.sha256 or digests.get(f.name)) for f in files)
+            self._files[entry.path] = tuple(known)
+        return self.hashed(entry, progress)
+
     def hashed(self, entry: Entry, progress: Progress) -> Entry:
         folder = self.store.at(entry.path)
 
@@ -78,7 +113,7 @@ class FileCache:
                 return file
             return File(file.name, file.size, sha256(folder, file.name, progress))
 
-        with self._hashing.setdefault(entry.path, threading.Lock()):
+        with self._hashing.setdefault(entry.path, runtime.lock()):
             files = self._files[entry.path] = tuple(each(folder, with_hash, self.files(entry.path)))
         return replace(entry, files=files)
 

@@ -1,12 +1,13 @@
 """A background task that keeps something up to date with the head of the ranking."""
 
 import threading
-import time
 from collections.abc import Callable
 
+from tune_policies import runtime
 from tune_policies.records.types import Top
 from tune_policies.runtime.threads import MANY_FILES
 from tune_policies.writer.background import Task, TaskGroup
+from tune_policies.writer.pins import Pins
 
 LONGEST_COPY_REST_S = 15.0
 _DELAY_PER_FILE_S = 0.001
@@ -25,7 +26,7 @@ class Follower:
         tasks: TaskGroup,
         purpose: str,
         deliver: Callable[[Top, Task], None],
-        released: Callable[[], None],
+        pins: Pins,
         *,
         longest_rest_s: float = LONGEST_COPY_REST_S,
         delay: Callable[[Top], float] = lambda top: 0.0,
@@ -33,10 +34,9 @@ class Follower:
     ) -> None:
         self.task = Task(tasks, purpose, self._step, longest_rest_s, remote=remote)
         self.offered: tuple[object, ...] | None = None
-        self._deliver, self._released, self._delay = deliver, released, delay
+        self._deliver, self._pins, self._delay = deliver, pins, delay
         self._lock = threading.Lock()
         self._next: Top | None = None
-        self._current: Top | None = None
         self._offers = 0
         self._behind_since: float | None = None
 
@@ -45,27 +45,23 @@ class Follower:
             if top.identity == self.offered and not again:
                 return
             self._next, self.offered = top, top.identity
+            self._pins.set((self, "next"), (entry.path for entry in top.entries))
             self._offers += 1
-            self._behind_since = self._behind_since or time.monotonic()
+            self._behind_since = self._behind_since or runtime.now()
         self.task.wake()
-
-    def in_use(self) -> list[str]:
-        """The checkpoints that must not be deleted yet."""
-        with self._lock:
-            return [e.path for top in (self._current, self._next) if top for e in top.entries]
 
     @property
     def lag_s(self) -> float:
         since = self._behind_since
-        return 0.0 if since is None else time.monotonic() - since
+        return 0.0 if since is None else runtime.now() - since
 
     def _step(self) -> float | None:
         with self._lock:
-            top = self._current = self._next
+            if (top := self._next) is None:
+                return None
+            self._pins.set((self, "current"), (entry.path for entry in top.entries))
             offers = self._offers
-        if top is None:
-            return None
-        started = time.monotonic()
+        started = runtime.now()
         try:
             if (wait := self._delay(top) - self.lag_s) > 0:
                 return wait
@@ -73,9 +69,8 @@ class Follower:
             with self._lock:
                 if self._offers == offers:
                     self._next = None
+                    self._pins.set((self, "next"))
                 self._behind_since = None if self._next is None else started
             return None
         finally:
-            with self._lock:
-                self._current = None
-            self._released()
+            self._pins.set((self, "current"))

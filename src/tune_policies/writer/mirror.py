@@ -1,11 +1,10 @@
 """One run's part of a mirror: upload, record, promote, and then delete what no record names."""
 
 import math
-import threading
-import time
 from dataclasses import replace
 from functools import cached_property
 
+from tune_policies import runtime
 from tune_policies.files.checksums import is_copy
 from tune_policies.records import codec, layout
 from tune_policies.records.envelope import unless_damaged
@@ -37,7 +36,7 @@ class MirrorWriter:
         self._run, self._experiment = run, experiment
         self._name = layout.best_record(None if first else objective.metric)
         self._plain_folder = first and plain_folder
-        self._preparing = threading.Lock()
+        self._preparing = runtime.lock()
         self._prepared = False
         self._inherited: Best | None = None  # What this run left here before a restart.
         self._recorded: Best | None = None
@@ -158,7 +157,7 @@ class MirrorWriter:
             mean=top.mean,
             others=tuple(others),
             experiment=self._experiment,
-            time=before.time if before and same and before.time else time.time(),
+            time=before.time if before and same and before.time else runtime.unix_time(),
         )
 
     def _promote(self, best: Best, final: bool) -> None:

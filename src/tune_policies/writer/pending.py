@@ -1,10 +1,10 @@
 """What the driver has decided and the records do not say yet."""
 
 import threading
-import time
-from collections.abc import Collection, Iterable
+from collections.abc import Callable, Collection, Iterable
 from dataclasses import dataclass, replace
 
+from tune_policies import runtime
 from tune_policies.records import layout
 from tune_policies.records.types import Entry, Manifest, Top
 from tune_policies.retention.index import Change, CheckpointIndex
@@ -26,7 +26,8 @@ class Batch:
 class Pending:
     """The driver's thread adds to it, and the recording task takes from it."""
 
-    def __init__(self) -> None:
+    def __init__(self, wake: Callable[[], None]) -> None:
+        self._wake = wake
         self.tops: dict[Objective, Top] = {}
         self.lost: set[str] = set()  # While there are any, nothing is recorded or deleted.
         self._lock = threading.Lock()
@@ -49,13 +50,16 @@ class Pending:
             self._dropped += change.dropped
 
     def touch(self, folder: str) -> None:
+        """Have a folder's records written again, as when its hashes are known."""
         with self._lock:
             if folder in self._manifests and folder not in self._empty_since:
                 self._dirty.add(folder)
+        self._wake()
 
     def suspect(self, entries: Iterable[Entry]) -> None:
         with self._lock:
             self._suspects += entries
+        self._wake()
 
     def take(self, deleting: Collection[str]) -> Batch | None:
         """Each manifest lists what is being deleted beside it, for a restore to finish."""
@@ -87,7 +91,7 @@ class Pending:
             del self._dropped[: len(batch.dropped)]
             for manifest in batch.manifests:
                 if manifest.is_spent and manifest.folder not in self._dirty:
-                    self._empty_since[manifest.folder] = time.monotonic()
+                    self._empty_since[manifest.folder] = runtime.now()
 
     def undo(self, index: CheckpointIndex) -> list[Entry]:
         """Strike the lost from the index, and enter again all that was dropped for them."""
@@ -106,7 +110,7 @@ class Pending:
 
     def spent(self, deleting: Collection[str], *, closing: bool) -> list[str]:
         """The folders whose manifests can go."""
-        oldest = time.monotonic() - (0 if closing else _EMPTY_MANIFEST_S)
+        oldest = runtime.now() - (0 if closing else _EMPTY_MANIFEST_S)
         busy = set(map(layout.folder_of, deleting))
         with self._lock:
             return [f for f, at in self._empty_since.items() if at <= oldest and f not in busy]

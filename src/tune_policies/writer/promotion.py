@@ -1,9 +1,9 @@
 """Pointing a mirror's `best.json` at one run's best, while other writers may do the same."""
 
-import time
 from collections.abc import Iterable
 from dataclasses import replace
 
+from tune_policies import runtime
 from tune_policies.errors import NoCheckpointError, StorageError
 from tune_policies.files.checksums import mismatches
 from tune_policies.reader.history import read_history
@@ -12,7 +12,6 @@ from tune_policies.records.envelope import unless_damaged
 from tune_policies.records.types import Best
 from tune_policies.rules.promote import replaces, surplus_runs
 from tune_policies.rules.scores import Objective
-from tune_policies.stores.local import LocalStore
 from tune_policies.stores.store import Progress, Store, attempts
 from tune_policies.text import log
 from tune_policies.writer import best_dir
@@ -88,12 +87,10 @@ def promote_run(store: Store, run: str, progress: Progress) -> Best:
 
 def refresh_best_dir(store: Store, progress: Progress, *, create: bool, check: bool) -> None:
     """Call with the store's lock held. It follows `best.json`, whoever wrote that."""
-    if isinstance(store, LocalStore) and (
-        create or unless_damaged(codec.read_marker, store) is not None
-    ):
+    if store.local and (create or unless_damaged(codec.read_marker, store) is not None):
         best = unless_damaged(codec.read_best, store, layout.BEST)
         if best is not None and not mismatches(store, best.entry.path, best.entry.files):
-            best_dir.refresh(store, best.run, best.entry, progress, link=False, check=check)
+            best_dir.refresh(store, best.run, best.entry, progress, check=check)
 
 
 def records_in(store: Store, folder: str) -> Iterable[Best]:
@@ -105,7 +102,9 @@ def remove_old_runs(store: Store, own: str, limit: int) -> None:
     """Call with the store's lock held."""
     history = read_history(store)
     spared = {own, *(best.run for best in records_in(store, layout.RECORDS))}
-    spared |= {b.run for b in history if b.running and time.time() - (b.time or 0) < _ABANDONED_S}
+    spared |= {
+        b.run for b in history if b.running and runtime.unix_time() - (b.time or 0) < _ABANDONED_S
+    }
     for run in surplus_runs([best.run for best in history], spared, limit):
         # Its record goes first, so that `history` never lists a run whose files are going.
         store.remove(layout.of_run(run, layout.BEST))

@@ -8,9 +8,7 @@ from tune_policies.errors import RecordError
 from tune_policies.records import codec, layout
 from tune_policies.records.types import Best, Entry, Manifest, Page, Run, Top, ranked
 from tune_policies.rules.scores import Objective
-from tune_policies.stores.local import LocalStore
 from tune_policies.stores.store import Progress
-from tune_policies.writer import best_dir
 from tune_policies.writer.file_cache import FileCache
 
 
@@ -25,7 +23,7 @@ def collecting(errors: list[Exception]) -> Iterator[None]:
 
 def trial_best(manifest: Manifest) -> Entry | None:
     """A trial's best by the first policy, with its path in the trial's own folder."""
-    for entry in ranked(manifest.entries, manifest.objectives[0]):
+    for entry in ranked(manifest.entries, manifest.objectives[0]) if manifest.objectives else ():
         return replace(entry, path=layout.name_of(entry.path), reasons=())
     return None
 
@@ -136,7 +134,11 @@ class Recorder:
         for page in (*self._new_pages(manifest), *hashed):
             entries = tuple(map(self._files.listed, page.entries))
             codec.write_page(self._store, manifest, Page(entries, page.name))
-            if self._store.local is None or all(map(self._files.is_hashed, entries)):
+            if (
+                self._store.local is None
+                or not manifest.objectives
+                or all(map(self._files.is_hashed, entries))
+            ):
                 waiting.discard(page)
             else:
                 waiting.add(page)
@@ -181,6 +183,4 @@ class Recorder:
                     if any(layout.name_of(e.path) == record.entry.path for e in manifest.entries):
                         return  # It is the best by an earlier start's metric.
                     trial.remove(layout.BEST)
-            if isinstance(trial, LocalStore):
-                best_dir.remove(trial, self._run)
         self._trial_bests[manifest.folder] = best

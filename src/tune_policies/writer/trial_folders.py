@@ -1,19 +1,20 @@
 """The unhurried work on each trial's folder: its `best/`, and its checkpoints' hashes."""
 
 import threading
-import time
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import replace
 from itertools import islice
 
+from tune_policies import runtime
 from tune_policies.records import layout
 from tune_policies.records.types import Entry, Manifest
-from tune_policies.stores.local import LocalStore
 from tune_policies.writer import best_dir
 from tune_policies.writer.background import Task, TaskGroup
 from tune_policies.writer.file_cache import FileCache
 from tune_policies.writer.follower import delay_for
+from tune_policies.writer.pending import Pending
+from tune_policies.writer.pins import Pins
 from tune_policies.writer.recorder import collecting, trial_best
 
 # A trial that is improving soon drops its checkpoint, so hashing waits for it to settle.
@@ -27,36 +28,34 @@ class TrialFolders:
         self,
         tasks: TaskGroup,
         files: FileCache,
+        pins: Pins,
+        pending: Pending,
         *,
         trial_dirs: bool,
-        hashed: Callable[[str], None],
-        released: Callable[[], None],
     ) -> None:
         self._tasks, self._files, self._trial_dirs = tasks, files, trial_dirs
-        self._hashed, self._released = hashed, released
+        self._pins, self._pending = pins, pending
         self._task = Task(tasks, "write the trials' best/ folders and checksums", self._step, 0.25)
         self._lock = threading.Lock()
-        self._linked: dict[str, str] = {}  # What each unfinished trial's best/ was last asked for.
-        self._to_link: dict[str, tuple[str, Entry]] = {}  # By folder: the run and the trial's best.
-        self._link_at: dict[str, float] = {}  # By folder.
+        self._linked: dict[str, str] = {}  # What each trial's best/ was last asked to hold.
+        self._to_link: dict[str, tuple[float, Manifest]] = {}  # By folder, with when it is due.
         self._settling: dict[str, tuple[float, Entry]] = {}  # By path, soonest first.
         self._ready: dict[str, Entry] = {}
-        self._current: str | None = None
 
     def offer(self, manifest: Manifest, entries: Iterable[Entry]) -> None:
         """Take a manifest, and those of its entries that have just been recorded."""
-        if self._files.store.local is None:
+        if self._files.store.local is None or not manifest.objectives:
             return
         folder, best = manifest.folder, trial_best(manifest) if self._trial_dirs else None
         with self._lock:
             wake = not self._settling
-            if best is None:
-                self._to_link.pop(folder, None)
-                self._link_at.pop(folder, None)
-            elif self._linked.get(folder) != best.path:
-                self._to_link[folder], self._linked[folder] = (manifest.run, best), best.path
-                files = self._files.known(layout.join(folder, best.path)) or ()
-                self._link_at.setdefault(folder, time.monotonic() + delay_for(len(files)))
+            # With no best, a `best/` may be left from this start or from an earlier one.
+            wanted = layout.join(folder, best.path if best else layout.BEST_DIR)
+            if self._linked.get(folder, None if best or manifest.ended else wanted) != wanted:
+                soon = runtime.now() + delay_for(len(self._files.known(wanted) or ()))
+                self._to_link[folder] = self._to_link.get(folder, (soon,))[0], manifest
+                self._linked[folder] = wanted
+                self._pins.set((self, folder), [wanted])
             for entry in entries:
                 if self._files.is_hashed(entry) or entry.path in self._ready:
                     continue
@@ -64,7 +63,7 @@ class TrialFolders:
                     self._settling.pop(entry.path, None)
                     self._ready[entry.path] = entry
                 else:
-                    self._settling.setdefault(entry.path, (time.monotonic() + _SETTLE_S, entry))
+                    self._settling.setdefault(entry.path, (runtime.now() + _SETTLE_S, entry))
             wake = bool((wake and self._settling) or self._to_link or self._ready)
         if wake or (self._tasks.closing and self._settling):
             self._task.wake()
@@ -76,63 +75,59 @@ class TrialFolders:
                 self._settling.pop(path, None)
                 self._ready.pop(path, None)
 
-    def in_use(self) -> list[str]:
-        with self._lock:
-            linking = [
-                layout.join(folder, best.path) for folder, (_, best) in self._to_link.items()
-            ]
-            return [*filter(None, [self._current]), *linking]
-
     def _step(self) -> float | None:
         errors: list[Exception] = []
-        now = float("inf") if self._tasks.closing else time.monotonic()
-        for folder in list(self._to_link):
-            if self._link_at.get(folder, 0.0) <= now:
+        now = float("inf") if self._tasks.closing else runtime.now()
+        for folder, (due, _) in list(self._to_link.items()):
+            if due <= now:
                 with collecting(errors):
                     self._link(folder)
         with self._lock:
             while self._settling and next(iter(self._settling.values()))[0] <= now:
                 path = next(iter(self._settling))
                 self._ready[path] = self._settling.pop(path)[1]
-        started = time.monotonic()
+        started = runtime.now()
         for path in list(self._ready):
             with collecting(errors):
                 self._hash(path)
-            if self._to_link and not errors and time.monotonic() - started > 0.1:
+            if self._to_link and not errors and runtime.now() - started > 0.1:
                 return 0
         if errors:
             raise errors[0]
         with self._lock:
-            times = [*self._link_at.values(), *(at for at, _ in islice(self._settling.values(), 1))]
-        return max(min(times) - time.monotonic(), 0.25) if times else None
+            times = [at for at, _ in (*self._to_link.values(), *islice(self._settling.values(), 1))]
+        return max(min(times) - runtime.now(), 0.25) if times else None
 
     def _link(self, folder: str) -> None:
         with self._lock:
-            job = self._to_link.get(folder)
-            self._current = job and layout.join(folder, job[1].path)
+            job, path = self._to_link[folder], self._linked[folder]
+            self._pins.set(self, [path])
+        trial, manifest = self._files.store.at(folder), job[1]
         with self._reading():
-            trial = self._files.store.at(folder)
-            if job and self._current and isinstance(trial, LocalStore):
-                best = replace(job[1], files=self._files.files(self._current))
-                best_dir.refresh(trial, job[0], best, self._task.progress, link=True)
+            if self._trial_dirs and (best := trial_best(manifest)) is not None:
+                best = replace(best, files=self._files.files(path))
+                best_dir.refresh(trial, manifest.run, best, self._task.progress, link=True)
+            else:  # One that is still kept is the best by an earlier start's metric.
+                kept = [layout.name_of(entry.path) for entry in manifest.entries]
+                best_dir.remove(trial, manifest.run, unless=kept)
         with self._lock:
-            if self._to_link.get(folder) is job:
-                self._to_link.pop(folder, None)
-                self._link_at.pop(folder, None)
-        self._released()
+            if self._to_link[folder] is job:
+                del self._to_link[folder]
+                self._pins.set((self, folder))
+        if manifest.is_spent:
+            self._pending.touch(folder)  # Its manifest has waited for this.
 
     def _hash(self, path: str) -> None:
         with self._lock:
             entry = self._ready.get(path)
-            self._current = path if entry else None
+            self._pins.set(self, [path] if entry else [])
         with self._reading():
             if entry is not None:
                 self._files.hashed(entry, self._task.progress)
                 self._task.progress(0)
-                self._hashed(layout.folder_of(path))
+                self._pending.touch(layout.folder_of(path))
         with self._lock:
             self._ready.pop(path, None)
-        self._released()
 
     @contextmanager
     def _reading(self) -> Iterator[None]:
@@ -141,4 +136,4 @@ class TrialFolders:
             with suppress(FileNotFoundError):
                 yield
         finally:
-            self._current = None
+            self._pins.set(self)

@@ -1,9 +1,9 @@
 """Copying checkpoints to a mirror, each into a fresh folder of its own: a generation."""
 
-import secrets
 from collections.abc import Sequence
 from dataclasses import replace
 
+from tune_policies import runtime
 from tune_policies.errors import StorageError
 from tune_policies.files.checksums import mismatches
 from tune_policies.files.copying import copy_files
@@ -43,7 +43,7 @@ class Uploader:
         return copies
 
     def _upload(self, source: FileCache, entry: Entry, progress: Progress) -> Entry:
-        entry, fresh = source.listed(entry), (self.prefix + secrets.token_hex(4), set[str]())
+        entry, fresh = source.listed(entry), (self.prefix + runtime.token(4), set[str]())
         generation, sent = self._attempts.setdefault(entry.path, fresh)
         had_parts, self.may_have_parts = self.may_have_parts, True
         with DaemonPool(1) as beside:

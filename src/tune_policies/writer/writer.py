@@ -7,7 +7,7 @@ recorded, then hashed and copied, and what it displaced is deleted once no copy 
 from collections.abc import Iterable, Sequence
 
 from tune_policies.records import layout
-from tune_policies.records.types import Entry, Run, Top, ranked
+from tune_policies.records.types import Entry, Run, ranked
 from tune_policies.retention.index import Change, CheckpointIndex
 from tune_policies.rules.scores import Objective
 from tune_policies.stores.store import Store, each
@@ -19,6 +19,7 @@ from tune_policies.writer.file_cache import FileCache
 from tune_policies.writer.losses import Losses
 from tune_policies.writer.mirror import MirrorWriter
 from tune_policies.writer.pending import Batch, Pending
+from tune_policies.writer.pins import Pins
 from tune_policies.writer.recorder import Recorder
 from tune_policies.writer.trial_folders import TrialFolders
 
@@ -43,29 +44,29 @@ class Writer:
         self.files = files = FileCache(store)
         self.recorder = Recorder(files, run.id, run.objectives)
         self.losses = Losses(files, run.id, mirrors)
-        self.deleter = Deleter(tasks, files, self._in_use, self._deleted)
-        released = self.deleter.wake
-        self.deliveries = Deliveries(
-            tasks,
-            files,
-            run,
-            mirrors=mirrors,
-            on_best=on_best,
-            best_dir=best_dir,
-            hashed=self._touch,
-            missing=self._missing,
-            released=released,
-        )
-        self._trial_folders = TrialFolders(
-            tasks, files, trial_dirs=trial_dirs, hashed=self._touch, released=released
-        )
-        self._pending = Pending()
         purpose = f"write the records in {store.url()}"
         rest_s = 0 if has_budget else _LONGEST_RECORD_REST_S  # A rest also puts off the deletes.
         self._records = Task(tasks, purpose, self._record, rest_s)
+        self._pins, self._pending = Pins(), Pending(self._records.wake)
+        shared = tasks, files, self._pins, self._pending
+        self.deleter = Deleter(*shared)
+        self.deliveries = Deliveries(
+            *shared, run, mirrors=mirrors, on_best=on_best, best_dir=best_dir
+        )
+        self._trial_folders = TrialFolders(*shared, trial_dirs=trial_dirs)
+        self._older_folders = set(layout.trial_folders(store))
         self._once = Once()
 
     # What the driver calls
+
+    def foreign_checkpoints(self, folder: str) -> frozenset[str]:
+        """What another run has left in the folder of a trial that is starting for the first time."""
+        is_older = folder in self._older_folders
+        return frozenset(layout.checkpoints_in(self.store, folder) if is_older else ())
+
+    def delete(self, paths: Iterable[str]) -> None:
+        """These were never recorded."""
+        self.deleter.add(paths)
 
     def has_news_for(self, index: CheckpointIndex) -> bool:
         return bool(self._pending.lost) or (index.limit is not None and self.files.has_new_sizes)
@@ -135,7 +136,9 @@ class Writer:
         if batch is None or not self._commit(batch):
             return
         self.recorder.write_run(run)
-        spent = self._pending.spent(self.deleter.pending(), closing=self.tasks.closing)
+        spent = self._pending.spent(
+            self.deleter.pending() | self._pins.paths(), closing=self.tasks.closing
+        )
         each(self.store, self.recorder.retire, spent)
         self._pending.retired(spent)
 
@@ -161,7 +164,12 @@ class Writer:
     def _finds_losses(self, batch: Batch, entries: list[Entry]) -> bool:
         """Nothing is deleted in favour of a checkpoint that has not just been seen to be there."""
         bests = [entry for top in batch.tops for entry in top.entries]
-        trial_bests = [e for m in batch.manifests for e in ranked(m.entries, m.objectives[0])[:1]]
+        trial_bests = [
+            entry
+            for manifest in batch.manifests
+            for objective in manifest.objectives[:1]
+            for entry in ranked(manifest.entries, objective)[:1]
+        ]
         seen = [e for e in (*bests, *trial_bests) if self.files.known(e.path) is not None]
         relied_on = [*batch.suspects, *(seen if batch.dropped else ())]
         lost = self.losses.find([*entries, *bests], relied_on, batch.dropped)
@@ -181,21 +189,3 @@ class Writer:
                     recovered.append(entry)
         self._pending.give_back(batch, lost, recovered)
         return True
-
-    # What the other tasks call
-
-    def _touch(self, folder: str) -> None:
-        """Have a folder's records written again, now that its hashes are known."""
-        self._pending.touch(folder)
-        self._records.wake()
-
-    def _deleted(self, folder: str) -> None:
-        if self.tasks.closing:
-            self._touch(folder)
-
-    def _missing(self, top: Top) -> None:
-        self._pending.suspect(top.entries)
-        self._records.wake()
-
-    def _in_use(self) -> Iterable[str]:
-        return [*self._trial_folders.in_use(), *self.deliveries.in_use()]

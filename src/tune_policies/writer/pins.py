@@ -1,0 +1,26 @@
+"""The checkpoints that a background task is reading, or is about to."""
+
+import threading
+from collections.abc import Callable, Iterable
+
+
+class Pins:
+    """The deleter passes over what is pinned. Only what is still kept may be pinned anew."""
+
+    def __init__(self) -> None:
+        self.on_release: Callable[[], None] = lambda: None
+        self._lock = threading.Lock()
+        self._by_owner: dict[object, frozenset[str]] = {}
+
+    def set(self, owner: object, paths: Iterable[str] = ()) -> None:
+        """Pin these in place of whatever the owner had pinned."""
+        with self._lock:
+            before, after = self._by_owner.pop(owner, frozenset()), frozenset(paths)
+            if after:
+                self._by_owner[owner] = after
+        if before - after:
+            self.on_release()
+
+    def paths(self) -> frozenset[str]:
+        with self._lock:
+            return frozenset().union(*self._by_owner.values())
