@@ -63,7 +63,7 @@ class Probe(tune.Callback):
         if result["training_iteration"] != 2:
             return
         session = session_of(find_controller())
-        live = session._keeper.index
+        live = session.core.index
         # The other trials have no files, so the saves go to a copy that no writer follows.
         index = CheckpointIndex(live.run, live.plans, Script())
 
@@ -80,7 +80,7 @@ class Probe(tune.Callback):
             save(n)
         saves = range(self.trials, self.trials + 100)
         self.save_us = _microseconds(save, saves)
-        session._decisions._index = index
+        session.core.index = index
         losing = {**result, "accuracy": -1}
         index.admit(
             index.label(f"{folder_of(trial)}/checkpoint_000000", "own", result, requested=True)
@@ -92,6 +92,7 @@ class Probe(tune.Callback):
             session.on_step_end(iteration, trials)
 
         self.skip_us = _microseconds(step, range(self.calls))
+        session.core.index = live
 
 
 def _microseconds(action, items):

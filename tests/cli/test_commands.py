@@ -27,9 +27,7 @@ def root(tmp_path):
     run = BareRun(tmp_path / "runs/digits", keep=PER_TRIAL)
     for trial, score in [("a", 3), ("b", 5), ("a", 1), ("b", 4)]:
         run.save(trial, score)
-    for folder in "ab":
-        run.index.amend(folder, ended=True)
-    run.writer.hand_over(run.index)
+    run.end("a", "b")
     run.close()
     return run.root
 

@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 
 from tune_policies import OnImprovement, TopK
 from tune_policies.replay.events import Event
-from tune_policies.replay.simulation import Simulation
+from tune_policies.replay.player import Player
 from tune_policies.retention.index import CheckpointIndex
 from tune_policies.rules.plan import Plan
 from tune_policies.rules.promote import surplus_runs
@@ -112,7 +112,7 @@ def test_holding_keeps_the_same_and_is_never_further_behind_than_its_seconds(
 ):
     def simulate(hold_seconds):
         stored = []
-        run = Simulation(
+        run = Player(
             Plan(Objective("score", "max"), SAVE, (TopK(k, scope),), hold_seconds),
             None,
             1,
@@ -123,7 +123,7 @@ def test_holding_keeps_the_same_and_is_never_further_behind_than_its_seconds(
             owed = [score for _, score, _ in history[: max(now - seconds + 1, 0)]]
             assert max((e.scores["score"] for e in stored), default=-1) >= max(owed, default=-1)
         run.finish()
-        return run.writes, {entry.iteration for entry in kept(run.index)}
+        return run.core.written, {entry.iteration for entry in kept(run.core.index)}
 
     (held_writes, held), (writes, direct) = simulate(seconds), simulate(0)
     assert held == direct

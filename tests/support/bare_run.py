@@ -1,22 +1,21 @@
-"""A run without Ray: it writes checkpoints where Tune would, and drives the storage layer."""
+"""A run without Ray: a test writes checkpoints where Tune would, and tells the core."""
 
 import json
-from dataclasses import replace
 from pathlib import Path
 
 from tune_policies import Latest, TopK
+from tune_policies.core.core import Core
+from tune_policies.core.restore import Restore
+from tune_policies.core.start import ResolvedPolicy, make_writer
+from tune_policies.core.trial import Ending, TrialRecord
 from tune_policies.records import envelope, layout
 from tune_policies.records.types import Run
-from tune_policies.retention.index import CheckpointIndex
 from tune_policies.rules.plan import Plan
 from tune_policies.rules.scores import Objective
 from tune_policies.rules.script import Script
 from tune_policies.stores.local import LocalStore
 from tune_policies.stores.locations import open_store
 from tune_policies.writer.destination import Destination
-from tune_policies.writer.inventory import take_stock
-from tune_policies.writer.mirror import MirrorWriter
-from tune_policies.writer.writer import Writer
 
 from support.waiting import until
 
@@ -53,21 +52,12 @@ class BareRun:
         self.root, self.id = Path(root), run_id or layout.new_run_id()
         self.store, self.run = store or LocalStore(root), Run(id=self.id, objectives=(objective,))
         plan = Plan(objective, (), keep, mirrored=settings.get("k", 1))
-        self.index = CheckpointIndex(self.id, [plan], Script())
-        copies = []
-        for store in (open_store(place, options) for place in mirrors):
-            destination = Destination(store.url(), lambda store=store: store, **settings)
-            copies.append(MirrorWriter(destination, self.id, objective, experiment=self.root.name))
-            copies[-1].prepare()
-        self.writer = Writer(
-            self.store,
-            self.run,
-            mirrors=copies,
-            on_best=[(objective, call) for call in on_best],
-            best_dir=True,
-            trial_dirs=keep == PER_TRIAL,
-        )
-        self.index.needs.of = lambda manifest, **facts: ()
+        stores = [open_store(place, options) for place in mirrors]
+        places = [Destination(one.url(), lambda one=one: one, **settings) for one in stores]
+        policy = ResolvedPolicy("BareRun", plan, True, places, on_best)
+        self.writer = make_writer(self.store, self.run, [policy], restored=False)
+        self.core = Core(self.run, [plan], Script(), self.writer)
+        self.core.index.needs.of = lambda manifest, **facts: ()
         self._count = 0
 
     def write(self, trial, score, files=None):
@@ -79,9 +69,19 @@ class BareRun:
             (self.root / path / name).write_bytes(data)
         return path, trial, {"score": score, "training_iteration": self._count}
 
-    def enter(self, *checkpoint):
-        self.index.admit(self.index.label(*checkpoint, requested=True))
-        self.writer.hand_over(self.index)
+    def start(self, trial):
+        if trial not in self.core.trials:
+            self.core.started(TrialRecord(trial, trial, {}))
+
+    def enter(self, path, trial, result):
+        self.start(trial)
+        self.core.saved(trial, path, result)
+        self.core.reviews.review()
+
+    def end(self, *trials):
+        for trial in trials:
+            self.core.ended(trial, Ending({}, None))
+        self.core.reviews.review()
 
     def save(self, trial, score, files=None):
         checkpoint = self.write(trial, score, files)
@@ -89,18 +89,14 @@ class BareRun:
         return self.root / checkpoint[0]
 
     def resume(self):
-        found = take_stock(self.writer, self.index)
-        self.writer.hand_over(self.index)
-        self.writer.deleter.add(path for there in found.values() for path in there.half_deleted)
+        Restore(self.core, self.writer, [], resumes_finished=False)
         self._count = 100
         return self
 
     def close(self, succeeded=True):
-        self.writer.check(self.index)
-        while self.writer.has_news_for(self.index):
-            self.writer.hand_over(self.index)
-            self.writer.flush()
-        self.writer.record_run(replace(self.run, state="finished" if succeeded else "interrupted"))
+        if succeeded:
+            self.core.finish()
+        self.core.close()
         return self.writer.close()
 
     def die(self):
@@ -116,9 +112,9 @@ class BareRun:
         """Take in what the writer has found, as the driver's next steps would."""
 
         def settled():
-            if self.writer.has_news_for(self.index):
-                self.writer.hand_over(self.index)
-            return self.idle and not self.writer.has_news_for(self.index)
+            if self.core.reviews.is_due:
+                self.core.reviews.review()
+            return self.idle and not self.core.reviews.is_due
 
         until(settled)
 

@@ -43,8 +43,8 @@ def test_a_crash_at_every_file_operation(tmp_path, monkeypatch, keep, second):
         root, mirror = tmp_path / f"{fatal}/run", tmp_path / f"{fatal}/mirror"
         run = BareRun(root, mirror, keep=keep)
         run.save("a", 1)
-        run.index.open(second, second)
-        run.writer.hand_over(run.index)
+        run.start(second)
+        run.core.reviews.review()
         until(lambda run=run: run.idle)
         checkpoint, count, dead = run.write(second, 2), itertools.count(), threading.Event()
 

@@ -198,8 +198,7 @@ def test_the_mirror_command_never_shrinks_a_mirror(tmp_path, cli):
     )
     for score in (1, 5, 3):
         run.save("a", score)
-    run.index.amend("a", ended=True)
-    run.writer.hand_over(run.index)
+    run.end("a")
     run.close()
     cli("mirror", run.root, other := tmp_path / "other", "--k", 2)
     assert [saved.score for saved in ranking(other)] == [5, 3]

@@ -1,10 +1,13 @@
 """`KeepBest`'s settings as flags, for `tune-policies run` and `replay`. This imports no Ray."""
 
 import argparse
+import inspect
+import re
 import shlex
-from collections.abc import Sequence
-from typing import Any, NoReturn
+from collections.abc import Iterator, Sequence
+from typing import Any, Literal, NoReturn, get_args, get_origin
 
+from tune_policies.plugins.settings import KeepBestSettings
 from tune_policies.rules.promote import PROMOTE
 
 FLAGS_VARIABLE = "TUNE_POLICIES_FLAGS"
@@ -21,29 +24,31 @@ def _seconds_or_none(text: str) -> float | None:
     return None if text.lower() == "none" else float(text)
 
 
-_RULES: dict[str, dict[str, Any]] = {
-    "metric": {"help": "the reported value to rank by"},
-    "mode": {"choices": ("max", "min"), "help": "which way is better"},
-    "k": {"type": int, "help": "how many to keep"},
-    "scope": {
-        "choices": ("trial", "experiment"),
-        "help": "K of each trial (the default), or K in all",
-    },
-    "min_delta": {"type": float, "metavar": "GAIN", "help": "save only for a larger gain"},
-    "warmup": {"type": int, "metavar": "N", "help": "ignore scores up to this iteration"},
-    "recovery_iterations": {"type": int, "metavar": "N", "help": "also save every N iterations"},
-    "recovery_seconds": {
-        "type": _seconds_or_none,
-        "metavar": "S",
-        "help": "also save after S seconds without a save (600), or none",
-    },
-    "hold_seconds": {"type": float, "metavar": "S", "help": "hold a new best before writing it"},
-    "tie_break": {"type": _tie_break, "metavar": "RULE", "help": "earliest, latest or METRIC:MODE"},
-    "over": {"metavar": "KEY", "help": "group the trials that differ only in this config key"},
-    "repeats": {"type": int, "metavar": "N", "help": "how many trials make a group full"},
-    "per_trial": {"type": int, "metavar": "N", "help": "the most that one trial has in the top K"},
-    "max_bytes": {"metavar": "SIZE", "help": "a budget for the checkpoints, such as 20GB"},
-    "stop_at": {"type": float, "metavar": "SCORE", "help": "stop every trial once one reaches it"},
+# How the arguments that are no plain number, word or choice are typed.
+_TYPED: dict[str, Any] = {
+    "tie_break": _tie_break,
+    "recovery_seconds": _seconds_or_none,
+    "max_bytes": str,
+}
+_NO_RULES = ("best_dir", "mirror", "storage_options", "on_best")
+
+
+def _rules() -> Iterator[tuple[str, dict[str, Any]]]:
+    for name, parameter in inspect.signature(KeepBestSettings).parameters.items():
+        if name in _NO_RULES:
+            continue
+        said = re.search(rf"^ +{name}: (.*?)\.(\s|$)", KeepBestSettings.__doc__ or "", re.M | re.S)
+        options: dict[str, Any] = {"help": said and " ".join(said[1].replace("%", "%%").split())}
+        kind = parameter.annotation
+        kind = kind if get_origin(kind) in (None, Literal) else get_args(kind)[0]
+        if name not in _TYPED and get_origin(kind) is Literal:
+            yield name, {**options, "choices": get_args(kind)}
+        else:
+            yield name, {**options, "type": _TYPED.get(name, kind)}
+
+
+_RULES = dict(_rules()) | {
+    "stop_at": {"type": float, "metavar": "SCORE", "help": "Stop every trial once one reaches it"}
 }
 _DELIVERY: dict[str, dict[str, Any]] = {
     "mirror": {"action": "append", "metavar": "PLACE", "help": "a path or URI that gets the best"},

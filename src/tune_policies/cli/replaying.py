@@ -1,13 +1,12 @@
 """The replay command."""
 
 from argparse import Namespace
-from dataclasses import replace
 from datetime import timedelta
 from typing import Any
 
 from tune_policies.cli import flags, views
 from tune_policies.cli.terminal import Answer, table
-from tune_policies.plugins import settings
+from tune_policies.plugins.settings import KeepBestSettings
 from tune_policies.ray_compat import snapshot
 from tune_policies.reader.history import reader_of
 from tune_policies.reader.lookup import Reader
@@ -90,33 +89,25 @@ def replay(args: Namespace) -> Answer:
     return Answer(data, lines)
 
 
+class _Settings(KeepBestSettings):
+    """Its errors name the command."""
+
+
+_Settings.__name__ = _NAME
+
+
 def _plan(reader: Reader, given: dict[str, Any]) -> Plan:
-    metric, mode = given.get("metric"), given.get("mode")
-    if mode is None:
-        run, script = reader.run_record(), snapshot.read_script(reader.store)
+    settings = {name: value for name, value in given.items() if name != "stop_at"}
+    run, script = reader.run_record(), snapshot.read_script(reader.store)
+    if "mode" not in settings:
         goals = (*(run.objectives if run else ()), script.keeps_by, script.tunes_by)
-        known = [goal for goal in goals if goal and metric in (None, goal.metric)]
+        known = [goal for goal in goals if goal and given.get("metric") in (None, goal.metric)]
         if not known:
             raise ValueError(
                 "replay needs --metric and --mode, as in --metric accuracy --mode max."
             )
-        metric, mode = known[0].metric, known[0].mode
-    scope, warmup = (
-        given.get("scope", "trial"),
-        arguments.whole(_NAME, "warmup", given.get("warmup", 0), 0),
-    )
-    over, repeats = settings.grouping(_NAME, given.get("over"), given.get("repeats"))
-    goal = Objective(arguments.metric(_NAME, metric), mode, warmup, over=over, repeats=repeats)
-    goal = replace(goal, tie_break=arguments.tie_break(_NAME, given.get("tie_break", "earliest")))
-    recovery = given.get("recovery_iterations"), given.get("recovery_seconds", 600)
-    most = settings.per_trial(_NAME, given.get("per_trial"), scope, over)
-    return Plan(
-        goal,
-        tuple(settings.save_rules(_NAME, given.get("min_delta", 0), *recovery)),
-        settings.keep_rules(arguments.whole(_NAME, "k", given.get("k", 1), 1), scope, most, goal),
-        arguments.number(_NAME, "hold_seconds", given.get("hold_seconds", 0), 0),
-        settings.byte_count(_NAME, "max_bytes", given.get("max_bytes")),
-    )
+        settings.update(metric=known[0].metric, mode=known[0].mode)
+    return _Settings(**settings)._resolve(script).plan
 
 
 def _as_data(outcome: Figures, goal: Objective) -> dict[str, Any]:

@@ -5,14 +5,13 @@ from collections.abc import Sequence
 from ray.tune.experiment import Trial
 
 from tune_policies import runtime
-from tune_policies.driver.run_state import RunState
-from tune_policies.driver.setup import ResolvedPolicy
+from tune_policies.core.core import Core
+from tune_policies.core.start import ResolvedPolicy
 from tune_policies.observers import summary
-from tune_policies.observers.save_cost import SaveCost
 from tune_policies.observers.tensorboard import TensorBoardRun
-from tune_policies.observers.warnings import GroupWatch, MetricWatch, MissWatch
-from tune_policies.retention.index import Change, CheckpointIndex
-from tune_policies.rules.scores import Result
+from tune_policies.observers.warnings import GroupWatch, MetricWatch
+from tune_policies.retention.index import Change
+from tune_policies.rules.scores import Result, iteration_of
 from tune_policies.text import Once, size
 from tune_policies.writer.background import Task
 from tune_policies.writer.writer import Writer
@@ -23,19 +22,16 @@ _HEARTBEAT_S = 10.0
 class Reporter:
     def __init__(
         self,
-        state: RunState,
+        core: Core,
         writer: Writer,
-        index: CheckpointIndex | None,
         policies: Sequence[ResolvedPolicy],
         staging_path: str,
     ) -> None:
-        self.state, self.misses, self.cost = state, MissWatch(), SaveCost()
-        self._writer, self._index = writer, index
+        self._core, self._writer, self._index = core, writer, core.index
         self._board = TensorBoardRun(staging_path)
         self._watches: dict[str, MetricWatch | GroupWatch] = {}
         self._heartbeat = runtime.now()
         self._once = Once()
-        self.lag = 0, 0  # The iterations of `get_best_result()`'s checkpoint and of its metrics.
         for policy in policies:
             goal = policy.plan.objective
             summary.opening(policy.name, policy.plan, [mirror.url for mirror in policy.mirrors])
@@ -46,7 +42,7 @@ class Reporter:
                 self._watches[f"over {goal.over}"] = GroupWatch(policy.name, goal.over)
 
     def stopper_joined(self, name: str) -> None:
-        if self._index is not None and any(goal.over for goal in self._index.objectives):
+        if any(goal.over for goal in self._index.objectives):
             self._once.warn(
                 name,
                 "%s sees single trials, and over= ranks groups by their mean. So one fold can end "
@@ -60,8 +56,6 @@ class Reporter:
             self._watches[metric] = MetricWatch(owner, metric)
 
     def on_result(self, result: Result) -> None:
-        self.state.results += 1
-        self.cost.stepped(result)
         for watch in self._watches.values():
             watch.see(result)
 
@@ -69,61 +63,54 @@ class Reporter:
         """A trial, or the run, has ended."""
         for watch in self._watches.values():
             watch.conclude()
-        self.misses.conclude()
+        self._core.misses.conclude()
 
-    def on_step(self, change: Change | None, running: set[Trial], held: int | None) -> None:
+    def on_step(self, change: Change | None, running: set[Trial]) -> None:
         if change is not None and change.dropped:
-            self.cost.dropped(change.dropped, {trial.trial_id for trial in running})
+            self._core.cost.dropped(change.dropped, {trial.trial_id for trial in running})
         if runtime.now() - self._heartbeat >= _HEARTBEAT_S:
             self._heartbeat = runtime.now()
-            self.state.record(hints=self.hints())
+            self._core.record(hints=self._core.hints())
         elif change is None or not any(manifest.entries for manifest in change.manifests):
             return
-        self._plot(held=held)
-
-    def hints(self) -> dict[str, str]:
-        """For `best()`'s error: by metric, why no checkpoint has a score."""
-        index, known = self._index, self.state.run.hints
-        lacking = [goal for goal in index.objectives if index.best(goal) is None] if index else []
-        found = {g.metric: self.misses.hint(g) or known.get(g.metric) for g in lacking}
-        return {metric: hint for metric, hint in found.items() if hint}
+        self._plot()
 
     def close(self, why: str, given_up: Sequence[Task]) -> None:
-        index, writer = self._index, self._writer
-        self._plot(why=why)
-        self._board.close(None if given_up else writer.store)
+        core, index, store = self._core, self._index, self._writer.store
+        self._plot(why)
+        self._board.close(None if given_up else store)
         self.conclude()
-        if index is not None:
-            for goal, standings in {
-                p.objective: s for p, s in zip(index.plans, index.standings, strict=True)
-            }.items():
-                entry = index.best(goal)
-                if standings.groups is None:
-                    self.misses.compare(goal, entry)
-                elif self._watches[f"over {goal.over}"].appeared:
-                    summary.groups(
-                        goal, standings.groups.head(len(index.manifests) + 1), self.state.finished
-                    )
-                summary.best(goal, entry, writer.store.url(entry.path if entry else ""))
-            summary.lagging(*self.lag)
-            summary.closing(self.state.counts, index.count(), why)
-            if index.held is None:
-                self.cost.advise()
-        elif self.state.run.stop_reason is not None:
+        for goal, standings in {
+            p.objective: s for p, s in zip(index.plans, index.standings, strict=True)
+        }.items():
+            entry = index.best(goal)
+            if standings.groups is None:
+                core.misses.compare(goal, entry)
+            elif self._watches[f"over {goal.over}"].appeared:
+                summary.groups(goal, standings.groups.head(len(index.manifests) + 1), core.finished)
+            summary.best(goal, entry, store.url(entry.path if entry else ""))
+        leader = core.trials.get(index.needs.leader or "")
+        if leader is not None and leader.ending is not None and leader.skipped_last:
+            manifest = index.manifests.get(leader.folder)
+            latest = core.reviews.latest(manifest) if manifest else None
+            summary.lagging(
+                latest.iteration if latest else 0, iteration_of(leader.ending.last_result)
+            )
+        if index.plans:
+            summary.closing(core.counts, index.count(), why)
+        elif core.run.stop_reason is not None:
             summary.stopped(why)
+        if index.plans and not index.may_hold:
+            core.cost.advise()
         self._report_deliveries(given_up)
 
     def _report_deliveries(self, given_up: Sequence[Task]) -> None:
         index, store = self._index, self._writer.store
-        mirrors = {
-            follower.task: mirror for mirror, follower in self._writer.deliveries.mirrors.items()
-        }
+        mirrors = {each.task: mirror for mirror, each in self._writer.deliveries.mirrors.items()}
         for task in given_up:
             mirror = mirrors.pop(task, None)
-            entry = index.best(mirror.objective) if index and mirror else None
-            if not (index and mirror and entry) or any(
-                e.path == entry.path for e in mirror.arrived
-            ):
+            entry = index.best(mirror.objective) if mirror else None
+            if not (mirror and entry) or any(e.path == entry.path for e in mirror.arrived):
                 summary.gave_up(task.purpose, task.error)
                 continue
             options = mirror.destination.flags()
@@ -134,11 +121,11 @@ class Reporter:
             )
         for mirror in mirrors.values():
             if mirror.arrived and mirror.destination.promote != "live":
-                summary.promotion(mirror.url, self.state.run.id, promoted=mirror.promoted)
+                summary.promotion(mirror.url, self._core.run.id, promoted=mirror.promoted)
 
-    def _plot(self, *, why: str | None = None, held: int | None = None) -> None:
-        index, counts, scalars = self._index, self.state.counts, dict[str, float]()
-        if index is not None:
+    def _plot(self, why: str | None = None) -> None:
+        index, counts, scalars = self._index, self._core.counts, dict[str, float]()
+        if index.plans:
             for goal in index.objectives:
                 if (top := index.top(goal)) is not None:
                     is_first = goal == index.objectives[0]
@@ -152,8 +139,8 @@ class Reporter:
             scalars["checkpoints_written"] = counts["written"]
             scalars["checkpoints_skipped"] = counts["skipped"]
             scalars["bytes_kept"] = self._writer.files.total_size
-            if held is not None:
-                scalars["checkpoints_held"] = held
+            if index.may_hold:
+                scalars["checkpoints_held"] = len(self._core.holds.wanted())
             if lags := [follower.lag_s for follower in self._writer.deliveries.mirrors.values()]:
                 scalars["mirror_lag_seconds"] = max(lags)
             if index.limit is not None:

@@ -7,8 +7,8 @@ from typing import Any
 from ray.tune.experiment import Trial
 
 from tune_policies.ray_compat import checkpoint_lists, saves
-from tune_policies.ray_compat.checkpoint_lists import Saved
 from tune_policies.ray_compat.controller import last_result
+from tune_policies.records.types import Saved
 from tune_policies.rules.scores import Result
 
 _RESULT_STAMP = ("trial_id", "training_iteration", "time_total_s")

@@ -12,7 +12,7 @@ from ray.tune import Stopper
 from ray.tune.experiment import Trial
 from ray.tune.stopper import TimeoutStopper
 
-from tune_policies.in_trial.messages import Notes, take_notes
+from tune_policies.core.messages import Notes, take_notes
 from tune_policies.ray_compat import stopping
 from tune_policies.ray_compat.controller import Tune
 from tune_policies.rules.scores import Result
@@ -51,6 +51,7 @@ class Stopping:
         self._tune, self._before_stop = tune, before_stop
         self._members = [*stopping.intercept(tune, self._on_result, self._on_step), *added]
         self._claims: dict[str, str] = {}
+        self._wins: list[str] = []
         self._deciding: str | None = None  # The claim that was made or consulted last.
         self._pings: list[tuple[Any, Any]] = []
         self._at_their_end: set[str] = set()  # The trials that were done, or hit their own limit.
@@ -79,6 +80,14 @@ class Stopping:
         """The result in hand, less the values that were measured on earlier weights."""
         stale = self.notes.stale
         return {k: v for k, v in result.items() if k not in stale} if stale else result
+
+    def win(self, name: str) -> None:
+        """The result in hand is this stopper's winner, unless a later one is."""
+        self._wins.append(name)
+
+    def take_wins(self) -> list[str]:
+        wins, self._wins = self._wins, []
+        return wins
 
     def claim(self, name: str, reason: str) -> None:
         self._claims[name], self._deciding = reason, name

@@ -6,9 +6,9 @@ from collections.abc import Callable, Iterable
 
 from ray.tune.experiment import Trial
 
-from tune_policies.driver.run_state import RunState
+from tune_policies.core.core import Core
+from tune_policies.core.messages import SUSPENDING
 from tune_policies.driver.stop_requests import Requests
-from tune_policies.in_trial.messages import SUSPENDING
 from tune_policies.ray_compat import stopping
 from tune_policies.ray_compat.controller import Tune
 from tune_policies.ray_compat.mailbox import Mailbox
@@ -17,10 +17,10 @@ from tune_policies.text import log
 
 
 class Suspension:
-    def __init__(self, tune: Tune, store: Store, state: RunState, mailbox: Mailbox) -> None:
+    def __init__(self, tune: Tune, store: Store, core: Core, mailbox: Mailbox) -> None:
         self.active = False
         self.started = time.time()  # A restore starts a fresh clock.
-        self._tune, self._store, self._state, self._mailbox = tune, store, state, mailbox
+        self._tune, self._store, self._core, self._mailbox = tune, store, core, mailbox
         self._deadline = (math.inf, 0.0, "")  # When, with how much grace, and why.
         self._requests: Requests | None = None
         self._request_grace_s = math.inf
@@ -36,7 +36,7 @@ class Suspension:
     def on_request(self, signals: Iterable[str], grace_s: float) -> None:
         if self._requests is None:
             self._requests = Requests(self._store)
-            self._state.record(listener=self._requests.listener)
+            self._core.record(listener=self._requests.listener)
         self._requests.catch(signals)
         self._request_grace_s = min(self._request_grace_s, grace_s)
 

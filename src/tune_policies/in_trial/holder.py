@@ -3,15 +3,10 @@
 import math
 from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass
-from functools import cache
-from typing import Any
+from typing import Any, Protocol
 
 from tune_policies import runtime
-from tune_policies.in_trial.capture import Save, stage, take_snapshot
-from tune_policies.in_trial.messages import OUTCOMES, WRITE_NOW, HoldOutcome, Order
-from tune_policies.in_trial.staging import Staging, remove_abandoned
-from tune_policies.ray_compat import worker
-from tune_policies.ray_compat.mailbox import Mailbox
+from tune_policies.core.messages import OUTCOMES, WRITE_NOW, HoldOutcome, Order
 from tune_policies.text import cause
 
 _POLL_S = 0.25
@@ -19,12 +14,32 @@ _MOST_UNTOLD = 50
 _MOST_TRIES = 20
 
 
+class Content(Protocol):
+    """A checkpoint on the node, and the place on storage that is set aside for it."""
+
+    path: str
+
+    def write(self) -> None: ...
+
+    def discard(self) -> None: ...
+
+    def free_memory(self) -> None:
+        """It is dropped. This must be quick: its files are deleted on the holder's thread."""
+
+    @property
+    def takes_room(self) -> bool: ...
+
+
+class Post(Protocol):
+    def put(self, name: str, value: object) -> bool: ...
+    def get(self, name: str) -> Any: ...
+
+
 @dataclass(eq=False)
 class _Held:
     order: Order
-    slot: worker.Slot
+    content: Content
     due: float
-    content: Save | Staging | None
     dropped: bool = False
     writing: bool = False
 
@@ -32,27 +47,21 @@ class _Held:
 class Holder:
     """It outlasts a trial: a reused actor starts the next while the last one's best is written."""
 
-    def __init__(self) -> None:
-        self._changed = runtime.condition()
+    def __init__(self, mailbox: Callable[[str], Post]) -> None:
+        self._mailbox, self._changed = mailbox, runtime.condition()
         self._held: list[_Held] = []
         self._untold: list[HoldOutcome] = []
-        self._started = False
+        runtime.start("write the held checkpoints", self._serve)
 
-    def hold(self, trainable: Any, order: Order, capture: Callable[[], Save | Staging]) -> str:
+    def hold(self, order: Order, capture: Callable[[], Content]) -> str:
         """Returns the path that it will have if it is written."""
         due = runtime.now() + order.within_s
-        if not self._started:
-            self._started = True
-            remove_abandoned()
-            worker.before_cleanup(trainable, self.drain)
-            runtime.start("write the held checkpoints", self._serve)
         self._make_room(order)
         content = capture()
-        held = _Held(order, worker.Slot(trainable), due, content)
         with self._changed:
-            self._held.append(held)
-            self.update(order.replaces, {})
-        return held.slot.path
+            self._held.append(_Held(order, content, due))
+        self.update(order.replaces, {})
+        return content.path
 
     def update(self, drop: Collection[str], within_s: Mapping[str, float]) -> None:
         """Drop some holds, and bring others forward."""
@@ -60,8 +69,7 @@ class Holder:
             for held in self._held:
                 if held.order.token in drop and not held.writing:
                     held.dropped, held.due = True, -math.inf
-                    if not isinstance(held.content, Staging):
-                        held.content = None  # Its memory is free for the next snapshot.
+                    held.content.free_memory()
                 elif held.order.token in within_s:
                     held.due = min(held.due, runtime.now() + within_s[held.order.token])
             self._changed.notify_all()
@@ -75,7 +83,7 @@ class Holder:
         """With the new one, a trial has `most + 1` copies, beside one of an earlier trial's."""
         with self._changed:
             while True:
-                live = [held for held in self._held if not held.dropped]
+                live = [held for held in self._held if held.content.takes_room]
                 own = [held for held in live if held.order.trial_id == order.trial_id]
                 if len(own) <= order.most and len(live) <= order.most + 1:
                     return
@@ -88,12 +96,12 @@ class Holder:
             self._untold.append(_finish(held))
             # Drops are many and the driver is in no hurry for them, so they are told in batches.
             if not held.dropped or len(self._held) == 1 or len(self._untold) >= _MOST_UNTOLD:
-                self._tell(Mailbox(held.order.channel))
+                self._tell(self._mailbox(held.order.channel))
             with self._changed:
                 self._held.remove(held)
                 self._changed.notify_all()
 
-    def _tell(self, mailbox: Mailbox) -> None:
+    def _tell(self, mailbox: Post) -> None:
         """What does not get through goes with the next message."""
         name = OUTCOMES + runtime.token(8)
         if any(mailbox.put(name, self._untold) for _ in range(_MOST_TRIES)):
@@ -112,50 +120,17 @@ class Holder:
                     self._changed.wait(min(first.due, poll_at) - now)
                     continue
             poll_at = now + _POLL_S
-            if (displaced := Mailbox(first.order.channel).get(WRITE_NOW)) is not None:
-                with self._changed:
-                    self.update(displaced, {held.order.token: 0 for held in self._held})
+            if (displaced := self._mailbox(first.order.channel).get(WRITE_NOW)) is not None:
+                self.update(displaced, {held.order.token: 0 for held in list(self._held)})
 
 
 def _finish(held: _Held) -> HoldOutcome:
-    content, held.content = held.content, None
     try:
-        if held.dropped or content is None:
+        if held.dropped:
             return HoldOutcome(held.order.token)
-        content = content if isinstance(content, Staging) else stage(content)
-        held.slot.fill(content.folder)
-        return HoldOutcome(held.order.token, held.slot.path)
+        held.content.write()
+        return HoldOutcome(held.order.token, held.content.path)
     except BaseException as error:  # A user's writer may even call sys.exit.
         return HoldOutcome(held.order.token, problem=cause(error))
     finally:
-        if isinstance(content, Staging):
-            content.remove()
-
-
-@cache
-def holder() -> Holder:
-    return Holder()
-
-
-# What the driver calls in a trial's actor
-
-
-def hold_class(trainable: Any, order: Order) -> tuple[str, str | None]:
-    """Returns the hold's path, and why its snapshot failed if `save_checkpoint` stood in."""
-    problem = None
-
-    def capture() -> Save | Staging:
-        nonlocal problem
-        if (snapshot := getattr(trainable, "snapshot_checkpoint", None)) is not None:
-            try:
-                write = take_snapshot(snapshot, "snapshot_checkpoint()")
-                return lambda folder: write(str(folder))  # type: ignore[arg-type]
-            except Exception as error:
-                problem = cause(error)
-        return stage(lambda folder: worker.save_into(trainable, folder))
-
-    return holder().hold(trainable, order, capture), problem
-
-
-def update(trainable: Any, drop: Collection[str], within_s: Mapping[str, float]) -> None:
-    holder().update(drop, within_s)
+        held.content.discard()

@@ -1,6 +1,5 @@
 """Thinning an experiment from outside its run. A dry run is `plan` without `carry_out`."""
 
-from collections import defaultdict
 from collections.abc import Callable, Iterator
 from dataclasses import replace
 
@@ -11,8 +10,10 @@ from tune_policies.reader.lookup import Reader
 from tune_policies.records import codec, layout, reasons
 from tune_policies.records.envelope import unless_damaged
 from tune_policies.records.types import PAGE_SIZE, Entry, Manifest, Page, ranked
+from tune_policies.retention.index import CheckpointIndex
 from tune_policies.rules.groups import MEMBER
 from tune_policies.rules.keep import TopK
+from tune_policies.rules.plan import Plan
 from tune_policies.stores.store import no_progress
 from tune_policies.text import cause, log
 from tune_policies.writer import best_dir
@@ -33,27 +34,26 @@ def plan(listing: Listing, rule: TopK, *, running: bool) -> list[Entry]:
     if listing.kind != "experiment":
         raise ValueError(f"prune takes an experiment's folder, and this is a {listing.kind}'s.")
     listing.require_scores()
-    found: dict[str, list[str]] = defaultdict(list)
-    entries = sorted(listing.entries, key=lambda entry: entry.sequence)
     watched = () if listing.is_stock or listing.run is None else listing.run.objectives
-    for objective in dict.fromkeys((listing.objective, *watched)):
-        if objective.over is not None and rule.scope == "experiment":
-            picks = dict(_groups(replace(listing, objective=objective), rule.k, running))
-        else:  # A trial is its folder: two can have one id.
-            candidates = (entry.candidate(objective) for entry in entries)
-            picks = rule.keep([replace(c, trial_id=layout.folder_of(c.id)) for c in candidates])
-        for path, why in picks.items():
-            found[path].append(why)
-    for path in _winners(listing):
-        found[path].append(f"{reasons.WINNER}a stopper")
-    for entry in listing.copies:
-        found[entry.path].append("the last copy")
+    goals = [
+        goal if rule.scope == "experiment" else replace(goal, over=None)
+        for goal in dict.fromkeys((listing.objective, *watched))
+    ]
+    # The run's own index decides, with this rule in place of the policy's and the script's.
+    index = CheckpointIndex("prune", [Plan(goal, (), (rule,)) for goal in goals], script=None)
+    winners = [(path, f"{reasons.WINNER}a stopper") for path in _winners(listing)]
     for manifest in listing.manifests:
-        for path, why in _spared(listing, manifest, running):
-            found[path].append(why)
+        index.needs.spared[manifest.folder] = [*winners, *_spared(listing, manifest, running)]
+        index.put(
+            replace(manifest, entries=tuple(replace(e, reasons=()) for e in manifest.entries))
+        )
+    if not running:
+        index.close_groups()
+    index.review()
+    found = {e.path: e.reasons for one in index.manifests.values() for e in one.all_entries}
+    found.update({entry.path: ("the last copy",) for entry in listing.copies})
     return [
-        replace(entry, reasons=tuple(dict.fromkeys(found[entry.path])))
-        for entry in listing.with_files(listing.best_first())
+        replace(e, reasons=found.get(e.path, ())) for e in listing.with_files(listing.best_first())
     ]
 
 
@@ -86,34 +86,22 @@ def carry_out(
 
 
 def _winners(listing: Listing) -> Iterator[str]:
-    """A run with no policy names its winner only in its own record."""
+    """With no policy, the first two releases named a winner only in the run's own record."""
     for run in layout.runs_in(listing.store) if listing.is_stock else ():
         record = Reader(listing.store, run).run_record()
         if record is not None and record.winner is not None:
             yield record.winner[1].path
 
 
-def _groups(listing: Listing, k: int, running: bool) -> Iterator[tuple[str, str]]:
-    groups = listing.groups()
-    for place, group in enumerate(groups):
-        if place < k or (not group.full and (running or not groups[0].full)):
-            kind = f"a top {k} group" if group.full else "an unfinished group"
-            yield from ((member.id, f"{MEMBER}{kind}") for member in group.members)
-
-
 def _spared(listing: Listing, manifest: Manifest, running: bool) -> Iterator[tuple[str, str]]:
     for entry in manifest.entries:
         if entry.score(listing.objective) is None:
             yield entry.path, "its score is unknown"
-        if layout.name_of(entry.path) in manifest.foreign:
-            yield entry.path, reasons.FOREIGN
-        for reason in entry.reasons:
+        for reason in entry.reasons:  # Only the run knew of these.
             if reasons.is_need(reason) and not reason.startswith(reasons.EARLIER):
                 yield entry.path, reason
         if running and not manifest.ended:
             yield entry.path, "its trial may still be running"
-    if manifest.entries and not manifest.ended:
-        yield manifest.entries[-1].path, reasons.RESUME_POINT
 
 
 def _unrecord(listing: Listing, planned: dict[str, Entry]) -> None:
@@ -147,7 +135,9 @@ def _paged(manifest: Manifest, entries: list[Entry]) -> Manifest:
     """A long list goes into pages, which keeps each record under the limit on its size."""
     if len(entries) <= 8 * PAGE_SIZE:
         return replace(manifest, entries=tuple(entries))
-    best = ranked(entries, manifest.objectives[0])[:1] or entries[-1:]
+    best = [e for goal in manifest.objectives[:1] for e in ranked(entries, goal)[:1]] or entries[
+        -1:
+    ]
     rest = [entry for entry in entries if entry is not best[0]]
     pages = [Page(tuple(rest[at : at + PAGE_SIZE])) for at in range(0, len(rest), PAGE_SIZE)]
     return replace(manifest, entries=tuple(best), pages=tuple(pages))

@@ -10,9 +10,9 @@ from typing import Any
 
 from ray import tune
 
+from tune_policies.core.messages import NOTES, SUSPENDING, Notes, Order
+from tune_policies.in_trial import holding
 from tune_policies.in_trial.capture import Save, Snapshot, stage, take_snapshot
-from tune_policies.in_trial.holder import holder
-from tune_policies.in_trial.messages import NOTES, SUSPENDING, Notes, Order
 from tune_policies.in_trial.staging import Staging
 from tune_policies.ray_compat import worker
 from tune_policies.ray_compat.mailbox import Mailbox
@@ -104,7 +104,7 @@ def send(
     elif within and gate is not None:
         most = sum(plan.most_per_trial for plan, _ in gate.bars)
         order = Order(gate.channel, gate.trial_id, secrets.token_hex(8), within, most)
-        path = holder().hold(worker.own_trainable(), order, capture)
+        path = holding.hold(worker.own_trainable(), order, capture)
         deliver(notes._replace(token=order.token, path=path, within_s=within))
     else:
         with tempfile.TemporaryDirectory(prefix="tune-policies-") as folder:

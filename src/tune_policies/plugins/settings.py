@@ -1,100 +1,184 @@
-"""From `KeepBest`'s plain arguments to rules. The command line uses the same, without Ray."""
+"""The policies' arguments, declared once and without Ray.
 
-import re
-from collections.abc import Sequence
+The flags of `run` and `replay` are made from the signature and the docstring here.
+"""
+
+import inspect
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
-from humanfriendly import InvalidSize, parse_size
-
+from tune_policies.core.start import ResolvedPolicy
+from tune_policies.plugins import values
+from tune_policies.plugins.mirrors import Mirror, Mirrors, as_list
+from tune_policies.plugins.pickles import Stored
 from tune_policies.rules import arguments
-from tune_policies.rules.arguments import Scope
+from tune_policies.rules.arguments import Mode, Scope
 from tune_policies.rules.keep import KeepRule, Latest, TopK
-from tune_policies.rules.save import Every, OnImprovement, SaveRule
-from tune_policies.rules.scores import Objective
-
-# The library reads any word by its first letter, and so would take "20 gallons".
-_SIZE = re.compile(
-    r"\s*\d+(\.\d+)?\s*([kmgtp](i?b)?|b|((kilo|mega|giga|tera|peta)?)bytes?)?\s*", re.I
-)
-
-
-def save_rules(
-    owner: str, min_delta: object, iterations: object, seconds: object
-) -> list[SaveRule]:
-    rules: list[SaveRule] = [OnImprovement(arguments.number(owner, "min_delta", min_delta, 0))]
-    if iterations is not None:
-        rules.append(Every(iterations=arguments.whole(owner, "recovery_iterations", iterations, 1)))
-    if seconds is not None:
-        rules.append(Every(seconds=arguments.number(owner, "recovery_seconds", seconds, 0)))
-    return rules
+from tune_policies.rules.plan import Plan
+from tune_policies.rules.save import OnImprovement, SaveRule
+from tune_policies.rules.scores import Objective, TieBreak
+from tune_policies.rules.script import Script
+from tune_policies.rules.union import AnyOf, members
+from tune_policies.stores.locations import as_dict
+from tune_policies.text import log
+from tune_policies.writer.deliveries import OnBest
 
 
-def keep_rules(
-    k: int, scope: Scope, most: int | None, objective: Objective
-) -> tuple[KeepRule, ...]:
-    if objective.over is not None:
-        return (TopK(k, "experiment"),)
-    top = TopK(k, scope, per_trial=most)
-    return (top, Latest(1)) if scope == "trial" else (top,)
+class PolicySettings(Stored):
+    """Saves what a save rule wants, and keeps what a keep rule wants.
 
+    Example:
+        CheckpointPolicy("accuracy", "max", save=OnImprovement() | Every(iterations=10),
+                         keep=TopK(3, scope="experiment") | Latest(2))
 
-def covering(rules: tuple[KeepRule, ...], mirrored: int) -> tuple[KeepRule, ...]:
-    """The rules, widened so that they save and keep all that a mirror is to hold."""
-    tops = [rule for rule in rules if isinstance(rule, TopK)]
-    if mirrored <= max((top.k for top in tops), default=1):
-        return rules
-    most = min((top.per_trial for top in tops if top.per_trial), default=None)
-    return (*rules, TopK(mirrored, "experiment", per_trial=most))
+    Args:
+        save: A `SaveRule`, or several, joined with `|` or in a list.
+        keep: A `KeepRule`, or several. The experiment's best, and whatever an unfinished trial
+            or the scheduler needs, stay under any rules.
 
+    The other arguments are those of `KeepBest`. For `per_trial`, see `TopK`.
+    """
 
-def per_trial(owner: str, value: object, scope: Scope, over: object) -> int | None:
-    if value is None:
-        return None
-    if over is not None:
-        raise ValueError(f"{owner}: with over=, each trial keeps one best. Leave out per_trial.")
-    if scope == "trial":
-        raise ValueError(
-            f"{owner}: per_trial limits a trial's share of the experiment's top k. Pass "
-            "scope='experiment', or use k alone for the top k of each trial."
+    # The first release's pickles lack these.
+    _hold_seconds = 0.0
+    _on_best: Sequence[OnBest | str] = ()
+    _tie_break: TieBreak = "earliest"
+    _over: str | None = None
+    _repeats = 1
+    _max_bytes: int | None = None
+
+    def __init__(
+        self,
+        metric: str | None = None,
+        mode: Mode | None = None,
+        *,
+        save: SaveRule | AnyOf | Sequence[SaveRule] = OnImprovement(),  # noqa: B008
+        keep: KeepRule | AnyOf | Sequence[KeepRule] = TopK(1) | Latest(1),  # noqa: B008
+        warmup: int = 0,
+        best_dir: bool = True,
+        mirror: Mirrors = None,
+        storage_options: Mapping[str, Any] | None = None,
+        hold_seconds: float = 0,
+        on_best: OnBest | Sequence[OnBest] | None = None,
+        tie_break: TieBreak = "earliest",
+        over: str | None = None,
+        repeats: int | None = None,
+        max_bytes: int | str | None = None,
+    ) -> None:
+        name = type(self).__name__
+        if not isinstance(best_dir, bool):
+            arguments.refuse(name, "best_dir", "True or False", best_dir)
+        if not isinstance(storage_options, Mapping | None):
+            arguments.refuse(name, "storage_options", "a dict", type(storage_options))
+        self._mode = None if mode is None else arguments.mode(name, mode)
+        self._metric = None if metric is None and mode is None else arguments.metric(name, metric)
+        self._save = members(name, "save", save, "wants")
+        self._keep = members(name, "keep", keep, "keep")
+        self._warmup = arguments.whole(name, "warmup", warmup, 0)
+        self._best_dir = best_dir
+        self._mirrors = as_list(name, mirror)
+        self._storage_options = as_dict(storage_options or {})
+        self._hold_seconds = arguments.number(name, "hold_seconds", hold_seconds, 0)
+        self._on_best = values.callables(name, "on_best", on_best)
+        self._tie_break = arguments.tie_break(name, tie_break)
+        self._over, self._repeats = values.grouping(name, over, repeats, self._keep)
+        self._max_bytes = values.byte_count(name, "max_bytes", max_bytes)
+
+    def _keep_rules(self, script: Script, objective: Objective) -> tuple[KeepRule, ...]:
+        return self._keep
+
+    def _resolve(self, script: Script) -> ResolvedPolicy:
+        name = type(self).__name__
+        objective = script.objective(name, self._metric, self._mode, self._warmup)
+        objective = replace(
+            objective, tie_break=self._tie_break, over=self._over, repeats=self._repeats
         )
-    return arguments.whole(owner, "per_trial", value, 1)
+        mirrors = [one if isinstance(one, Mirror) else Mirror(one) for one in self._mirrors]
+        destinations = [mirror._destination(self._storage_options) for mirror in mirrors]
+        mirrored = max((destination.k for destination in destinations), default=1)
+        keep = values.covering(self._keep_rules(script, objective), mirrored)
+        plan = Plan(objective, self._save, keep, self._hold_seconds, self._max_bytes, mirrored)
+        for lost in (call for call in self._on_best if isinstance(call, str)):
+            log.warning(
+                "on_best: %s could not be pickled with the experiment, so it is not called.", lost
+            )
+        calls = [call for call in self._on_best if callable(call)]
+        return ResolvedPolicy(name, plan, self._best_dir, destinations, calls)
 
 
-def grouping(
-    owner: str, over: object, repeats: object, keep: Sequence[KeepRule] = ()
-) -> tuple[str | None, int]:
-    if over is None and repeats is None:
-        return None, 1
-    if not isinstance(over, str) or not over:
-        arguments.refuse(
-            owner, "over", "the config key in which repeats differ, such as 'fold'", over
-        )
-    if repeats is None:
-        raise ValueError(f"{owner}: over= needs repeats=, the number of trials in a full group.")
-    for rule in keep:
-        per_trial(owner, getattr(rule, "per_trial", None), "experiment", over)
-    return over, arguments.whole(owner, "repeats", repeats, 2)
+_SHARED = list(inspect.signature(PolicySettings).parameters)
 
 
-def byte_count(owner: str, name: str, value: object) -> int | None:
-    if value is None:
-        return None
-    if isinstance(value, float) and value.is_integer():  # As in 20e9.
-        value = int(value)
-    if not isinstance(value, str):
-        return arguments.whole(owner, name, value, 1)
-    try:
-        count = int(parse_size(value)) if _SIZE.fullmatch(value) else 0
-    except InvalidSize:
-        count = 0
-    if count < 1:
-        arguments.refuse(owner, name, "a size such as '20GB', '500 mb' or '1.5GiB'", value)
-    return count
+class KeepBestSettings(PolicySettings):
+    """Saves each result that enters the top `k`, and deletes what falls out.
 
+    Example:
+        tune.RunConfig(callbacks=[KeepBest("accuracy", "max", k=3, scope="experiment")])
 
-def callables(owner: str, name: str, value: object) -> list[Any]:
-    given = list(value) if isinstance(value, Sequence) and not isinstance(value, str) else [value]
-    for one in [] if value is None else given:
-        if not callable(one) or isinstance(one, type):
-            arguments.refuse(owner, name, "a function (saved, final), or a list of them", one)
-    return [] if value is None else given
+    NaN, None, a missing key and an infinitely bad value are no score.
+
+    Args:
+        metric: A key of the results; "val/acc" also finds a nested one. Left out together with
+            `mode`, both come from the script's `CheckpointConfig`, else its `TuneConfig`.
+        mode: "max" or "min".
+        k: How many to keep. By default the script's `num_to_keep` if that ranks by the same
+            metric, else 1.
+        scope: "trial" keeps the top `k` and the last of each trial, and "experiment" the top
+            `k` of all, so a losing trial ends with no checkpoint.
+        min_delta: Ask for a save only when a score beats the bar by more than this.
+        warmup: Results up to this iteration are neither saved for their score nor ranked.
+        recovery_iterations: Also save at each multiple of this, to resume from.
+        recovery_seconds: Also save after this much training without a save. None turns it off.
+        best_dir: Keep a plain `best/` folder, on a local disk.
+        mirror: Paths, URIs or `Mirror`s that each get a copy of the experiment's best.
+        storage_options: For the mirrors' client. Credentials are never pickled, so a restored
+            run takes them from its environment.
+        hold_seconds: Hold a new best on its node for this long, and never write one that is
+            displaced meanwhile. A `kill -9` can then lose this many seconds of improvements.
+        on_best: A function `(saved, final)`, or several. Each is called in the background with
+            each new best of the experiment, and once more at the end.
+        tie_break: Which of two equal scores wins: "earliest", "latest", or the better by a second
+            metric and mode, such as `("val_loss", "min")`, or val_loss:min as a flag.
+        over: A key of the configs, such as "fold". Trials that differ only in it are a group, and
+            the top `k` groups by mean score keep each member's best, under either scope.
+        repeats: How many trials make a group full.
+        per_trial: Under `scope="experiment"`, the most that one trial may have in the top `k`.
+        max_bytes: A budget for the checkpoints, such as "20GB". The lowest-ranked go first.
+    """
+
+    _per_trial: int | None = None
+
+    def __init__(
+        self,
+        metric: str | None = None,
+        mode: Mode | None = None,
+        *,
+        k: int | None = None,
+        scope: Scope = "trial",
+        min_delta: float = 0.0,
+        warmup: int = 0,
+        recovery_iterations: int | None = None,
+        recovery_seconds: float | None = 600,
+        best_dir: bool = True,
+        mirror: Mirrors = None,
+        storage_options: Mapping[str, Any] | None = None,
+        hold_seconds: float = 0,
+        on_best: OnBest | Sequence[OnBest] | None = None,
+        tie_break: TieBreak = "earliest",
+        over: str | None = None,
+        repeats: int | None = None,
+        max_bytes: int | str | None = None,
+        per_trial: int | None = None,
+    ) -> None:
+        given, name = dict(locals()), type(self).__name__
+        self._k = None if k is None else arguments.whole(name, "k", k, 1)
+        self._scope = arguments.scope(name, scope)
+        self._per_trial = values.per_trial(name, per_trial, self._scope, over)
+        save = values.save_rules(name, min_delta, recovery_iterations, recovery_seconds)
+        shared = {key: given[key] for key in _SHARED if key in given}
+        super().__init__(save=save, **shared)
+
+    def _keep_rules(self, script: Script, objective: Objective) -> tuple[KeepRule, ...]:
+        k = self._k or script.default_k(objective)
+        return values.keep_rules(k, self._scope, self._per_trial, objective)

@@ -67,8 +67,8 @@ class _Global(JoinableStopper):
         self._fired_alone = False
 
     def _join(self, session: Session) -> None:
-        if session.state.run.id != self._run:
-            self._start(session.state.run.id)
+        if session.core.run.id != self._run:
+            self._start(session.core.run.id)
         known = session.stopping.rules.get(self._name)
         if known is None or known[0] is not self._rule:
             session.stopping.rules[self._name] = rules = (self._rule, *self._others)
@@ -76,9 +76,9 @@ class _Global(JoinableStopper):
             for rule in rules:
                 session.reporter.watch(self._name.partition("(")[0], rule.objective.metric)
             if isinstance(first := self._rule, Plateau) and first.best is not None:
-                session.winners.restore(
-                    self._name, first.objective, first.best, session.tune.trials
-                )
+                manifests = session.core.index.manifests.values()
+                entries = (entry for manifest in manifests for entry in manifest.all_entries)
+                session.core.winners.find(self._name, first.objective, first.best, entries)
 
     def __call__(self, trial_id: str, result: dict[str, Any]) -> bool:
         session = self._session()
@@ -96,7 +96,7 @@ class _Global(JoinableStopper):
             self._act_alone(result, wins, reason)
         else:
             if wins:
-                session.winners.win(self._name)
+                session.stopping.win(self._name)
             if reason is not None:
                 session.stopping.claim(self._name, reason)
         return reason is not None

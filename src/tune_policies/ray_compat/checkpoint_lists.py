@@ -6,24 +6,19 @@ Paths here are relative to the experiment: "<trial folder>/checkpoint_000003".
 import copy
 import math
 import os
-from collections.abc import Callable, Collection, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Collection, Sequence
+from typing import Any
 
 from ray.tune import Checkpoint
 
 from tune_policies.ray_compat import checks
 from tune_policies.ray_compat.controller import Tune
 from tune_policies.records.plain import plain
-from tune_policies.records.types import Entry
+from tune_policies.records.types import Entry, Saved
 from tune_policies.rules.scores import merit
 
 with checks.private_imports():
     from ray.train._internal.session import _TrainingResult
-
-
-class Saved(NamedTuple):
-    path: str
-    result: dict[str, Any]
 
 
 def relative(checkpoint: Any) -> str:
@@ -43,11 +38,6 @@ def registered(trial: Any) -> list[Saved]:
 def latest(trial: Any) -> Saved | None:
     """What the trial would resume from. Under PBT it may be another trial's."""
     return as_saved(_manager(trial)._latest_checkpoint_result)
-
-
-def restoring(trial: Any) -> str | None:
-    source = as_saved(trial.temporary_state.restoring_from)
-    return source.path if source else None
 
 
 def take_over_retention(tune: Tune, trial: Any) -> None:
@@ -90,21 +80,6 @@ def set_latest(tune: Tune, trial: Any, entry: Entry | None) -> None:
     known = None if place is None else manager._checkpoint_results[place]
     manager._latest_checkpoint_result = entry and (known or _registration(tune, trial, entry))
     tune.changed(trial)
-
-
-def hide(trial: Any, path: str) -> Callable[[], None] | None:
-    """Take a checkpoint out of the reach of `num_to_keep`. The function puts it back."""
-    manager, place = _manager(trial), _place(trial, path)
-    if place is None:
-        return None
-    hidden = manager._checkpoint_results.pop(place)
-
-    def put_back() -> None:
-        manager._checkpoint_results.insert(0, hidden)
-        if manager._checkpoint_config.checkpoint_score_attribute is not None:
-            manager._checkpoint_results.sort(key=manager._get_checkpoint_score)
-
-    return put_back
 
 
 def _manager(trial: Any) -> Any:

@@ -23,15 +23,14 @@ _NEEDED = {
         _schedule_trial_stop _scheduler_alg _search_alg _set_trial_status _stopper
         _storage.current_checkpoint_index _storage.experiment_driver_staging_path
         _storage.experiment_fs_path _storage.storage_filesystem _storage.trial_dir_name
-        _trial_checkpoint_config _trial_to_actor _wrapped checkpoint get_trials is_finished
+        _trial_checkpoint_config _trial_to_actor _wrapped get_trials is_finished
         resumed stop_trial _on_saving_result _schedule_trial_task _trial_task_failure""",
     "trial": """invalidate_json_state relative_logdir run_metadata.invalidate_cache
         run_metadata.checkpoint_manager._checkpoint_config
         run_metadata.checkpoint_manager._checkpoint_results
-        run_metadata.checkpoint_manager._get_checkpoint_score
         run_metadata.checkpoint_manager._latest_checkpoint_result run_metadata.last_result
         run_metadata.metric_analysis
-        temporary_state.ray_actor temporary_state.restoring_from temporary_state.saving_to""",
+        temporary_state.ray_actor temporary_state.saving_to""",
     "pbt": """_burn_in_period _next_perturbation_sync _perturbation_interval _synch _time_attr
         _trial_state""",
     "hyperband": "_hyperbands _process_bracket",

@@ -108,6 +108,11 @@ class Tune:
         """Whether an error is ending the whole run."""
         return bool(self.controller._fail_fast and self.controller._has_errored)
 
+    def owns(self, trial: Any) -> bool:
+        """Whether its folder is in this run's, which is the first of a list of experiments."""
+        settings = self.settings
+        return settings.experiments == 1 or trial.storage.experiment_fs_path == settings.path
+
     def is_finished(self) -> bool:
         controller = self.controller
         if controller._running_trials or controller._pending_trials or controller._paused_trials:
@@ -134,9 +139,6 @@ class Tune:
         buffered = self.controller._buffer_length > 1
         self.controller._buffer_length = 1
         return bool(buffered)
-
-    def snapshot(self) -> None:
-        self.controller.checkpoint(force=True, wait=True)
 
     def changed(self, trial: Any) -> None:
         """Have the next snapshot take the trial afresh."""

@@ -115,6 +115,12 @@ def read_listing(reader: Reader, metric: str | None = None, mode: Mode | None = 
         objective = _choose(store, run.objectives, metric, mode)
         return _from_records(reader, "experiment", run.id, objective, run, None)
     if metric is not None and mode is not None and snapshot.is_tunes(store):
+        if run is not None and codec.read_run(store, layout.RUN):  # It had a stopper alone.
+            listing = _from_records(
+                reader, "experiment", run.id, Objective(metric, mode), run, None
+            )
+            if listing.manifests:  # The first two releases wrote none for such a run.
+                return listing
         return _from_tunes_files(store, Objective(metric, mode), run)
     raise NoCheckpointError(messages.no_records(store))
 

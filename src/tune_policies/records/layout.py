@@ -24,7 +24,8 @@ CHECKPOINT = re.compile(r"checkpoint_(\d{6,})")
 
 def new_run_id() -> str:
     """Ids sort by the time at which they were made."""
-    return f"{datetime.fromtimestamp(runtime.unix_time(), timezone.utc):%Y%m%d-%H%M%S%f}-{runtime.token(2)}"
+    now = datetime.fromtimestamp(runtime.unix_time(), timezone.utc)
+    return f"{now:%Y%m%d-%H%M%S%f}-{runtime.token(2)}"
 
 
 def stand_in_run_id(store: Store) -> str:

@@ -10,6 +10,7 @@ FORCED = "saved with force=True"
 EARLIER = "kept by an earlier start, for "
 
 EXPORT = "last of a trial in the top k, with no score"
+SCRIPTS = "saved by the script"
 NO_SCORES = "nothing has a score yet"
 UNFINISHED_BEST = "best of an unfinished trial, for Tune's results"
 UNFINISHED_LAST = "last of an unfinished trial, for Tune's results"

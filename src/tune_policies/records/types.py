@@ -3,7 +3,7 @@
 import json
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 from tune_policies import runtime
 from tune_policies.records.plain import comparable, plain
@@ -110,6 +110,13 @@ class Entry:
             )
             and self.metrics.get("time_total_s") == other.metrics.get("time_total_s")
         )
+
+
+class Saved(NamedTuple):
+    """A checkpoint and its result, as Tune has them."""
+
+    path: str
+    result: dict[str, Any]
 
 
 def ranked(entries: Iterable[Entry], objective: Objective) -> list[Entry]:

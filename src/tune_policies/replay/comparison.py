@@ -12,7 +12,7 @@ from tune_policies.records import layout
 from tune_policies.records.types import Entry, ranked
 from tune_policies.replay.curves import Curves
 from tune_policies.replay.events import read_events, read_tensors
-from tune_policies.replay.simulation import Simulation
+from tune_policies.replay.player import Player
 from tune_policies.rules.plan import Plan
 from tune_policies.rules.scores import beats, iteration_of, keys, suggest
 
@@ -55,7 +55,7 @@ def compare(reader: Reader, plan: Plan, stop_at: float | None, curves: Curves | 
             "--max-bytes needs a size to go by, and this experiment has no checkpoint."
         )
 
-    run = Simulation(plan, stop_at, size or 0, curves.saved if curves else lambda entry: None)
+    run = Player(plan, stop_at, size or 0, curves.saved if curves else lambda entry: None)
     results, seen, best_score, first, last = 0, set[str](), None, 0.0, 0.0
     reported: Counter[str] = Counter()  # A function's checkpoints, by folder.
     for event in read_events(
@@ -95,7 +95,9 @@ def compare(reader: Reader, plan: Plan, stop_at: float | None, curves: Curves | 
             after, is_exact = found[folder], False
         reported[folder] = max(reported[folder], after)
     counted = listing.run.counts.get("written") if listing.run and not listing.is_stock else None
-    kept = [entry for manifest in run.index.manifests.values() for entry in manifest.all_entries]
+    kept = [
+        entry for manifest in run.core.index.manifests.values() for entry in manifest.all_entries
+    ]
     scored = ranked(kept, goal)
     return Comparison(
         trials=len(reported),
@@ -109,11 +111,11 @@ def compare(reader: Reader, plan: Plan, stop_at: float | None, curves: Curves | 
             best=next(iter(listing.ranked()), None),
         ),
         replayed=Figures(
-            writes=run.writes,
+            writes=run.core.written,
             kept=scored + [entry for entry in kept if entry.score(goal) is None],
             bytes=size and size * len(kept),
             seconds=(run.stop[0] if run.stop else last) - first,
-            best=run.index.best(goal),
+            best=run.core.index.best(goal),
         ),
         peak_bytes=size and size * run.most_kept,
         stop_reason=run.stop[1] if run.stop else None,

@@ -18,6 +18,8 @@ from tune_policies.rules.script import FREQUENCY, Script
 from tune_policies.rules.standings import Standings
 from tune_policies.text import Once, cause
 
+_FOR_GOOD = (FREQUENCY,), (reasons.SCRIPTS,)
+
 
 @dataclass(frozen=True)
 class Change:
@@ -29,15 +31,15 @@ class Change:
 
 
 class CheckpointIndex:
-    def __init__(self, run: str, plans: Sequence[Plan], script: Script) -> None:
+    def __init__(self, run: str, plans: Sequence[Plan], script: Script | None) -> None:
         self.run, self.plans = run, plans
         self.objectives = tuple(dict.fromkeys(plan.objective for plan in plans))
         self.manifests: dict[str, Manifest] = {}
         self.dirty: set[str] = set()  # Folders to look at in the next review.
         self.needs = Needs(script, self.objectives)
         self.standings = [Standings(plan, self._rule_failed) for plan in plans]
-        holds = any(plan.hold_seconds for plan in plans)
-        self.held = HeldBests(plans, self._rule_failed) if holds else None
+        self.may_hold = any(plan.hold_seconds for plan in plans)
+        self.held = HeldBests(plans if self.may_hold else (), self._rule_failed)
         limits = [
             SizeLimit(plan, standings, plan.max_bytes)
             for plan, standings in zip(plans, self.standings, strict=True)
@@ -54,7 +56,7 @@ class CheckpointIndex:
 
     def bars(self, folder: str) -> list[Bar | None]:
         """What a trial's next result must beat, for each plan."""
-        bars = [standings.bar(folder) for standings in (self.held or self).standings]
+        bars = [standings.bar(folder) for standings in self.held.standings or self.standings]
         if self.limit is not None and (floor := self.limit.floor) is not None:
             at = self.standings.index(self.limit.standings)
             if (bar := bars[at]) is None or self.limit.standings.is_lower(bar, floor):
@@ -245,7 +247,7 @@ class CheckpointIndex:
             for plan, standings in zip(self.plans, self.standings, strict=True):
                 candidates = _candidates(after.entries, plan.objective)
                 self.dirty |= standings.shrink(folder, candidates, after.state)
-            if self.held is not None:
+            if self.may_hold:
                 self.held.stored(folder, after.entries)
             for entry in before.entries:
                 if self.limit is not None and not why[entry.path]:
@@ -256,7 +258,7 @@ class CheckpointIndex:
 
     def _paged(self, manifest: Manifest) -> Manifest:
         """Set aside what no rule will look at again, so that a save costs the same at any step."""
-        settled = [entry for entry in manifest.entries[:-1] if entry.reasons == (FREQUENCY,)]
+        settled = [entry for entry in manifest.entries[:-1] if entry.reasons in _FOR_GOOD]
         if len(settled) < PAGE_SIZE or self.limit or any(s.has_own_rules for s in self.standings):
             return manifest
         starts = range(0, len(settled) - PAGE_SIZE + 1, PAGE_SIZE)
@@ -269,7 +271,7 @@ class CheckpointIndex:
         for plan, standings in zip(self.plans, self.standings, strict=True):
             candidates = _candidates(manifest.entries, plan.objective)
             self.dirty |= standings.update(manifest.folder, candidates, manifest.state)
-        if self.held is not None:
+        if self.may_hold:
             self.held.stored(manifest.folder, manifest.entries)
 
     def _has_scores(self) -> bool:

@@ -53,7 +53,7 @@ def take_stock(writer: Writer, index: CheckpointIndex) -> dict[str, Found]:
             "This run was ranked by %s, and is now ranked by %s. What it had kept stays: thin it "
             "out with `tune-policies prune`, or restore with the earlier metric.",
             str(goal),
-            ", ".join(map(str, index.objectives)),
+            ", ".join(map(str, index.objectives)) or "nothing",
         )
     for there in found.values():
         if there.stored is not None:

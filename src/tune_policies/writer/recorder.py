@@ -130,7 +130,8 @@ class Recorder:
             return
         waiting = self._unhashed_pages.setdefault(manifest.folder, set())
         waiting.intersection_update(manifest.pages)
-        hashed = [page for page in waiting if all(map(self._files.is_hashed, page.entries))]
+        unhashed = sorted(waiting, key=lambda page: page.name)
+        hashed = [page for page in unhashed if all(map(self._files.is_hashed, page.entries))]
         for page in (*self._new_pages(manifest), *hashed):
             entries = tuple(map(self._files.listed, page.entries))
             codec.write_page(self._store, manifest, Page(entries, page.name))
@@ -149,7 +150,9 @@ class Recorder:
             codec.write_manifest(self._store, manifest)
             self.manifests[manifest.folder] = manifest
             if written and written.pages != manifest.pages[: len(written.pages)]:
-                for page in set(written.pages) - set(manifest.pages):
+                for page in sorted(
+                    {*written.pages} - {*manifest.pages}, key=lambda page: page.name
+                ):
                     self._store.remove(
                         layout.join(manifest.folder, layout.page(self._run, page.name))
                     )

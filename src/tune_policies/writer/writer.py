@@ -60,7 +60,7 @@ class Writer:
     # What the driver calls
 
     def foreign_checkpoints(self, folder: str) -> frozenset[str]:
-        """What another run has left in the folder of a trial that is starting for the first time."""
+        """What another run has left in the folder of a trial that is new to this one."""
         is_older = folder in self._older_folders
         return frozenset(layout.checkpoints_in(self.store, folder) if is_older else ())
 
@@ -108,11 +108,6 @@ class Writer:
                 e for e in manifest.all_entries if layout.name_of(e.path) not in present
             )
         self._pending.suspect(top.best for top in list(self._pending.tops.values()))
-        self.flush()
-
-    def flush(self) -> None:
-        """Wait until the records are written, or have failed."""
-        self._records.wake()
         self.tasks.wait_for(self._records)
 
     def close(self) -> list[Task]:

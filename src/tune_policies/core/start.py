@@ -1,12 +1,9 @@
-"""From the policies in a script to what one run needs, with every early check."""
+"""From the policies in a script to the record and the writer of one run."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
 
 from tune_policies.errors import NewerFormatError
-from tune_policies.ray_compat.controller import Tune, stamp_of
-from tune_policies.ray_compat.schedulers import Scheduler
-from tune_policies.ray_compat.trainables import Trainables
 from tune_policies.records import codec, layout
 from tune_policies.records.envelope import unless_damaged
 from tune_policies.records.types import Run
@@ -30,46 +27,19 @@ class ResolvedPolicy:
     on_best: Sequence[OnBest]
 
 
-def check(tune: Tune, scheduler: Scheduler, policies: Sequence[ResolvedPolicy]) -> None:
-    name, trainable = policies[0].name if policies else "A stopper", tune.settings.trainable_name
-    if policies and tune.settings.experiments > 1:
-        raise ValueError(f"{name}: run one experiment at a time, so that each has its own ranking.")
-    if isinstance(trainable, str) and not Trainables().can_save(trainable):
-        fix = f"{trainable} has no save_checkpoint(). Add it, with load_checkpoint()"
-        if policies:
-            raise ValueError(f"{name}: {fix}, so that there is a model to keep.")
-        log.warning("%s, or the winner's model is not saved.", fix)
-    objectives = {policy.plan.objective for policy in policies}
-    if len({objective.metric for objective in objectives}) < len(objectives):
-        raise ValueError(
-            f"{name}: two policies on one metric need the same mode, warmup, tie_break and groups."
-        )
-    if scheduler.changes_configs and any(objective.over for objective in objectives):
-        raise ValueError(
-            f"{name}: over= groups trials by their configs, which this scheduler changes. "
-            "Leave out over=, or use another scheduler."
-        )
-    if scheduler.early_stopper and any(objective.over for objective in objectives):
-        log.warning(
-            "%s: %s stops each trial by its own score, so the folds of one group can train for "
-            "different lengths. They still count, and are marked as cut short. For a fair mean, "
-            "leave out the scheduler, or loop over the folds inside one trial.",
-            name,
-            scheduler.early_stopper,
-        )
-    if tune.stop_buffering():
-        log.warning(
-            "TUNE_RESULT_BUFFER_LENGTH is ignored: with buffering, a checkpoint would hold "
-            "later weights than its score."
-        )
-
-
-def identify(tune: Tune, store: Store, policies: Sequence[ResolvedPolicy]) -> tuple[Run, bool]:
+def identify(
+    store: Store,
+    policies: Sequence[ResolvedPolicy],
+    stamp: str | None,
+    *,
+    resumed: bool,
+    asked_to_resume: bool,
+) -> tuple[Run, bool]:
     """The record that this run starts from, and whether it carries on an earlier start."""
     objectives = tuple(dict.fromkeys(policy.plan.objective for policy in policies))
-    settings, current = tune.settings, unless_damaged(codec.read_run, store, layout.RUN)
-    run_id = stamp_of(tune.trials) if settings.resumed else None
-    if settings.asked_to_resume and not settings.resumed and current is not None:
+    current = unless_damaged(codec.read_run, store, layout.RUN)
+    run_id = stamp if resumed else None
+    if asked_to_resume and not resumed and current is not None:
         # Tune found its snapshot missing or cut off, and starts over. The ranking need not.
         run_id = current.id
     if run_id is None:
@@ -80,7 +50,7 @@ def identify(tune: Tune, store: Store, policies: Sequence[ResolvedPolicy]) -> tu
                 store.url(),
                 current.id,
             )
-        return Run(id=layout.new_run_id(), objectives=objectives), settings.resumed
+        return Run(id=layout.new_run_id(), objectives=objectives), resumed
     earlier = unless_damaged(codec.read_run, store, layout.of_run(run_id, layout.RUN))
     if earlier is None:
         earlier = current if current and current.id == run_id else Run(id=run_id)

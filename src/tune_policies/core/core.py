@@ -1,0 +1,301 @@
+"""The core of a run. Call a method for each event, and then carry out `take_commands()`."""
+
+import itertools
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from dataclasses import replace
+from typing import Any
+
+from tune_policies import runtime
+from tune_policies.core import commands
+from tune_policies.core.holds import Holds
+from tune_policies.core.messages import Notes
+from tune_policies.core.reviews import Reviews, Storage
+from tune_policies.core.trial import Ending, TrialRecord
+from tune_policies.core.winners import Winners
+from tune_policies.observers.save_cost import SaveCost
+from tune_policies.observers.warnings import MissWatch
+from tune_policies.records import layout, reasons
+from tune_policies.records.types import Entry, Run, Saved
+from tune_policies.retention.index import CheckpointIndex
+from tune_policies.rules.gate import ALWAYS, Gate, Pause
+from tune_policies.rules.plan import Plan
+from tune_policies.rules.scores import Objective, Result, iteration_of, seconds_of
+from tune_policies.rules.script import Script
+from tune_policies.rules.stop import AllMarks
+from tune_policies.text import Once, cause
+
+# An actor that Tune has given up on may still write this many checkpoints: its own save and PBT's.
+_UNSEEN_SAVES = 2
+# Where a folder that was there before cannot be listed, its numbers are assumed to end below this.
+_UNSEEN_HISTORY = 100_000
+
+
+class Core:
+    """A trial is named by its folder. With no plans, it keeps what the script alone would keep."""
+
+    def __init__(
+        self,
+        run: Run,
+        plans: Sequence[Plan],
+        script: Script,
+        storage: Storage,
+        channel: str = "",
+        now: Callable[[], float] = runtime.now,
+    ) -> None:
+        self.run, self.index = run, CheckpointIndex(run.id, plans, script)
+        self.trials: dict[str, TrialRecord] = {}
+        self.results: int = run.counts.get("results", 0)
+        self.written: int = run.counts.get("written", 0)
+        self.finished = False  # Whether no trial is left, as opposed to an interruption.
+        self.winners, self.misses, self.cost = Winners(), MissWatch(), SaveCost()
+        self._commands: list[commands.Command] = []
+        self.send = send = self._commands.append
+        self.holds = Holds(self.index, send, self._written_late, now)
+        self.reviews = Reviews(self.index, storage, self.trials, self.holds, self.winners, send)
+        self._storage, self._channel, self._now = storage, channel, now
+        self._tokens = itertools.count()
+        self._once = Once()
+
+    def take_commands(self) -> list[commands.Command]:
+        taken, self._commands[:] = list(self._commands), []
+        return taken
+
+    @property
+    def counts(self) -> dict[str, int]:
+        skipped = max(self.results - self.written, 0)
+        return {"results": self.results, "written": self.written, "skipped": skipped}
+
+    def first_free(self, folder: str) -> int:
+        """The first checkpoint number that nothing has or may be writing."""
+        manifest = self.index.manifests.get(folder)
+        return max(manifest.next_number if manifest else 0, self.trials[folder].reserved)
+
+    # A trial's events
+
+    def started(self, new: TrialRecord, latest: Saved | None = None, next_number: int = 0) -> None:
+        """Its actor is up, and is about to load `latest`. Tune would number from `next_number`."""
+        index, folder = self.index, new.folder
+        if index.plans and folder.lower() in (layout.BEST_DIR, layout.RECORDS, layout.USER_FILES):
+            raise ValueError(
+                f"A trial's folder cannot be named {folder!r}, which tune-policies uses. "
+                "Have trial_dirname_creator add the trial's id."
+            )
+        trial = self.trials.setdefault(folder, new)
+        trial.trial_id, trial.is_function, trial.can_save = (
+            new.trial_id,
+            new.is_function,
+            new.can_save,
+        )
+        trial.saved_at_s = seconds_of(latest.result) if latest else 0.0
+        trial.gate = trial.ending = None
+        if folder not in index.manifests:
+            self._open(trial)
+        index.identify(folder, trial.config)
+        number = max(self.first_free(folder), next_number)
+        index.amend(folder, next_number=number, trial_id=trial.trial_id)
+        if index.manifests[folder].ended:
+            index.amend(folder, ended=False, last_result=None)
+        if latest is not None:
+            index.needs.restoring[folder] = latest.path
+        self.send(commands.NumberFrom(folder, number, starting=True))
+
+    def result(
+        self,
+        folder: str,
+        result: Result,
+        notes: Notes = Notes(),  # noqa: B008
+        *,
+        wins: Iterable[str] = (),
+        tune_saves: bool = False,
+        must: bool = False,
+        may_hold: bool = True,
+    ) -> None:
+        """`wins` names the stoppers whose winner it is. `tune_saves`: no save may be asked for."""
+        trial, iteration = self.trials[folder], iteration_of(result)
+        self.results += 1
+        self.cost.stepped(result)
+        self._has_loaded(folder)
+        within = self._save_within(trial, result)
+        for name in wins:
+            self.winners.awaited[name], must = (folder, iteration), True
+        within = 0.0 if must else within
+        if trial.is_function:
+            self.misses.function_reported(result, wanted=within is not None, held=bool(notes.token))
+            self._take_report(trial, result, notes)
+        elif within is None or tune_saves:
+            pass
+        elif within and may_hold:
+            entry = self._label(
+                trial, f"{folder}/hold-{next(self._tokens)}", result, requested=True
+            )
+            self.holds.ask(entry, within, self._channel)
+        elif trial.can_save:
+            trial.requested = iteration, self._now()
+            self.send(commands.Save(folder))
+
+    def update_gate(
+        self,
+        folder: str,
+        marks: tuple[AllMarks, ...] = (),
+        pause: Pause | None = None,
+        may_suspend: bool = False,
+    ) -> None:
+        """Before a function's step: tell it what it needs in order to decide by itself."""
+        trial, plans = self.trials[folder], self.index.plans
+        bars = tuple(zip(plans, self.index.bars(folder), strict=True))
+        pause = pause if plans else ALWAYS  # With no policy, a function always saves.
+        gate = Gate(
+            trial.trial_id, self._channel, bars, trial.saved_at_s, marks, pause, may_suspend
+        )
+        if gate != trial.gate:
+            trial.gate = gate
+            self.send(commands.SendGate(folder, gate))
+
+    def saved(self, folder: str, path: str, result: Result) -> None:
+        """A checkpoint has reached storage, whether or not Tune has registered it."""
+        trial = self.trials[folder]
+        iteration, asked_at = trial.requested or (None, 0.0)
+        if requested := iteration == iteration_of(result):
+            trial.requested = None
+            self.cost.saved(path, self._now() - asked_at, outside_steps=True)
+        self._enter(trial, self._label(trial, path, result, requested=requested))
+
+    def reserved(self, path: str) -> None:
+        """A hold has taken this number."""
+        trial, after = (
+            self.trials[layout.folder_of(path)],
+            layout.number_after([layout.name_of(path)]),
+        )
+        trial.reserved = max(trial.reserved, after)
+
+    def gave_up(self, folder: str, next_number: int) -> None:
+        """Tune has given up on a trial's actor, or on its save, which may yet write a folder."""
+        if folder in self.index.manifests:
+            used = max(self.first_free(folder), next_number)
+            self.index.amend(folder, next_number=used + _UNSEEN_SAVES)
+
+    def ended(self, folder: str, ending: Ending) -> None:
+        trial = self.trials[folder]
+        trial.ending, trial.gate = ending, None
+        self._has_loaded(folder)
+        self.index.dirty.add(folder)
+
+    # The run's events
+
+    def lent(self, donors: Collection[str], borrowed: Mapping[str, str]) -> None:
+        """What the scheduler keeps for copying, and by folder what trials are to resume from."""
+        for trial in self.reviews.borrowers:
+            trial.borrowed = None
+        for folder, path in borrowed.items():
+            self.trials[folder].borrowed = path
+        self.reviews.donors = set(donors)
+        self.reviews.borrowers = {self.trials[folder] for folder in borrowed}
+
+    def stopped(
+        self, reason: str, winner: tuple[str, Objective] | None = None, *, resumable: bool = False
+    ) -> None:
+        """Only once the winner is safe: a restore that finds a stop trains no further."""
+        name, goal = winner or (None, None)
+        if name in self.winners.awaited and self.trials[self.winners.awaited[name][0]].is_function:
+            self.misses.winner_unsaved()
+        if self.reviews.is_due:
+            self.reviews.review()
+        entry = self.winners.of(name)
+        recorded = (goal.bare, entry) if goal and entry else None
+        self.record(stop_reason=reason, resumable=resumable, winner=recorded)
+
+    def finish(self) -> None:
+        """When the last trial has ended, and before Tune's last snapshot."""
+        self.finished = True
+        self.reviews.finish()
+
+    def close(self, unreported: Iterable[str] = (), *, failed: bool = False) -> None:
+        """After Tune's last snapshot. The `unreported` were stored for results that never came."""
+        self.reviews.review(final=True)
+        strays = (*unreported, *self.holds.unclaimed())
+        self._storage.delete([path for path in strays if self.index.entry(path) is None])
+        state = "finished" if self.finished else "interrupted"
+        self.record(state=state, failed=failed, hints=self.hints())
+
+    def record(self, **changes: Any) -> None:
+        self.run = replace(self.run, counts=self.counts, **changes)
+        self._storage.record_run(self.run)
+
+    def hints(self) -> dict[str, str]:
+        """For `best()`'s error: by metric, why no checkpoint has a score."""
+        lacking = [goal for goal in self.index.objectives if self.index.best(goal) is None]
+        found = {g.metric: self.misses.hint(g) or self.run.hints.get(g.metric) for g in lacking}
+        return {metric: hint for metric, hint in found.items() if hint}
+
+    def _open(self, trial: TrialRecord) -> None:
+        """If another run has used this folder's name, its checkpoints stay as they are."""
+        self.index.open(trial.folder, trial.trial_id)
+        try:
+            foreign = self._storage.foreign_checkpoints(trial.folder)
+            self.index.amend(
+                trial.folder, foreign=foreign, next_number=layout.number_after(foreign)
+            )
+        except Exception as error:
+            self._once.warn("list", "Could not list %s: %s.", trial.folder, cause(error))
+            self.index.amend(trial.folder, next_number=_UNSEEN_HISTORY)
+
+    def _has_loaded(self, folder: str) -> None:
+        if self.index.needs.restoring.pop(folder, None):
+            self.index.dirty.add(folder)
+
+    def _save_within(self, trial: TrialRecord, result: Result) -> float | None:
+        """How many seconds this result's checkpoint may be held, or None if no policy wants one."""
+        iteration, answers = iteration_of(result), []
+        unsaved_s = seconds_of(result) - trial.saved_at_s
+        for plan, bar in zip(self.index.plans, self.index.bars(trial.folder), strict=True):
+            try:
+                within = plan.save_within(trial.trial_id, iteration, result, bar, unsaved_s)
+            except Exception as error:
+                within = 0.0
+                self._once.warn(
+                    plan.objective, "A save rule failed, so it saves: %s.", cause(error)
+                )
+            if within is not None:
+                answers.append(within)
+                self.misses.wanted(plan.objective, trial.trial_id, result)
+        return min(answers, default=None)
+
+    def _take_report(self, trial: TrialRecord, result: Result, notes: Notes) -> None:
+        """A function has stored or held its checkpoint before the driver hears of it."""
+        trial.skipped_last = notes.skipped
+        if name := result.get("checkpoint_dir_name"):
+            entry = self._label(trial, layout.join(trial.folder, name), result)
+            if notes.forced and self.index.plans and self.index.needs.is_unscored(entry):
+                entry = replace(entry, reasons=(reasons.FORCED,))
+            if notes.save_s and not notes.forced:
+                self.cost.saved(entry.path, notes.save_s)
+            self._enter(trial, entry)
+        elif notes.token:
+            self.reserved(notes.path)
+            entry = self._label(trial, layout.join(trial.folder, notes.token), result)
+            self.holds.told(entry, notes.within_s)
+
+    def _written_late(self, entry: Entry) -> None:
+        folder, after = (
+            layout.folder_of(entry.path),
+            layout.number_after([layout.name_of(entry.path)]),
+        )
+        self.send(commands.NumberFrom(folder, after))
+        self._enter(self.trials[folder], entry)
+
+    def _label(
+        self, trial: TrialRecord, path: str, result: Result, *, requested: bool = False
+    ) -> Entry:
+        if trial.folder not in self.index.manifests:  # It has ended with nothing, or so it seemed.
+            self.index.open(trial.folder, trial.trial_id)
+            self.index.identify(trial.folder, trial.config)
+        requested = requested and bool(self.index.plans)
+        return self.index.label(path, trial.trial_id, result, requested=requested)
+
+    def _enter(self, trial: TrialRecord, entry: Entry) -> None:
+        self.winners.arrived(entry)
+        self.index.dirty.add(trial.folder)
+        if self.index.admit(entry):
+            self.written += 1
+            trial.saved_at_s = max(trial.saved_at_s, seconds_of(entry.metrics))
+            self.holds.drop_displaced()

@@ -1,0 +1,126 @@
+"""Reviewing what the trials have saved, and taking what is deleted out of Tune's results."""
+
+from collections.abc import Callable, Collection, Iterable
+from typing import Protocol
+
+from tune_policies.core import commands
+from tune_policies.core.holds import Holds
+from tune_policies.core.trial import TrialRecord
+from tune_policies.core.winners import Winners
+from tune_policies.records import layout
+from tune_policies.records.plain import plain
+from tune_policies.records.reasons import WINNER
+from tune_policies.records.types import Entry, Manifest, Run
+from tune_policies.retention.index import Change, CheckpointIndex
+
+_MOST_LOSS_ROUNDS = 20
+
+
+class Storage(Protocol):
+    """What the core needs of the `Writer`. A replay has one that writes nothing."""
+
+    def foreign_checkpoints(self, folder: str) -> frozenset[str]: ...
+    def has_news_for(self, index: CheckpointIndex) -> bool: ...
+    def hand_over(self, index: CheckpointIndex, *, drop: bool = True) -> Change: ...
+    def record_run(self, run: Run) -> None: ...
+    def check(self, index: CheckpointIndex) -> None: ...
+    def delete(self, paths: Iterable[str]) -> None: ...
+
+
+class Reviews:
+    def __init__(
+        self,
+        index: CheckpointIndex,
+        storage: Storage,
+        trials: dict[str, TrialRecord],
+        holds: Holds,
+        winners: Winners,
+        send: Callable[[commands.Command], None],
+    ) -> None:
+        self.donors: set[str] = set()  # The checkpoints that PBT keeps for others to copy.
+        self.borrowers: set[TrialRecord] = set()
+        self._index, self._storage, self._trials = index, storage, trials
+        self._holds, self._winners, self._send = holds, winners, send
+
+    @property
+    def is_due(self) -> bool:
+        return bool(self._index.dirty) or self._storage.has_news_for(self._index)
+
+    def review(self, *, final: bool = False) -> Change:
+        """`final` is for after Tune's last snapshot, which must stay true: nothing is dropped."""
+        index, needs = self._index, self._index.needs
+        for folder in () if final else sorted(index.dirty & self._trials.keys()):
+            self._end_if_ready(self._trials[folder])
+        winners = {WINNER + name: entry.path for name, entry in self._winners.kept.items()}
+        keeps_last = not index.plans or any(plan.keeps_last for plan in index.plans)
+        lent = self.donors.union(
+            trial.borrowed or ""
+            for trial in self.borrowers
+            if keeps_last or trial.ending is None or trial.folder == needs.leader
+        )
+        changed = (lent ^ needs.lent).union(p for _, p in winners.items() ^ needs.winners.items())
+        index.dirty.update(map(layout.folder_of, changed))
+        needs.winners, needs.lent = winners, lent
+        folders = set(index.dirty)
+        change = self._storage.hand_over(index, drop=not final)
+        dropped = [entry.path for entry in change.dropped]
+        for folder in sorted(folders.union(m.folder for m in change.manifests)):
+            if folder in self._trials:
+                self.relist(folder, dropped=dropped)
+        for folder in sorted(t.folder for t in self.borrowers if t.borrowed in dropped):
+            self.relist(folder, ends_loan=True)
+        return change
+
+    def finish(self) -> None:
+        """When the last trial has ended, and before Tune's last snapshot."""
+        index = self._index
+        index.dirty.update(index.manifests)
+        for folder in sorted(index.manifests.keys() - self._trials.keys()):
+            self.abandon(folder)
+        self.review()
+        if all(manifest.ended for manifest in index.manifests.values()):  # Else one can be resumed.
+            index.close_groups()
+        for _ in range(_MOST_LOSS_ROUNDS):
+            self.review()
+            self._storage.check(index)
+            if not self._storage.has_news_for(index):
+                break
+
+    def abandon(self, folder: str) -> None:
+        """Tune has forgotten its trial, so nothing will resume it."""
+        if not self._index.manifests[folder].ended:
+            self._index.amend(folder, ended=True, ending="abandoned")
+
+    def relist(
+        self,
+        folder: str,
+        *,
+        ends_loan: bool = False,
+        dropped: Collection[str] | None = None,
+        latest: Entry | None = None,
+    ) -> None:
+        manifest, entries = self._index.manifests.get(folder), None
+        # While a trial with pages is running, its list is changed at a cost that does not grow.
+        if not (manifest and manifest.pages and dropped is not None and not manifest.ended):
+            entries = manifest.all_entries if manifest else ()
+        gone = [path for path in dropped or () if layout.folder_of(path) == folder]
+        latest = latest or (self.latest(manifest) if manifest else None)
+        self._send(commands.ListCheckpoints(folder, entries, gone, latest, ends_loan))
+
+    def latest(self, manifest: Manifest) -> Entry | None:
+        """What a trial resumes from; once it has ended, what the script would get without us."""
+        if not manifest.entries:
+            return next(reversed(manifest.all_entries), None)
+        newest = manifest.entries[-1]
+        if not manifest.ended or newest.path in self._index.needs.winners.values():
+            return newest
+        return next((e for e in reversed(manifest.all_entries) if not e.requested), newest)
+
+    def _end_if_ready(self, trial: TrialRecord) -> None:
+        index, folder = self._index, trial.folder
+        if (ending := trial.ending) is None or self._holds.wanted(folder):
+            return
+        if folder in index.manifests and not index.manifests[folder].ended:
+            how = "cut short" if ending.cut_short else None
+            index.amend(folder, ended=True, ending=how, last_result=plain(ending.last_result))
+        index.dirty |= index.needs.trial_ended(folder, ending.last_score, ending.place)

@@ -1,0 +1,30 @@
+"""All that the core knows of one trial, apart from its checkpoints, which the index has."""
+
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from tune_policies.rules.gate import Gate
+from tune_policies.rules.scores import Result
+
+
+class Ending(NamedTuple):
+    last_result: Result
+    last_score: float | None  # What `get_best_result` compares.
+    place: int = 0  # In Tune's list of trials, where the first wins a tie.
+    cut_short: bool = False
+
+
+@dataclass(eq=False)
+class TrialRecord:
+    folder: str
+    trial_id: str
+    config: Result
+    is_function: bool = False
+    can_save: bool = True
+    saved_at_s: float = 0.0  # Its training time at its newest checkpoint.
+    gate: Gate | None = None  # The last that it was sent.
+    requested: tuple[int, float] | None = None  # The iteration of a save in flight, and since when.
+    reserved: int = 0  # The first checkpoint number after those of its holds.
+    borrowed: str | None = None  # Another trial's checkpoint, from which it is to resume.
+    skipped_last: bool = False  # Whether `report` skipped the save of its newest result.
+    ending: Ending | None = None  # Its manifest follows once its holds are written.
