@@ -1,0 +1,135 @@
+"""A trial's process: it runs its calls in order, and holds with the package's own `Holder`."""
+
+import math
+from collections import deque
+
+from tune_policies.core.messages import Notes, Order
+from tune_policies.in_trial.holder import Holder
+from tune_policies.records import layout
+from tune_policies.records.types import Saved
+
+from simulator.scenario import SIZE
+from simulator.system import EPOCH
+
+
+def files_of(result):
+    """A checkpoint's bytes say which result it was saved for."""
+    return {"model": f"{result['id']} {result['score']}".encode().ljust(SIZE - 1), "a/b": b"."}
+
+
+class Mailbox(dict):
+    def put(self, name, value):
+        self[name] = list(value)
+        return True
+
+
+class Held:
+    takes_room = True
+
+    def __init__(self, actor, result):
+        self.actor, self.result, self.path = actor, result, actor.next_path()
+
+    def write(self):
+        self.actor.store(self.path, self.result)
+
+    def free_memory(self):
+        self.takes_room = False
+
+    discard = free_memory
+
+
+class Actor:
+    def __init__(self, tune, trial):
+        self.tune, self.system, self.chance = tune, tune.system, tune.world.chance
+        self.trial, self.number, self.gate, self.holder = trial, trial.number, None, None
+        self.result = {"training_iteration": 0, "time_total_s": 0.0}
+        self.calls, self.called, self.is_alive = deque(), self.system.condition(), True
+        self.system.spawn(f"actor of {trial.id}", self.serve).process = self
+
+    def call(self, method, *arguments, then=None):
+        self.calls.append((method, arguments, then))
+        self.called.notify_all()
+
+    def serve(self):
+        while self.is_alive:
+            self.called.wait_for(lambda: self.calls)
+            method, arguments, then = self.calls.popleft()
+            answer = getattr(self, method)(*arguments)
+            if then is not None:
+                self.tune.post(then, self, answer)
+
+    def die(self):
+        self.is_alive = False
+        self.tune.post(self.tune.on_failure, self, None)
+        self.system.kill(self)
+        self.system.check()
+
+    def next_path(self):
+        self.number += 1
+        return f"{self.trial.folder}/{layout.checkpoint_name(self.number - 1)}"
+
+    def store(self, path, result):
+        self.tune.oracle.writing(path)
+        for name, data in files_of(result).items():
+            self.tune.store.create(f"{path}/{name}", data)
+        self.tune.oracle.unfinished.discard(path)
+
+    # Its calls
+
+    def set(self, name, value):
+        setattr(self, name, max(self.number, value) if name == "number" else value)
+
+    def restore(self, saved):
+        self.tune.oracle.loading(saved)
+        self.result = saved.result
+
+    def train(self):
+        scenario, chance = self.tune.scenario, self.chance
+        self.system.sleep(seconds := scenario.step_s * (0.5 + chance.random()))
+        if chance.random() < scenario.death_rate:
+            if chance.random() < 0.5:
+                return "raised"
+            self.tune.oracle.may_have_missed = True
+            self.die()
+        iteration = self.result["training_iteration"] + 1
+        self.result = result = {
+            "id": self.system.token(4),
+            "score": math.nan if chance.random() < 0.05 else chance.randrange(10),
+            "loss": chance.randrange(5),
+            "training_iteration": iteration,
+            "time_total_s": self.result["time_total_s"] + seconds,
+            "timestamp": int(EPOCH + self.system.now()),
+            "done": scenario.kind == "class" and iteration >= scenario.steps,
+            "config": self.trial.config,
+        }
+        return (dict(result), Notes(), None) if scenario.kind == "class" else self.report(result)
+
+    def report(self, result):
+        within = 0.0 if self.tune.scenario.kind == "stock" else self.gate.save_within(result)
+        result = {**result, "checkpoint_dir_name": None}
+        if within is None:
+            return result, Notes(skipped=True), None
+        if not within:
+            path = self.save().path
+            return {**result, "checkpoint_dir_name": layout.name_of(path)}, Notes(), path
+        most = sum(plan.most_per_trial for plan, _ in self.gate.bars)
+        order = Order("", self.trial.id, self.system.token(4), within, most)
+        return result, Notes(token=order.token, path=self.hold(order), within_s=within), None
+
+    def save(self):
+        self.store(path := self.next_path(), self.result)
+        return Saved(path, dict(self.result))
+
+    def hold(self, order):
+        self.holder = self.holder or Holder(lambda channel: self.tune.mailbox)
+        return self.holder.hold(order, lambda: Held(self, self.result))
+
+    def update(self, drop, sooner):
+        if self.holder is not None:
+            self.holder.update(drop, sooner)
+
+    def stop(self):
+        if self.holder is not None:
+            self.holder.drain()
+        self.is_alive = False
+        self.system.kill(self)

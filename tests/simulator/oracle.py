@@ -1,0 +1,222 @@
+"""Checks the promises from the stored bytes and the reported results, by rules of its own."""
+
+import json
+import math
+import operator
+from functools import lru_cache
+
+from tune_policies.errors import NoCheckpointError
+from tune_policies.maintenance.verify import verify
+from tune_policies.reader.lookup import Reader
+
+from simulator.actor import files_of
+from simulator.store import File
+
+parse = lru_cache(maxsize=256)(json.loads)
+MINE = b"the user's own"
+
+
+class Oracle:
+    def __init__(self, world, scenario, store, mirror):
+        self.world, self.scenario, self.store, self.mirror = world, scenario, store, mirror
+        self.disk, self.policy = store.disk, (scenario.policies or [{}])[0]
+        self.results = {}  # By id: each with its folder and time.
+        self.this_life = []
+        self.floors = {}  # What each record's score must not fall below.
+        self.written, self.unfinished, self.orphans = set(), set(), set()
+        self.may_have_missed = self.has_ended_early = False
+        self.users_files = 0
+
+    # What the scripted Tune tells it
+
+    def reported(self, trial, result):
+        self.results[result["id"]] = result
+        self.this_life.append((self.world.now, trial.folder, result))
+        self.check_delay()
+        if self.scenario.user_files and self.world.chance.random() < 0.3:
+            self.users_files += 1
+            name = f"checkpoint_{999_000 - 1000 * self.users_files}"
+            self.disk.put(f"{trial.folder}/{name}/mine", File(MINE))
+
+    def writing(self, path):
+        assert not self.disk.find(path), f"{path} is written a second time"
+        self.written.add(path)
+        self.unfinished.add(path)
+
+    def loading(self, saved):
+        self.check_files(self.disk, saved.path, saved.result, "a resume point")
+
+    def restored(self, trials):
+        newest = self.at_death
+        for trial in trials:
+            if (
+                trial.status == "PENDING"
+                and trial.folder in newest
+                and self.scenario.scheduler != "pbt"
+            ):
+                assert trial.latest and trial.latest.path >= newest[trial.folder], (
+                    f"{trial.id} goes back"
+                )
+
+    def died(self):
+        """What no record had reached could be the script's own, so it may stay."""
+        manifests = self.manifests()
+        named = {f"{f}/{n}" for f, m in manifests.items() for n in m.get("discarded", ())}
+        self.orphans |= self.on_disk() - named - self.recorded().keys()
+        self.orphans |= {f"{f}/{name}" for f, m in manifests.items() for name in m["foreign"]}
+        self.at_death = {path.partition("/")[0]: path for path in sorted(self.recorded())}
+        self.this_life, self.has_ended_early = [], True
+        self.check()
+        for store in filter(None, (self.store, self.scenario.mirror and self.mirror)):
+            try:
+                entry = Reader(store).best().entry
+                self.check_files(store.disk, entry.path, entry.metrics, "best()")
+            except NoCheckpointError:
+                assert not store.disk.find("policies/best.json")
+
+    # Reading
+
+    def manifests(self):
+        return {
+            folder: parse(file.data)
+            for folder, node in self.disk.top.items()
+            for name, file in node.get("policies", {}).items()
+            if name.startswith("kept-")
+        }
+
+    def recorded(self):
+        found = {}
+        for folder, manifest in self.manifests().items():
+            names = (
+                f"{folder}/policies/pages/{manifest['run']}-{n}.json"
+                for n in manifest.get("pages", ())
+            )
+            for part in (manifest, *(parse(self.disk.find(name).data) for name in names)):
+                found.update({f"{folder}/{entry['path']}": entry for entry in part["checkpoints"]})
+        return found
+
+    def on_disk(self):
+        top = self.disk.top
+        return {f"{f}/{name}" for f in top for name in top[f] if name.startswith("checkpoint_")}
+
+    def scores(self, results):
+        counted = (r for r in results if r["training_iteration"] > self.policy["warmup"])
+        return sorted((r["score"] for r in counted if not math.isnan(r["score"])), reverse=True)
+
+    # The checks
+
+    def check_files(self, disk, path, metrics, what, flushed=False):
+        for name, data in files_of(self.results[metrics["id"]]).items():
+            file = disk.find(f"{path}/{name}")
+            assert file and file.data == data, f"{what}, {path}, is not whole or is mislabelled"
+            assert not flushed or file.unflushed_at is None, f"{what}, {path}, is not flushed"
+
+    def check(self):
+        """After every change to a store."""
+        for path, entry in self.recorded().items():
+            self.check_files(self.disk, path, entry["metrics"], "a kept checkpoint", flushed=True)
+        for disk in (self.disk, self.mirror.disk):
+            if (file := disk.find("policies/best.json")) is None:
+                assert disk not in self.floors, "the best's record is gone"
+                continue
+            best = parse(file.data)
+            for entry in (best, *best.get("others", ())):
+                self.check_files(disk, entry["path"], entry["metrics"], "the best", flushed=True)
+            assert best["score"] == self.results[best["metrics"]["id"]]["score"], "a wrong score"
+            score = best.get("mean", -1) if "over" in best else best["score"]
+            is_ranked = disk is self.disk and not ("over" in best and self.has_ended_early)
+            if is_ranked or (disk is not self.disk and self.scenario.mirror["promote"] == "better"):
+                assert score >= self.floors.get(disk, -1), f"the best of {disk.name} has fallen"
+                self.floors[disk] = score
+
+    def check_delay(self):
+        """A result is on record once its hold is over, and the writing has had its time."""
+        scenario = self.scenario
+        if self.policy and not (
+            self.may_have_missed or scenario.fault_rate or "over" in self.policy
+        ):
+            before = self.world.now - self.policy["hold_seconds"] - 8
+            owed = self.scores(result for when, _, result in self.this_life if when < before)
+            assert not owed or self.floors.get(self.disk, -1) >= owed[0], "a best is overdue"
+
+    def check_end(self, tune):
+        self.check()
+        recorded = self.recorded()
+        listed = {saved.path for trial in tune.trials for saved in trial.registered}
+        folders = {trial.folder for trial in tune.trials}
+        assert listed == {p for p in recorded if p.partition("/")[0] in folders}, "Tune's lists"
+        assert all(t.latest is None or t.latest.path in recorded for t in tune.trials), "a latest"
+        strays = (self.on_disk() & self.written) - recorded.keys() - self.orphans - self.unfinished
+        assert not strays or self.may_have_missed, f"left over: {sorted(strays)}"
+        files = self.disk.files()
+        assert not [name for name in files if "/swap-" in name], "a swap is left over"
+        assert sum(getattr(f, "data", b"") == MINE for f in files.values()) == self.users_files
+        assert verify(self.store, lambda count: None).findings == []
+        self.check_kept(tune, recorded)
+        best = self.disk.find("policies/best.json")
+        if best and self.policy["best_dir"] and not self.disk.is_bucket:
+            self.check_files(self.disk, "best", parse(best.data)["metrics"], "best/", flushed=True)
+        if best and self.scenario.mirror:
+            self.check_mirror(parse(best.data))
+
+    def check_mirror(self, best):
+        home = f"policies/runs/{best['run']}"
+        own = parse(self.mirror.disk.find(f"{home}/best.json").data)
+        named = {entry["path"] for entry in (own, *own.get("others", ()))}
+        promoted = self.mirror.disk.find("policies/best.json")
+        promoted = promoted and parse(promoted.data)
+        named |= (
+            {entry["path"] for entry in (promoted, *promoted.get("others", ()))}
+            if promoted
+            else set()
+        )
+        there = {
+            f"{home}/{n}" for n, node in self.mirror.disk.find(home).items() if type(node) is dict
+        }
+        assert not {path for path in there - named if "/probe-" not in path}, "a generation is left"
+        if "over" not in best:
+            assert min(own["score"], promoted["score"]) >= best["score"], "the mirror is behind"
+
+    def check_kept(self, tune, recorded):
+        """Against a brute-force ranking of what was reported since the last start."""
+        policy, scenario, seen = self.policy, self.scenario, self.this_life
+        kept = [
+            (p.partition("/")[0], self.results[e["metrics"]["id"]]) for p, e in recorded.items()
+        ]
+        if (winner := tune.core.run.winner) is not None and not self.has_ended_early:
+            assert winner[1].path in recorded, "the winner is gone"
+        if self.may_have_missed:
+            return None
+        if not policy:
+            own = self.written - self.unfinished - set(tune.unreported)
+            keeps_all = scenario.script.num_to_keep is None and not self.has_ended_early
+            assert not keeps_all or own <= recorded.keys(), "the script's own save is gone"
+            return None
+        if "over" in policy:
+            return self.check_groups(tune, kept)
+        k = 1 if policy["max_bytes"] or policy.get("per_trial") else policy["k"]
+        by_trial = policy["scope"] == "trial" and not policy["max_bytes"]
+        for folder in sorted({folder for _, folder, _ in seen}) if by_trial else [None]:
+            owed = self.scores(r for _, f, r in seen if folder in (None, f))[:k]
+            have = self.scores(r for f, r in kept if folder in (None, f))[: len(owed)]
+            assert len(have) == len(owed) and all(map(operator.ge, have, owed)), (
+                f"missed: {owed} in {folder}"
+            )
+        script = scenario.script
+        saves_alone = scenario.kind == "class" and not (script.frequency or scenario.scheduler)
+        is_plain = len(scenario.policies) == 1 and not (scenario.mirror or self.has_ended_early)
+        if saves_alone and is_plain and policy["scope"] == "experiment":
+            spare = bool(scenario.stopper) + sum(trial.status == "ERROR" for trial in tune.trials)
+            assert len(kept) <= policy["k"] + spare, "more is kept than the rules ask for"
+        return None
+
+    def check_groups(self, tune, kept):
+        if self.has_ended_early or any(trial.status != "TERMINATED" for trial in tune.trials):
+            return
+        peaks = [
+            self.scores(r for _, f, r in self.this_life if f == t.folder)[:1] for t in tune.trials
+        ]
+        pairs = [a + b for a, b in zip(peaks[::2], peaks[1::2], strict=False) if a and b]
+        if pairs and not self.policy["max_bytes"]:
+            mean = parse(self.disk.find("policies/best.json").data).get("mean")
+            assert mean == max(map(sum, pairs)) / 2, "the wrong group is best"

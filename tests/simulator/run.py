@@ -1,0 +1,136 @@
+"""One seed: a run, each of its crashes and restores, and a rival sweep on its mirror."""
+
+import logging
+import math
+import random
+from contextlib import contextmanager, suppress
+from typing import NamedTuple
+from unittest import mock
+
+from greenlet import getcurrent
+
+from tune_policies import runtime
+from tune_policies.records.types import Entry, Run, Top
+from tune_policies.stores.store import no_progress
+from tune_policies.text import log
+from tune_policies.writer.destination import Destination
+from tune_policies.writer.file_cache import FileCache
+from tune_policies.writer.mirror import MirrorWriter
+
+from simulator import scenario as scenarios
+from simulator.actor import files_of
+from simulator.oracle import Oracle
+from simulator.store import Disk, File, SimulatedStore
+from simulator.system import System, World
+from simulator.tune import Tune
+
+
+class Figures(NamedTuple):
+    trace: list
+    crashes: int
+
+
+class Failure(AssertionError):
+    def __init__(self, seed, cause, trace):
+        super().__init__(f"seed {seed}: {cause!r}. To see its trace: python -m simulator {seed}")
+        self.trace = trace
+
+
+class _Bugs(logging.Handler):
+    """The package logs an error of its own, and retries it, like one of the store's."""
+
+    def __init__(self, world):
+        super().__init__()
+        self.world, self.found = world, []
+
+    def emit(self, record):
+        if getattr(getcurrent(), "is_dead", False):
+            return
+        self.world.trace.append(f"log: {(message := record.getMessage())}")
+        is_own = message.startswith("Could not") and "Error: " in message
+        if record.exc_info or is_own or "no longer counts" in message:
+            self.found.append(record.exc_info[1] if record.exc_info else message)
+
+
+@contextmanager
+def _small(bugs):
+    with (
+        mock.patch("tune_policies.retention.index.PAGE_SIZE", 2),
+        mock.patch("tune_policies.records.envelope._MOST_INDENTED", 0),
+        mock.patch.multiple(log, handlers=[bugs], propagate=False),
+    ):
+        yield
+
+
+def simulate(seed):
+    world = World(random.Random(seed))
+    try:
+        with _small(bugs := _Bugs(world)):
+            crashes = _lives(world, bugs)
+    except Exception as error:
+        raise Failure(seed, error, world.trace) from error
+    return Figures(world.trace, crashes)
+
+
+def _lives(world, bugs):
+    chance = world.chance
+    scenario, snapshots, crashes = scenarios.draw(chance), [], 0
+    world.trace.append(repr(scenario))
+    store = SimulatedStore(Disk(world, "sweep", scenario.on_bucket))
+    mirror = SimulatedStore(Disk(world, "mirror", scenario.mirror_on_bucket))
+    oracle = Oracle(world, scenario, store, mirror)
+
+    def check():
+        try:
+            oracle.check()
+        except AssertionError as error:  # The package would catch it, and try again.
+            bugs.found.append(error)
+            world.system.has_crashed = True
+
+    world.on_change = check
+    for life, ending in enumerate([*scenario.endings, None, None]):
+        is_crash = ending in ("kill", "power cut")
+        after = int(chance.expovariate(1 / chance.choice([8, 25, 70]))) if is_crash else math.inf
+        system = System(world, after, scenario.fault_rate * (ending is not None or not life))
+        results = chance.randrange(1, 5) if ending == "ctrl-c" else math.inf
+        tune = Tune(world, scenario, store, mirror, oracle, snapshots, results)
+        if scenario.mirror and scenario.mirror["promote"] == "better" and chance.random() < 0.5:
+            system.spawn("rival", lambda: _rival(world, scenario, mirror, oracle))
+        try:
+            system.run(lambda tune=tune, life=life: tune.fit(is_restore=life > 0))
+        except OSError as error:  # At the start, an error of the store's ends the script.
+            assert "a simulated error" in str(error), error
+            system.has_crashed = True
+        assert not bugs.found, bugs.found[0]
+        if not system.has_crashed and tune.is_finished():
+            with runtime.replaced(System(world)):
+                oracle.check_end(tune)
+            return crashes
+        crashes += system.has_crashed
+        world.trace.append(f"== {ending}")
+        if ending == "power cut":  # The system writes data back in the order of its age.
+            since = world.now - chance.choice([0.1, 1, 30])
+            snapshots[:] = [one for one in snapshots if one[0] <= since or store.disk.is_bucket]
+            store.disk.lose_power(since)
+            mirror.disk.lose_power(since)
+        with runtime.replaced(System(world)):
+            oracle.died()
+    raise AssertionError("the run never ends")
+
+
+def _rival(world, scenario, mirror, oracle):
+    """Another sweep, which promotes its own bests to the same mirror."""
+    system, source = world.system, SimulatedStore(Disk(world, "rival"))
+    run, goal = Run(id=f"rival-{system.token(2)}"), scenarios.resolve(scenario)[0].plan.objective
+    writer = MirrorWriter(Destination(mirror.url(), lambda: mirror, "better"), run.id, goal)
+    for score in sorted(world.chance.sample(range(10), 3)):
+        system.sleep(world.chance.random() * scenario.step_s)
+        result = {"id": system.token(4), "score": score, "training_iteration": score + 2}
+        oracle.results[result["id"]] = result
+        for name, data in files_of(result).items():
+            source.disk.put(f"{score}/{name}", File(data))
+        top = Top(
+            goal, [[Entry.label(str(score), "rival", result, [goal], score)]], goal.over and score
+        )
+        with suppress(OSError):
+            writer.publish(FileCache(source), top, run, no_progress)

@@ -1,0 +1,77 @@
+"""The features of one run, as its seed draws them."""
+
+from types import SimpleNamespace
+
+from tune_policies import Mirror
+from tune_policies.plugins.settings import KeepBestSettings
+from tune_policies.rules.scores import Objective
+from tune_policies.rules.script import Script
+from tune_policies.rules.stop import Plateau, Threshold
+
+SIZE = 60  # Of a checkpoint, in bytes.
+
+
+def draw(chance):
+    def one(*options):
+        return chance.choice(options)
+
+    def sometimes(share, value, otherwise=None):
+        return value if chance.random() < share else otherwise
+
+    s = SimpleNamespace(
+        kind=one("class", "class", "report", "stock"),
+        trials=one(1, 2, 2, 3, 4),
+        steps=one(1, 2, 3, 3, 4, 6),
+        slots=one(1, 2, 3),
+        step_s=one(0.05, 0.5, 3),
+        scheduler=one(None, None, None, "asha", "pause", "pbt"),
+        on_bucket=sometimes(0.25, True, False),
+        snapshot_s=one(0.3, 2, 10),
+        fault_rate=sometimes(0.3, one(0.01, 0.05), 0),
+        death_rate=sometimes(0.2, 0.1, 0),
+        endings=[
+            one("kill", "kill", "power cut", "power cut", "ctrl-c")
+            for _ in range(one(0, 0, 3, 8, 14, 20))
+        ],
+        user_files=sometimes(0.2, True),
+        mirror=sometimes(
+            0.4, {"promote": one("live", "better", "better", "final"), "k": one(1, 1, 2)}
+        ),
+        mirror_on_bucket=one(False, True),
+    )
+    goal = Objective("score", "max")
+    s.script = Script(
+        num_to_keep=sometimes(0.25, one(1, 2)),
+        frequency=sometimes(0.25, one(1, 2), 0) if s.kind == "class" else 0,
+        keeps_by=sometimes(0.3, Objective("loss", "min")),
+    )
+    s.stopper = sometimes(0.3, one(Threshold(goal, 8, one(1, 2)), Plateau(goal, 4, 0)))
+    first = {
+        "metric": "score",
+        "mode": "max",
+        "k": one(1, 1, 2, 3),
+        "scope": one("trial", "experiment"),
+        "hold_seconds": one(0, 0, 1, 4, 600),
+        "tie_break": one("earliest", "earliest", "latest", ("loss", "min")),
+        "warmup": sometimes(0.1, 1, 0),
+        "recovery_iterations": sometimes(0.2, 2),
+        "max_bytes": sometimes(0.15, SIZE * one(1, 2, 3)),
+        "best_dir": sometimes(0.5, True, False),
+    }
+    if s.scheduler != "pbt" and sometimes(0.15, True):
+        first.update(over="fold", repeats=2)
+    elif first["scope"] == "experiment":
+        first["per_trial"] = sometimes(0.2, 1)
+    s.policies = [first, *sometimes(0.15, [{"metric": "loss", "mode": "min"}], [])]
+    if s.stopper and sometimes(0.25, True):
+        s.policies, s.mirror = [], None
+    return s
+
+
+def resolve(scenario):
+    """Through the policies' own arguments."""
+    mirrors = [Mirror("/mirror", **scenario.mirror)] if scenario.mirror else []
+    return [
+        KeepBestSettings(**settings, mirror=[] if at else mirrors)._resolve(scenario.script)
+        for at, settings in enumerate(scenario.policies)
+    ]

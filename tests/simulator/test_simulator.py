@@ -1,0 +1,89 @@
+import os
+import subprocess
+import sys
+
+import pytest
+
+from tune_policies.core.core import Core
+from tune_policies.in_trial.holder import Holder
+from tune_policies.writer import promotion
+from tune_policies.writer.writer import Writer
+
+from simulator.run import Failure, simulate
+from simulator.store import SimulatedStore
+
+SEEDS = 400
+
+
+@pytest.mark.parametrize("first", range(0, SEEDS, 100))
+def test_the_promises_hold(first):
+    assert sum(simulate(seed).crashes for seed in range(first, first + 100)) > 200
+
+
+def test_one_seed_gives_one_trace_in_any_process():
+    script = "from simulator.run import simulate; print([simulate(n).trace for n in range(20)])"
+    first, second = (
+        subprocess.check_output(
+            [sys.executable, "-c", script], env={**os.environ, "PYTHONHASHSEED": salt}
+        )
+        for salt in "12"
+    )
+    assert first == second
+    assert len(first) > 100_000
+
+
+def delete_before_the_record_is_written(patch):
+    real = Writer._commit
+
+    def commit(self, batch):
+        self.deleter.add(entry.path for entry in batch.dropped)
+        return real(self, batch)
+
+    patch.setattr(Writer, "_commit", commit)
+
+
+def skip_the_flush(patch):
+    patch.setattr(SimulatedStore, "flush", lambda self, path: None)
+
+
+def reuse_a_number_after_a_restore(patch):
+    patch.setattr(Core, "first_free", lambda self, folder: self.trials[folder].reserved)
+
+
+def drop_a_held_best_when_its_trial_ends(patch):
+    real = Holder.drain
+
+    def drain(self):
+        self.update([held.order.token for held in self._held], {})
+        real(self)
+
+    patch.setattr(Holder, "drain", drain)
+
+
+def promote_whatever_the_score(patch):
+    patch.setattr(promotion, "replaces", lambda *arguments, **options: True)
+
+
+def promote_without_the_conditional_write(patch):
+    patch.setattr(
+        SimulatedStore, "write_if", lambda self, path, data, _: not self.write(path, data)
+    )
+
+
+@pytest.mark.parametrize(
+    "plant",
+    [
+        delete_before_the_record_is_written,
+        skip_the_flush,
+        reuse_a_number_after_a_restore,
+        drop_a_held_best_when_its_trial_ends,
+        promote_whatever_the_score,
+        promote_without_the_conditional_write,
+    ],
+)
+def test_a_planted_fault_is_found(monkeypatch, plant):
+    plant(monkeypatch)
+    with pytest.raises(Failure, match="AssertionError") as found:
+        for seed in range(SEEDS):
+            simulate(seed)
+    print(plant.__name__, found.value)
