@@ -1,7 +1,6 @@
 import json
 import logging
 import os
-import re
 import secrets
 import subprocess
 from pathlib import Path
@@ -15,21 +14,13 @@ loopback.isolate()
 settings.register_profile("quick", derandomize=True, max_examples=150, deadline=None, database=None)
 settings.load_profile("quick")
 
-# The tests that meet the parts of Ray which differ from one version to the next.
-BY_RAYS_VERSION = re.compile(
-    r"test_(schedulers|stoppers|restore|train_v1|stock|run|format_\d|suspending)\.py"
-    r"|test_holding\.py::test_(only|under|a_stop|a_killed|after|a_best|with_storage)"
-    r"|last_lines.*curves[04]|replay_of_pbt|plateaus_winner|without_the_pack_saved|real_config"
-)
-
 
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
     for item in items:
-        if "bucket" in item.fixturenames or "s3" in item.name.partition("[")[2]:
-            item.add_marker(pytest.mark.s3)
-        if BY_RAYS_VERSION.search(item.nodeid):
-            item.add_marker(pytest.mark.any_ray)
+        uses_bucket = "bucket" in item.fixturenames or "s3" in item.name.partition("[")[2]
+        if uses_bucket and item.path.parent.name in ("stores", "writer"):
+            item.add_marker(pytest.mark.contract)
 
 
 @pytest.fixture(scope="session")

@@ -10,8 +10,6 @@ from pathlib import Path
 
 import pytest
 
-pytestmark = pytest.mark.slow
-
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 
@@ -26,13 +24,15 @@ class Trainable(tune.Trainable):
     def save_checkpoint(self, folder): Path(folder, "model.pt").write_text("weights")
 """
 FRAMEWORKS = """
-import tempfile, lightning, numpy, torch, transformers, xgboost
+import os, tempfile, lightning, numpy, torch, transformers, xgboost
 from ray.train.v2.api.data_parallel_trainer import DataParallelTrainer
 from tune_policies import KeepBest, best
 
 model = torch.nn.Linear(1, 1)
 optimizer = torch.optim.SGD(model.parameters())
 def train_one_epoch(model): return 0.5
+os.environ["KERAS_BACKEND"] = "torch"
+x = y = numpy.ones((2, 1))
 
 class Data(xgboost.DMatrix):
     def __init__(self): super().__init__(numpy.eye(3), label=numpy.arange(3))
@@ -71,6 +71,7 @@ def commands(page):
     return [line for line in lines if line.startswith("tune-policies ")]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "page",
     [page for page in PAGES if blocks(page, "python") or commands(page)],
@@ -82,13 +83,17 @@ def test_a_pages_snippets_run_in_order(ray_cluster, bucket, tmp_path, page):
     if "models" not in [found["Name"] for found in bucket.client.list_buckets()["Buckets"]]:
         bucket.client.create_bucket(Bucket="models")
     script = [
-        PRELUDE * (page.stem not in ("README", "getting-started")),
+        PRELUDE * (page.stem != "getting-started"),
         FRAMEWORKS * (page.stem == "frameworks"),
         *blocks(page, "python"),
     ]
     (tmp_path / "page.py").write_text(
-        "\n".join([*script, EXPERIMENTS * (page.stem == "command-line")])
+        "\n".join([*script, EXPERIMENTS * (page.stem in ("README", "command-line"))])
     )
+    script = (
+        "tune.Tuner(Trainable, run_config=tune.RunConfig(stop={'training_iteration': 3})).fit()"
+    )
+    (tmp_path / "train.py").write_text(PRELUDE + script)
     home = Path(os.environ["HOME"])
     shutil.rmtree(home / "ray_results", ignore_errors=True)
     environment = {
@@ -107,6 +112,8 @@ def test_a_pages_snippets_run_in_order(ray_cluster, bucket, tmp_path, page):
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_json_parses_and_links_lead_somewhere(page):
     assert all(isinstance(json.loads(text), dict) for text in blocks(page, "json"))
+    is_code = re.compile(r"^(from|import) |\w\(.*\)$|^tune-policies ", re.MULTILINE)
+    assert not list(filter(is_code.search, blocks(page, "text"))), "a text fence is never run"
     for target, anchor in re.findall(r"\]\(([\w./-]+)(?:#([\w-]+))?\)", page.read_text()):
         assert (page.parent / target).exists()
         if anchor:

@@ -33,12 +33,13 @@ def assert_scores_again(output):
     "name",
     [
         "pbt_convnet",
-        "asha_optuna",
         "lightning_digits",
         "xgboost_digits",
         "hold",
-        "k_fold",
-        "averaging",
+        *(
+            pytest.param(name, marks=pytest.mark.release)
+            for name in ("asha_optuna", "k_fold", "averaging")
+        ),
     ],
 )
 def test_an_example_loads_a_model_that_scores_what_was_recorded(run, name):
@@ -56,6 +57,7 @@ def test_hydra_builds_the_plugins(run, tmp_path):
     assert (tmp_path / "mirror/best/model.pt").exists()
 
 
+@pytest.mark.release
 def test_the_picture_is_drawn(run, tmp_path):
     run("picture.py", "run.png")
     assert (tmp_path / "run.png").read_bytes().startswith(b"\x89PNG")
@@ -65,5 +67,5 @@ def test_the_picture_is_drawn(run, tmp_path):
 @pytest.mark.timeout(900)
 def test_the_benchmark_runs(run, bucket):
     output = run("../benchmarks", "--small", "--repeats=1", "--s3", bucket.uri, own_ray=True)
-    assert len(re.findall(r"^## (\w+)", output, re.MULTILINE)) == 10
+    assert len(re.findall(r"^## (\w+)", output, re.MULTILINE)) == 12
     assert re.search(r"^\| trial, snapshot, function \|.*\| yes \| 2 \|$", output, re.MULTILINE)

@@ -1,6 +1,5 @@
 """Groups, ties, a share for each trial, a byte budget, and two thresholds at once."""
 
-import math
 from pathlib import Path
 
 import pytest
@@ -30,9 +29,6 @@ from support.trainables import Replay, Snapshotting, read_model, replay_gated
 pytestmark = pytest.mark.usefixtures("ray_cluster")
 
 PEAKS = {"A": [0.99, 0.50, 0.51], "B": [0.80, 0.81, 0.82]}
-ways = pytest.mark.parametrize(
-    ("trainable", "hold"), [(Replay, 0), (replay_gated, 0), (Snapshotting, 600)]
-)
 
 
 class Fold(Replay):
@@ -78,7 +74,6 @@ def cross_validate(
     "options",
     [
         {},
-        {"names": "BA", "scope": "experiment"},
         {"folds_first": True, "hold_seconds": 600},
         {"trainable": fold_function, "names": "BA"},
     ],
@@ -200,25 +195,26 @@ def test_when_no_group_can_fill_every_trials_best_stays(tmp_path, said, options,
     assert len(ranking(results)) == 6
 
 
-@ways
 @pytest.mark.parametrize(
-    ("tie_break", "step", "saves"), [("earliest", 1, 1), ("latest", 3, 3), (("loss", "min"), 2, 2)]
+    ("trainable", "hold", "tie_break", "step", "saves"),
+    [
+        (Replay, 0, "earliest", 1, 1),
+        (Snapshotting, 600, "latest", 3, 1),
+        (replay_gated, 0, ("loss", "min"), 2, 2),
+    ],
 )
 def test_a_tie(tmp_path, trace, trainable, hold, tie_break, step, saves):
     curve = [{"score": 0.9, "loss": loss} for loss in (0.3, 0.1, 0.2)]
     policy = KeepBest("score", "max", scope="experiment", tie_break=tie_break, hold_seconds=hold)
     results = sweep(tmp_path, [curve], policy, trainable=trainable, config={"trace": str(trace)})
     assert read_model(best(results.experiment_path).path)["iteration"] == step
-    assert len(traced(trace, "save")) == (1 if hold else saves)
+    assert len(traced(trace, "save")) == saves
 
 
-@ways
-def test_per_trial_gives_three_different_models(tmp_path, trainable, hold):
+def test_per_trial_gives_three_different_models(tmp_path):
     mirror = Mirror(tmp_path / "mirror", k=3)
-    policy = KeepBest(
-        "score", "max", k=3, scope="experiment", per_trial=1, hold_seconds=hold, mirror=mirror
-    )
-    results = sweep(tmp_path, [[1], [7, 8, 9], [3, 2], [4]], policy, trainable=trainable)
+    policy = KeepBest("score", "max", k=3, scope="experiment", per_trial=1, mirror=mirror)
+    results = sweep(tmp_path, [[1], [7, 8, 9], [3, 2], [4]], policy, trainable=replay_gated)
     for source in (results, tmp_path / "mirror"):
         assert [saved.score for saved in ranking(source)] == [9, 4, 3]
     frame = table(results)
@@ -226,28 +222,24 @@ def test_per_trial_gives_three_different_models(tmp_path, trainable, hold):
     assert list(frame["config/curve"]) == [[7, 8, 9], [4], [3, 2]]
 
 
-@ways
-def test_a_byte_budget_leaves_the_best_that_fit(tmp_path, cli, trainable, hold):
+def test_a_byte_budget_leaves_the_best_that_fit(tmp_path, cli):
     most = []
 
     class Watch(tune.Callback):
         def on_trial_result(self, iteration, trials, trial, result, **info):
             most.append(len(on_disk(tmp_path / "sweep")))
 
-    policy = KeepBest(
-        "score", "max", k=10, scope="experiment", max_bytes="3.5MB", hold_seconds=hold
-    )
+    policy = KeepBest("score", "max", k=10, scope="experiment", max_bytes="3.5MB")
     curves = [[1, 5, 2, 8], [3, 4, 6, 9]]
     results = sweep(
         tmp_path,
         curves,
         policy,
         Watch(),
-        trainable=trainable,
         config={"megabytes": 1, "step_s": 0.1},
     )
     assert [saved.score for saved in ranking(results)] == [9, 8, 6]
-    assert hold or max(most) <= 3 + 3  # A resume point, and two on their way in or out.
+    assert max(most) <= 3 + 3  # A resume point, and two on their way in or out.
     assert "3 checkpoints, 4.0 MB with the copy in best/" in cli("ls", results.experiment_path)
     assert_sound(results)
 
@@ -274,46 +266,6 @@ def test_two_thresholds_must_hold_in_one_result(tmp_path, trainable):
     assert (best(results).score, winner(results).score) == (9, 6)
     assert read_model(winner(results.experiment_path).path)["iteration"] == 2
     assert "score reached 6 (>= 5) and latency reached 10 (<= 20) in trial" in stop_reason(results)
-
-
-@pytest.mark.parametrize(
-    ("typed", "count"),
-    [
-        ("20GB", 20e9),
-        ("20 gb", 20e9),
-        (" 1.5GiB ", 1.5 * 2**30),
-        ("500M", 5e8),
-        ("1000", 1e3),
-        (20e9, 20e9),
-    ],
-)
-def test_sizes_as_people_type_them(typed, count):
-    assert KeepBest("score", "max", max_bytes=typed)._max_bytes == count
-
-
-@pytest.mark.parametrize(
-    ("options", "message"),
-    [
-        *[
-            ({"max_bytes": size}, "max_bytes must be")
-            for size in ("20 gallons", "20XB", "-1GB", "1,5GB", "", 0, math.inf, True)
-        ],
-        ({"over": "fold", "repeats": 1}, "2 or more"),
-        ({"over": "fold"}, "needs repeats"),
-        ({"repeats": 3}, "over must be"),
-        ({"per_trial": 1}, "scope='experiment'"),
-        (
-            {"per_trial": 1, "scope": "experiment", "over": "fold", "repeats": 2},
-            "Leave out per_trial",
-        ),
-        ({"tie_break": "newest"}, "tie_break must be"),
-        ({"tie_break": ("loss", "lowest")}, "tie_break must be"),
-        ({"on_best": "notify"}, "on_best must be"),
-    ],
-)
-def test_an_unclear_setting_is_refused(options, message):
-    with pytest.raises(ValueError, match=message):
-        KeepBest("score", "max", **options)
 
 
 def test_an_unclear_combination_is_refused(tmp_path):

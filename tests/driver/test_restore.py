@@ -49,6 +49,7 @@ def first_iterations(results):
     ]
 
 
+@pytest.mark.any_ray
 def test_a_killed_run_is_moved_and_restored_from_checkpoints_that_tune_never_knew(tmp_path):
     kill_when_held(tmp_path, 1, trials=3, slots=1, **PEAK)
     moved = tmp_path / "moved"
@@ -154,6 +155,7 @@ def test_a_stopper_that_had_fired_stays_fired(tmp_path):
     assert_sound(results)
 
 
+@pytest.mark.any_ray
 def test_tune_run_resumes_from_the_newest_whole_checkpoint(tmp_path, trace, said):
     curve = [1, 9, 2, 2, 2, 2, {"score": 3, "fail_once": str(tmp_path / "failed")}, 8]
 

@@ -14,6 +14,7 @@ from support.sweeps import on_disk, sweep
 pytestmark = pytest.mark.skipif(is_v2_enabled(), reason="Train is V2")
 
 
+@pytest.mark.any_ray
 def test_a_trainer_given_to_the_tuner_has_its_checkpoints_ranked(tmp_path, said):
     from ray.train.data_parallel_trainer import DataParallelTrainer
 
@@ -35,6 +36,7 @@ def test_a_trainer_given_to_the_tuner_has_its_checkpoints_ranked(tmp_path, said)
     )
 
 
+@pytest.mark.any_ray
 def test_report_saves_in_a_worker(tmp_path):
     from ray.train.data_parallel_trainer import DataParallelTrainer
 

@@ -4,13 +4,9 @@ import pytest
 from ray import tune
 
 from tune_policies import (
-    CheckpointPolicy,
-    GlobalPlateau,
     GlobalThreshold,
     KeepBest,
     NoCheckpointError,
-    OnImprovement,
-    TopK,
     best,
 )
 from tune_policies.ray_compat import checks
@@ -19,33 +15,6 @@ from support.sweeps import iterations_on_disk, sweep, traced
 from support.trainables import Replay, replay_function, take_step, write_model
 
 pytestmark = pytest.mark.usefixtures("ray_cluster")
-
-
-@pytest.mark.parametrize(
-    ("make", "message"),
-    [
-        (lambda: KeepBest("a", "max", k=0), "KeepBest: k must be a whole number, 1 or more, got 0"),
-        (lambda: KeepBest("a", "maximum"), "mode must be 'max' or 'min', got 'maximum'"),
-        (lambda: KeepBest(mode="max"), "metric must be the name of a reported value"),
-        (lambda: KeepBest("a", "max", scope="all"), "scope must be 'trial' or 'experiment'"),
-        (lambda: KeepBest("a", "max", min_delta=-1), "min_delta must be 0 or more"),
-        (lambda: KeepBest("a", "max", warmup=1.5), "warmup must be a whole number"),
-        (lambda: KeepBest("a", "max", recovery_iterations=0), "recovery_iterations must be"),
-        (lambda: KeepBest("a", "max", best_dir="out"), "best_dir must be True or False"),
-        (lambda: KeepBest("a", "max", mirror=""), "mirror must be a path or URI"),
-        (lambda: KeepBest("a", "max", mirror="s3:/bucket"), "needs two slashes"),
-        (lambda: CheckpointPolicy("a", "max", save=TopK(1)), "save must be a rule with a wants"),
-        (lambda: CheckpointPolicy("a", "max", save=OnImprovement), r"such as OnImprovement\(\)"),
-        (lambda: GlobalThreshold("a", "0.9", mode="max"), "threshold must be a finite number"),
-        (lambda: GlobalThreshold("a", 1, mode="max", confirm=0), "confirm must be a whole number"),
-        (lambda: GlobalPlateau("a", mode="max", patience=0), "patience must be a whole number"),
-        (lambda: GlobalThreshold("a", 1, mode="max") | 5, "a Stopper, a dict or a function"),
-        (lambda: GlobalThreshold("a", 1, mode="max") | {"a": {"b": 1}}, "nest keys with '/'"),
-    ],
-)
-def test_a_wrong_argument_fails_at_once_and_names_the_fix(make, message):
-    with pytest.raises(ValueError, match=message):
-        make()
 
 
 class CannotSave(Replay):

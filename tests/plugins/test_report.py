@@ -78,19 +78,6 @@ def test_should_save_serves_a_function_that_reports_by_itself(tmp_path):
     assert list(results[0].metrics_dataframe["wanted"]) == [True, True, False, True, False]
 
 
-@pytest.mark.parametrize(
-    ("call", "message"),
-    [
-        (lambda: report(0.5), "metrics must be a dict"),
-        (lambda: report({}, save="model.pt"), "save=lambda folder"),
-        (lambda: report({}, force=True), "needs a save or snapshot function"),
-    ],
-)
-def test_wrong_use_names_the_fix(call, message):
-    with pytest.raises((TypeError, ValueError), match=message):
-        call()
-
-
 @pytest.mark.parametrize(("curve", "lags"), [([1, 9, 2], True), ([1, 2, 9], False)])
 def test_the_log_says_when_tunes_best_result_has_an_earlier_checkpoint(tmp_path, said, curve, lags):
     sweep(tmp_path, [curve], KeepBest("score", "max"), trainable=replay_gated)

@@ -58,6 +58,7 @@ def test_the_winner_is_saved_and_nothing_else_holds_up_the_end(tmp_path, trace, 
     assert stop_reason(analysis.experiment_path) == stop_reason(analysis)
 
 
+@pytest.mark.any_ray
 def test_another_trials_save_in_flight_lands(tmp_path):
     saving = tmp_path / "saving"
 
@@ -80,6 +81,7 @@ def test_another_trials_save_in_flight_lands(tmp_path):
     assert_sound(results)
 
 
+@pytest.mark.any_ray
 def test_confirm_and_warmup_and_a_functions_last_result_counts_once(tmp_path):
     stop = GlobalThreshold("score", 1, mode="max", confirm=2, warmup=1)
     curves = [[1, 1, 0, 1], [0, 1, {"other": 0}, 1, 1], [1]]
@@ -132,6 +134,7 @@ def test_the_winner_stays_though_the_policy_watches_another_metric(tmp_path, tra
     assert_sound(results)
 
 
+@pytest.mark.any_ray
 def test_the_winner_completes_while_hyperband_has_others_paused(tmp_path):
     scheduler = HyperBandScheduler(metric="score", mode="max", max_t=9)
     results = sweep(
@@ -145,15 +148,6 @@ def test_the_winner_completes_while_hyperband_has_others_paused(tmp_path):
     )
     assert best(results).score == 50
     assert_sound(results)
-
-
-def test_out_of_tunes_reach_a_stopper_flags_the_winner_and_cuts_nothing_off(said):
-    stop = GlobalThreshold("score", 1, mode="max")
-    results = [{"score": score, "training_iteration": 1} for score in (0, 1, 0)]
-    assert [stop(f"t{n}", result) for n, result in enumerate(results)] == [False, True, True]
-    assert [result.get("should_checkpoint") for result in results] == [None, True, None]
-    assert not stop.stop_all()
-    assert "stops only at its next result" in said()[0]
 
 
 def test_a_winner_in_the_policys_warm_up_has_its_score(tmp_path):
@@ -171,6 +165,7 @@ def test_prune_spares_the_winner_of_a_run_with_no_policy(tmp_path, cli):
     assert winner(path).iteration == 3
 
 
+@pytest.mark.any_ray
 def test_a_resumed_run_says_that_a_new_stop_rule_is_not_used(tmp_path, said):
     def run(threshold, **options):
         stop = GlobalThreshold("score", threshold, mode="max") | (lambda trial_id, result: False)

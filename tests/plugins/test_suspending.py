@@ -2,10 +2,9 @@
 
 import os
 import signal
-import time
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
-from datetime import datetime, timedelta
+from datetime import timedelta
 
 import pytest
 from ray import tune
@@ -13,10 +12,12 @@ from ray import tune
 from tune_policies import Deadline, GlobalThreshold, KeepBest, OnRequest, best, stop_reason
 from tune_policies.cli.main import main
 from tune_policies.driver import suspension
+from tune_policies.records import codec
+from tune_policies.stores.locations import open_store
 
 from support.sweeps import assert_sound, sweep, traced
 from support.trainables import Replay, Snapshotting, replay_gated
-from support.waiting import skip_ahead
+from support.waiting import skip_ahead, until
 
 pytestmark = pytest.mark.usefixtures("ray_cluster")
 
@@ -64,7 +65,7 @@ def test_eight_trials_on_two_slots_are_suspended_and_finished(
 
     def ask():
         assert main(["stop", path]) == 0
-        time.sleep(1.5)  # Longer than the run takes to look.
+        until(lambda: codec.read_stop_request(open_store(path)) is None)  # The run has taken it.
 
     actions = {"signal": terminate, "deadline": lambda: skip_ahead(monkeypatch, suspension, 3600)}
     stop = Deadline(timedelta(hours=1), grace=30) if how == "deadline" else OnRequest()
@@ -99,6 +100,7 @@ def test_eight_trials_on_two_slots_are_suspended_and_finished(
         assert_sound(results)
 
 
+@pytest.mark.any_ray
 def test_a_step_longer_than_the_grace_does_not_hold_up_the_exit(tmp_path, said):
     release = tmp_path / "release"
     curve = [9, {"score": 1, "await": str(release)}]  # It waits for longer than Tune would.
@@ -122,16 +124,19 @@ def test_a_step_longer_than_the_grace_does_not_hold_up_the_exit(tmp_path, said):
     )
 
 
-def test_a_stale_request_stops_nothing_and_a_run_that_takes_none_says_so(tmp_path, cli):
-    path = tmp_path / "sweep"
-    sweep(
-        tmp_path,
-        [[1]],
-        After(1, lambda: time.sleep(0.3) or cli("stop", path)),
-        stop=OnRequest(signals=()),
+def test_a_stale_request_stops_nothing_and_a_run_that_takes_none_says_so(
+    tmp_path, cli, monkeypatch
+):
+    path, looks, real = tmp_path / "sweep", [], codec.read_stop_request
+    monkeypatch.setattr("tune_policies.driver.stop_requests._POLL_S", 0.01)
+    monkeypatch.setattr(
+        codec, "read_stop_request", lambda store: looks.append(real(store)) or looks[-1]
     )
+    sweep(tmp_path, [[1]], stop=OnRequest(signals=()))
     assert "already ended" in cli("stop", path, status=1)
-    results = sweep(tmp_path, [[1, 2, 3]], After(1, lambda: time.sleep(1.2)), stop=OnRequest())
+    codec.write_stop_request(open_store(path), "for the first start")
+    has_looked_twice = After(1, lambda: until(lambda: looks.count("for the first start") >= 2))
+    results = sweep(tmp_path, [[1, 2, 3]], has_looked_twice, stop=OnRequest())
     assert (stop_reason(results), results[0].metrics["training_iteration"]) == (None, 3)
     answers = []
     sweep(
@@ -147,29 +152,6 @@ def test_a_win_during_the_grace_ends_the_run_for_good(tmp_path):
     stop = OnRequest() | GlobalThreshold("score", 9, mode="max")
     results = sweep(tmp_path, [[1, 9, 1], [1]], After(1, terminate), stop=stop)
     assert "reached 9" in stop_reason(results)
-
-
-@pytest.mark.parametrize(
-    "make",
-    [
-        *[
-            lambda when=when: Deadline(when)
-            for when in (0, -5, "1h", time.time() + 60, datetime(2020, 1, 1), timedelta(0))
-        ],
-        lambda: Deadline(60, grace=-1),
-        *[lambda name=name: OnRequest(signals=[name]) for name in ("SIGKILL", "SIGTREM", 999)],
-    ],
-)
-def test_a_time_that_has_passed_and_an_unknown_signal_are_refused(make):
-    with pytest.raises(ValueError, match="must be"):
-        make()
-
-
-def test_signals_as_people_name_them():
-    assert "('SIGTERM', 'SIGUSR1', 'SIGHUP')" in repr(
-        OnRequest(signals=["term", signal.SIGUSR1, 1])
-    )
-    assert "('SIGTERM',)" in repr(OnRequest(signals="SIGTERM"))
 
 
 def test_off_the_main_thread_the_signals_are_warned_of_once(tmp_path, said):

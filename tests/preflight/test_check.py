@@ -54,6 +54,7 @@ def with_data(config, data):
         ),
     ],
 )
+@pytest.mark.any_python
 def test_what_cannot_be_pickled_is_named_by_its_path(make, path):
     with pytest.raises(TrainableError) as raised:
         check(make())
@@ -61,11 +62,13 @@ def test_what_cannot_be_pickled_is_named_by_its_path(make, path):
     assert "Create it inside" in str(raised.value)
 
 
+@pytest.mark.any_python
 def test_the_search_space_is_checked_too():
     with pytest.raises(TrainableError, match=r"param_space\['data'\]\[1\], a generator"):
         check(capturing(1), {"lr": tune.uniform(0, 1), "data": [1, (n for n in ())]})
 
 
+@pytest.mark.any_python
 def test_twelve_gigabytes_are_named_and_not_copied():
     images = np.broadcast_to(np.zeros(1, "u1"), 12 * 10**9)
     tracemalloc.start()
@@ -78,6 +81,7 @@ def test_twelve_gigabytes_are_named_and_not_copied():
     assert peak < 10**7
 
 
+@pytest.mark.any_python
 def test_many_small_parts_are_blamed_on_what_holds_them():
     shards = [np.broadcast_to(np.zeros(1, "u1"), 10**7) for _ in range(20)]
     with pytest.raises(TrainableError, match=r"largest part is value, a list of 200\.0 MB"):
@@ -85,6 +89,7 @@ def test_many_small_parts_are_blamed_on_what_holds_them():
 
 
 @pytest.mark.slow
+@pytest.mark.any_python
 def test_a_view_of_a_tensor_weighs_its_whole_storage():
     import torch
 
@@ -101,6 +106,7 @@ def test_a_view_of_a_tensor_weighs_its_whole_storage():
         lambda f: tune.with_resources(f, {"cpu": 1}),
     ],
 )
+@pytest.mark.any_python
 def test_a_function_must_take_config(wrap):
     def train():
         pass
@@ -109,6 +115,7 @@ def test_a_function_must_take_config(wrap):
         check(wrap(train))
 
 
+@pytest.mark.any_python
 def test_a_missing_parameter_and_a_wrong_kind_of_trainable_are_named():
     with pytest.raises(TrainableError, match="missing a required argument: 'data'"):
         check(with_data)
@@ -116,6 +123,7 @@ def test_a_missing_parameter_and_a_wrong_kind_of_trainable_are_named():
         check(Job)
 
 
+@pytest.mark.any_python
 def test_sound_trainables_pass_and_no_ray_is_started():
     script = """
 import threading, numpy, ray

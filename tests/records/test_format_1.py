@@ -48,6 +48,7 @@ def test_its_ranking_carries_on(stored):
     assert [saved.score for saved in ranking(root)] == [9, 7, 5, 2]
 
 
+@pytest.mark.any_python
 def test_its_pickled_plugins_still_run(ray_cluster, stored, tmp_path):
     plugins = pickle.loads((stored / "plugins.pkl").read_bytes())
     curve = [

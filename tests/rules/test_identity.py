@@ -54,12 +54,14 @@ def identity(value):
 
 
 @pytest.mark.parametrize("kind", MAKERS)
+@pytest.mark.any_python
 def test_configs_are_the_same_exactly_when_their_values_are(kind):
     make = MAKERS[kind]
     assert identity(make(0)) == identity(make(0))
     assert identity(make(0)).folds["fold"].group != identity(make(1)).folds["fold"].group
 
 
+@pytest.mark.any_python
 def test_another_process_gives_the_same_identity():
     values = [make(0) for make in MAKERS.values()]
     script = (
@@ -75,11 +77,13 @@ def test_another_process_gives_the_same_identity():
     assert len(set(first)) == len(values)
 
 
+@pytest.mark.any_python
 def test_order_and_numpys_types_do_not_count():
     plain, other = {"a": 1, "b": [0.5]}, {"b": (np.float64(0.5),), "a": np.int64(1)}
     assert Identities().of(plain) == Identities().of(other)
 
 
+@pytest.mark.any_python
 def test_a_shared_object_that_changes_splits_no_group():
     identities, shared = Identities(), NoRepr(0)
     first = identities.of({"model": shared, "data": {"fold": 0}}, ["data/fold"]).folds["data/fold"]

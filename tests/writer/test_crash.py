@@ -32,8 +32,9 @@ def assert_recovers(root, run_id, scratch, *mirrors, keep=BEST_ONLY):
     assert verify(LocalStore(root), lambda count: None).findings == []
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
-    ("keep", "second"), [(BEST_ONLY, "b"), pytest.param(PER_TRIAL, "a", marks=pytest.mark.slow)]
+    ("keep", "second"), [(BEST_ONLY, "b"), pytest.param(PER_TRIAL, "a", marks=pytest.mark.release)]
 )
 def test_a_crash_at_every_file_operation(tmp_path, monkeypatch, keep, second):
     # For speed: a flush changes nothing that outlives only a process. Its order is tested below.
@@ -73,7 +74,7 @@ def test_a_crash_at_every_file_operation(tmp_path, monkeypatch, keep, second):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("takes_effect", [False, True])
+@pytest.mark.parametrize("takes_effect", [pytest.param(False, marks=pytest.mark.release), True])
 def test_a_crash_at_every_s3_request(tmp_path, bucket, proxy, takes_effect):
     outcomes = set()
     for fatal in itertools.count():
@@ -114,13 +115,13 @@ def test_files_are_flushed_before_a_record_names_them(tmp_path, monkeypatch):
     assert needed | {at_record[1]} <= at_record[0]
 
 
-@pytest.mark.parametrize("size", [0, 4 * 2**20, 9 * 2**20 + 1])
-def test_a_flush_ends_with_the_whole_file_at_any_size(size, tmp_path, monkeypatch):
+@pytest.mark.parametrize(("size", "parts"), [(0, 0), (4 * 2**20, 0), (9 * 2**20 + 1, 3)])
+def test_a_large_file_is_flushed_in_parts_and_then_whole(size, parts, tmp_path, monkeypatch):
     flushed = []
     monkeypatch.setattr(os, "fsync", lambda descriptor: flushed.append(os.fstat(descriptor).st_ino))
     monkeypatch.chdir(tmp_path)
     weights = tmp_path / "weights"
     weights.write_bytes(content := b"w" * size)
     disk.flush(weights.name)
-    assert flushed[-1] == weights.stat().st_ino
+    assert flushed == [tmp_path.stat().st_ino] * parts + [weights.stat().st_ino]
     assert weights.read_bytes() == content

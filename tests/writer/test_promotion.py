@@ -124,11 +124,12 @@ import sys
 from support.bare_run import BareRun
 from tune_policies.writer import background
 background._REST_FACTOR = 0
-run = BareRun(sys.argv[1], sys.argv[2], promote="better")
-for score in range(int(sys.argv[3]), int(sys.argv[4]), 3):
-    run.save("a", score)
-    run.settle()
-run.close()
+for again in range(10**6 if sys.argv[3] == "0" else 1):  # The victim goes on until it is killed.
+    run = BareRun(f"{sys.argv[1]}{again}", sys.argv[2], promote="better")
+    for score in range(int(sys.argv[3]), int(sys.argv[4]), 3):
+        run.save("a", score)
+        run.settle()
+    run.close()
 """
 
 
@@ -148,7 +149,7 @@ def test_a_reader_through_two_sweeps_at_once_and_a_kill(mirror, tmp_path):
         seen.append(saved.score)
         if saved.score > 3:
             victim.send_signal(signal.SIGKILL)
-    victim.wait()
+    assert victim.wait(60) == -signal.SIGKILL
     assert [writer.returncode for writer in writers] == [0, 0]
     assert seen and seen == sorted(seen)
     assert_serves(mirror, 11, tmp_path)

@@ -85,9 +85,9 @@ def refresh(
 
 def remove(store: Store, run: str, unless: Collection[str]) -> None:
     """Delete `best/` if this run made it, `unless` it holds one of these checkpoints."""
+    _clear_swaps(store)
     marker = unless_damaged(codec.read_marker, store)
     if marker is not None and marker.run == run and marker.path not in unless:
-        _clear_swaps(store)
         spare_added(store, layout.BEST_DIR, _files_in_it(store, marker, ()))
         store.remove_folder(layout.BEST_DIR)
         store.remove(layout.BEST_DIR_MARKER)
