@@ -17,6 +17,8 @@ import upload
 
 PARTS = {
     "sweep": sweep.run,
+    "unedited": sweep.own_checkpoints,
+    "callbacks": sweep.rays_callbacks,
     "large": sweep.large,
     "curves": sweep.other_curves,
     "memory": growth.memory,

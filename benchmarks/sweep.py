@@ -4,17 +4,31 @@ import io
 import os
 import shutil
 import time
+from functools import partial
+from unittest import mock
 
 import torch
 from measure import in_turn, measured, table
 from ray import tune
-from trainables import CURVES, ByHand, Snapshotting, fit, function, function_with_save
+from trainables import (
+    CURVES,
+    ByHand,
+    Snapshotting,
+    fit,
+    floor,
+    function,
+    function_with_save,
+    unedited,
+    with_rays_lightning_callback,
+    with_rays_xgboost_callback,
+)
 
 from tune_policies import KeepBest
+from tune_policies.cli import flags
 from tune_policies.records import layout
 from tune_policies.stores.locations import open_store
 
-NO_SAVING, NEEDED = "no saving", "the needed writes alone"
+NO_SAVING, NEEDED, STOCK = "no saving", "the needed writes alone", "stock Tune"
 
 
 class NeededWrites(tune.Callback):
@@ -53,35 +67,62 @@ def contenders(s3):
         NO_SAVING: dict,
         "stock Tune, every step": lambda: stock,
         "by hand": lambda: {"trainable": ByHand},
+        "trial, floor": lambda: {"trainable": partial(floor, scope="trial")},
         "trial": keep_best("trial"),
         "trial, held": keep_best("trial", 60),
         "trial, snapshot": keep_best("trial", 60, trainable=Snapshotting),
         "trial, snapshot, function": keep_best("trial", 60, trainable=function),
         NEEDED: lambda: {"callbacks": [NeededWrites()]},
+        "experiment, floor": lambda: {"trainable": partial(floor, scope="experiment")},
         "experiment": keep_best("experiment"),
         "experiment, function": keep_best("experiment", trainable=function_with_save),
         "experiment, snapshot": keep_best("experiment", 60, trainable=Snapshotting),
         "experiment, snapshot, function": keep_best("experiment", 60, trainable=function),
     }
     if s3:
-        server = os.environ.get("AWS_ENDPOINT_URL", "").split("://")
-        storage = s3 + (f"?endpoint_override={server[1]}&scheme={server[0]}" if server[0] else "")
+        storage = storage_path(s3)
         found["experiment, S3 mirror"] = keep_best("experiment", mirror=f"{s3}/sweep")
         found["trial, on S3"] = keep_best("trial", storage=storage)
         found["trial, on S3, held"] = keep_best("trial", 60, storage=storage)
     return found
 
 
+def storage_path(s3):
+    server = os.environ.get("AWS_ENDPOINT_URL", "").split("://")
+    return s3 + (f"?endpoint_override={server[1]}&scheme={server[0]}" if server[0] else "")
+
+
+def unedited_contenders(trainable, storage):
+    stock = {"num_to_keep": 1, "checkpoint_score_attribute": "accuracy"}
+    common = {"trainable": trainable, **stock, **({"storage": storage} if storage else {})}
+    by_run = {
+        "RAY_TUNE_CALLBACKS": flags.CALLBACK,
+        flags.FLAGS_VARIABLE: "--metric accuracy --mode max --hold-seconds 60",
+    }
+    return {
+        STOCK: lambda: common,
+        "KeepBest": lambda: {**common, "callbacks": [KeepBest()]},
+        "held": lambda: {**common, "callbacks": [KeepBest(hold_seconds=60)]},
+        "held, through run": lambda: {**common, "environment": by_run},
+    }
+
+
 def earned_on(store):
     """The trial and the score inside each stored checkpoint."""
     for folder in layout.trial_folders(store):
         for name in layout.checkpoints_in(store, folder):
-            path = f"{folder}/{name}/model.pt"
+            is_lightning = "checkpoint" in store.walk(f"{folder}/{name}")
+            path = f"{folder}/{name}/{'checkpoint' if is_lightning else 'model.pt'}"
             file = store.url(path) if store.local else io.BytesIO(store.read(path))
-            yield tuple(torch.load(file, mmap=bool(store.local))["earned"].tolist())
+            state = torch.load(file, mmap=bool(store.local))
+            yield tuple(
+                (state["state_dict"]["model.earned"] if is_lightning else state["earned"]).tolist()
+            )
 
 
-def compare(scratch, settings, curves, names, *, step_s=0.03, size=10**8, base=NO_SAVING):
+def compare(
+    scratch, settings, curves, names, *, step_s=0.03, size=10**8, base=NO_SAVING, among=None
+):
     if settings.small:
         curves, size, step_s = [curve[:4] for curve in curves[:2]], 10**5, 0
 
@@ -89,7 +130,9 @@ def compare(scratch, settings, curves, names, *, step_s=0.03, size=10**8, base=N
         folder, options, start = scratch / "run", make_options(), Start()
         folder.mkdir()
         (folder / "tally").touch()
-        with measured(lambda: shutil.disk_usage(scratch).used) as found:
+        options = dict(options)
+        environment = mock.patch.dict(os.environ, options.pop("environment", {}))
+        with environment, measured(lambda: shutil.disk_usage(scratch).used) as found:
             callbacks = [*options.get("callbacks", ()), start]
             fit(folder, curves, step_s=step_s, size=size, **{**options, "callbacks": callbacks})
             training_s = time.perf_counter() - start.at
@@ -110,7 +153,7 @@ def compare(scratch, settings, curves, names, *, step_s=0.03, size=10**8, base=N
 
     chosen = {
         name: options
-        for name, options in contenders(settings.s3).items()
+        for name, options in (among or contenders(settings.s3)).items()
         if name == base or name in (settings.only or names or [name])
     }
     fit(scratch, CURVES[:2])  # The first run of a process pays for imports.
@@ -151,8 +194,10 @@ def large(scratch, settings):
         "stock Tune, every step",
         "by hand",
         "trial",
+        "trial, floor",
         "trial, snapshot",
         "experiment",
+        "experiment, floor",
         "experiment, snapshot",
     ]
     compare(scratch, settings, CURVES[8:12], names, step_s=0.3, size=10**9)
@@ -162,3 +207,38 @@ def other_curves(scratch, settings):
     for first in (0,) if settings.small else (0, 16, 24):
         print(f"\nCurves {first} to {first + 23}:\n")
         compare(scratch, settings, CURVES[first : first + 24], ["experiment"], base=NEEDED)
+
+
+def own_checkpoints(scratch, settings):
+    for place in (None, *([storage_path(settings.s3)] if settings.s3 else ())):
+        print(f"\nOn {'S3' if place else 'a disk'}:\n")
+        among = unedited_contenders(unedited, place)
+        names = [STOCK, "held", "held, through run" if place else "KeepBest"]
+        compare(
+            scratch,
+            settings,
+            CURVES[8:14],
+            names,
+            step_s=0.1,
+            size=5 * 10**7,
+            base=STOCK,
+            among=among,
+        )
+
+
+def rays_callbacks(scratch, settings):
+    for trainable in (
+        (with_rays_lightning_callback, with_rays_xgboost_callback) if settings.s3 else ()
+    ):
+        print(f"\n{trainable.__name__}, on S3:\n")
+        among = unedited_contenders(trainable, storage_path(settings.s3))
+        compare(
+            scratch,
+            settings,
+            CURVES[8:10],
+            ["held"],
+            step_s=0.1,
+            size=5 * 10**7,
+            base=STOCK,
+            among=among,
+        )

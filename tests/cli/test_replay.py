@@ -54,14 +54,31 @@ def test_it_predicts_a_live_runs_writes_and_kept_checkpoints(
         stop=stop_at and GlobalThreshold("score", stop_at, mode="max"),
     )
     happened = cli("replay", results.experiment_path, "--json")["actual"]
-    assert predicted["replayed"]["writes"] == happened["writes"]
+    assert predicted["edited"]["writes"] == happened["writes"]
     kept = [
         {(c["trial_id"][-5:], c["iteration"]) for c in one["kept"]}
-        for one in (predicted["replayed"], happened)
+        for one in (predicted["edited"], happened)
     ]
     assert kept[0] == kept[1]
     assert predicted["actual"]["writes"] == (12 if kind == "class" else 60)
     assert bool(predicted["replayed"]["stop_reason"]) == bool(stop_at)
+
+
+@pytest.mark.parametrize(("kind", "hold"), [("class", 0), ("function", 0), ("function", 600)])
+def test_it_predicts_the_script_as_it_stands(made, tmp_path, cli, kind, hold):
+    predicted = cli("replay", made / kind, *BY_SCORE, f"--hold-seconds={hold}", "--json")
+    options = (
+        {"keep": {"checkpoint_frequency": 5}} if kind == "class" else {"trainable": replay_stock}
+    )
+    path = sweep(
+        tmp_path, SHORT, KeepBest("score", "max", hold_seconds=hold), **options
+    ).experiment_path
+    again = cli("replay", path, f"--hold-seconds={hold}", "--json")
+    assert (
+        predicted["replayed"]["writes"] == again["actual"]["writes"] == again["replayed"]["writes"]
+    )
+    assert predicted["edited"]["writes"] < predicted["replayed"]["writes"]
+    assert ("checkpoint_frequency" if kind == "class" else "report()") in cli("replay", path)
 
 
 def test_it_needs_no_ray_writes_nothing_and_draws(made, tmp_path):

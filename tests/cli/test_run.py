@@ -74,6 +74,7 @@ def test_a_signal_reaches_the_command_and_one_that_never_starts_tune_is_told():
     assert process.returncode == -signal.SIGTERM
 
 
+@pytest.mark.any_ray
 def test_wrong_use_is_refused_before_the_command_starts(cli):
     assert "give the command" in cli("run", "--k", 2, status=2)
     assert "max_bytes must be" in cli("run", "--max-bytes", "lots", "--", "true", status=2)

@@ -44,6 +44,7 @@ def stock(made, tmp_path):
 
 
 @pytest.mark.parametrize(("kind", "score", "iteration"), [("class", 8, 4), ("function", 9, 1)])
+@pytest.mark.any_python
 def test_best_ls_fetch_and_mirror(cli, stock, tmp_path, kind, score, iteration):
     source = stock / kind
     found = cli("best", source, *BY_SCORE, "--json")
@@ -72,6 +73,7 @@ def test_without_a_metric_or_with_a_wrong_one_it_says_what_to_give(cli, stock):
     assert "holds 2: class, function" in cli("best", stock, *BY_SCORE, status=1)
 
 
+@pytest.mark.any_ray
 def test_prune_keeps_what_it_cannot_score_and_tune_names_only_what_is_left(cli, stock):
     source = stock / "class"
     first, second = sorted(path.parent for path in source.glob("*/result.json"))
@@ -121,6 +123,7 @@ def test_a_class_with_no_snapshot_is_not_guessed_from_its_numbers(cli, stock):
     assert "do not say which results its checkpoints belong to" in said
 
 
+@pytest.mark.any_python
 def test_nothing_in_a_snapshots_pickles_is_run(tmp_path):
     class Trap:
         def __reduce__(self):

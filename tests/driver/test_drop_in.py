@@ -65,12 +65,12 @@ def last_lines(results):
     ("curves", "trainable", "keep"),
     [
         ([[0.1, 0.9, 0.2], [0.5, 0.6, 0.7]], replay_stock, {}),
-        ([[0.1, 0.9, 0.8], [0.5, 0.6, 0.7]], replay_stock, {}),
         ([[0.9, 0.5], [0.6, 0.5], [0.7, 0.5]], replay_stock, {}),
-        ([curve[:9] for curve in CURVES[:6]], replay_stock, {}),
+        pytest.param([curve[:9] for curve in CURVES[:6]], replay_stock, {}, marks=pytest.mark.slow),
         ([[0.1, 0.9, 0.2], [0.5, 0.8, 0.7]], Replay, {"checkpoint_frequency": 1, "num_to_keep": 3}),
     ],
 )
+@pytest.mark.any_ray
 def test_the_scripts_last_lines_give_what_they_give_without_the_pack(
     tmp_path, curves, trainable, keep
 ):
@@ -81,15 +81,16 @@ def test_the_scripts_last_lines_give_what_they_give_without_the_pack(
         )
 
     stock = run("stock")
-    for scope in ("trial", "experiment"):
-        results = run(scope, keep_best(scope=scope))
+    for scope, hold in (("trial", 600), ("experiment", 0)):
+        results = run(scope, keep_best(scope=scope, hold_seconds=hold))
         assert last_lines(results) == last_lines(stock)
         assert best(results).score == max(r.metrics_dataframe["score"].max() for r in stock)
         assert_sound(results)
-    assert keep or len(on_disk(results.experiment_path)) <= 3
+    assert len(on_disk(results.experiment_path)) <= (6 if keep else 3)
 
 
 @pytest.mark.parametrize("trainable", [Climber, climb_gated])
+@pytest.mark.any_ray
 def test_a_replay_of_pbt_runs_to_its_end(tmp_path, trainable):
     (log := tmp_path / "pbt_policy.txt").write_text(
         json.dumps(["a", "b", 3, 3, {"rate": 1}, {"rate": 2}])

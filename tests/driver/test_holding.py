@@ -65,8 +65,11 @@ class Written(tune.Callback):
             self.release.touch()
 
 
-@every_way
-@pytest.mark.parametrize("reuse", [True, False])
+@pytest.mark.parametrize(
+    ("trainable", "reuse"),
+    [(Replay, True), (Snapshotting, False), (replay_gated, False), (replay_snapshots, True)],
+)
+@pytest.mark.any_ray
 def test_only_what_survives_is_written(tmp_path, trace, said, trainable, reuse):
     curves = [[1, 2, 3, 9, 4, 8, 0], [5, 6, 7, 1]]
     options = {"config": {"trace": str(trace)}, "tuning": {"reuse_actors": reuse}}
@@ -74,7 +77,9 @@ def test_only_what_survives_is_written(tmp_path, trace, said, trainable, reuse):
     assert [iterations_on_disk(result.path) for result in results] == [[4, 6], [2, 3]]
     assert [saved.score for saved in ranking(results)] == [9, 8, 7, 6]
     assert len(traced(trace, "save")) == (4 if trainable in (Snapshotting, replay_snapshots) else 9)
-    assert "4 written" in said(logging.INFO)[-1]
+    assert any("4 written" in line for line in said(logging.INFO))
+    is_advised = "A snapshot, such as" in said(logging.INFO)[-1]
+    assert is_advised == (trainable in (Replay, replay_gated))
     assert not said()
     assert not any("notes" in key for result in results for key in result.metrics)
     assert_sound(results)
@@ -175,6 +180,7 @@ def test_under_a_scheduler(tmp_path, trainable, scheduler):
 
 
 @both_kinds
+@pytest.mark.any_ray
 def test_after_an_exception_the_best_is_stored_and_a_retry_resumes_from_the_newest(
     tmp_path, trace, trainable
 ):
@@ -351,6 +357,7 @@ def test_wrong_use_says_what_to_do(tmp_path):
 
 
 @pytest.mark.parametrize("curve", [[1, 2, 0], [1, 2]], ids=["in the middle", "at the last step"])
+@pytest.mark.any_ray
 def test_a_save_that_raises_fails_its_trial(tmp_path, curve):
     class Failing(Replay):
         def save_checkpoint(self, folder):

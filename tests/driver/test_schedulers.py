@@ -76,6 +76,7 @@ def test_pbt(tmp_path, trace, trainable, synch):
         assert len(seen.results) == 4 * 12
 
 
+@pytest.mark.any_ray
 def test_after_a_pbt_change_the_config_is_the_one_that_earned_the_score(tmp_path):
     scheduler = pbt(synch=True)
     results, _ = climb(tmp_path, Climber, tune.grid_search([2, 1, 1]), "trial", scheduler=scheduler)
@@ -92,6 +93,32 @@ def test_hyperband_halves_and_does_not_hang_on_slow_saves(tmp_path, trainable):
     results, _ = climb(tmp_path, trainable, rates, save_s=0.05, scheduler=scheduler)
     assert scheduler.state()["num_stopped"] > 0
     assert len({result.metrics["training_iteration"] for result in results}) > 1
+
+
+@pytest.mark.parametrize(
+    "kind", [HyperBandScheduler, pytest.param(HyperBandForBOHB, marks=pytest.mark.slow)]
+)
+@pytest.mark.any_ray
+def test_a_function_saves_only_at_the_milestones_and_repeats_no_step(tmp_path, trace, kind):
+    class Searcher(OptunaSearch):
+        on_pause = on_unpause = lambda self, trial_id: None
+
+    scheduler, seen = kind(max_t=16, reduction_factor=4), Seen()
+    tuning = {"scheduler": scheduler, "search_alg": Searcher(seed=0), "num_samples": 8}
+    results = sweep(
+        tmp_path,
+        None,
+        KeepBest(scope="experiment", hold_seconds=600),
+        seen,
+        trainable=lambda config: climb_gated(config, snapshots=True),
+        config={"rate": tune.uniform(1, 9), "trace": str(trace)},
+        tuning={"metric": "score", "mode": "max", "max_concurrent_trials": None, **tuning},
+    )
+    steps = [(result["trial_id"], result["own_iteration"]) for result in seen.results]
+    assert scheduler.state()["num_stopped"] > 0
+    assert len(traced(trace, "save")) < len(steps) / 2
+    assert len(set(steps)) == len(steps)
+    assert best(results).score == max(result["score"] for result in seen.results)
 
 
 @both_kinds

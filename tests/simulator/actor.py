@@ -105,16 +105,23 @@ class Actor:
         return (dict(result), Notes(), None) if scenario.kind == "class" else self.report(result)
 
     def report(self, result):
-        within = 0.0 if self.tune.scenario.kind == "stock" else self.gate.save_within(result)
+        own, notes = (
+            self.tune.scenario.kind == "stock",
+            Notes(asked=self.tune.scenario.kind != "stock"),
+        )
+        within = self.gate.own_within(result) if own else self.gate.save_within(result)
         result = {**result, "checkpoint_dir_name": None}
         if within is None:
-            return result, Notes(skipped=True), None
+            return result, notes._replace(skipped=True), None
         if not within:
             path = self.save().path
-            return {**result, "checkpoint_dir_name": layout.name_of(path)}, Notes(), path
-        most = sum(plan.most_per_trial for plan, _ in self.gate.bars)
-        order = Order("", self.trial.id, self.system.token(4), within, most)
-        return result, Notes(token=order.token, path=self.hold(order), within_s=within), None
+            return {**result, "checkpoint_dir_name": layout.name_of(path)}, notes, path
+        order = Order("", self.trial.id, self.system.token(4), within, self.gate.most_held(own=own))
+        return (
+            result,
+            notes._replace(token=order.token, path=self.hold(order), within_s=within),
+            None,
+        )
 
     def save(self):
         self.store(path := self.next_path(), self.result)

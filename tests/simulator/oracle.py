@@ -138,6 +138,15 @@ class Oracle:
             before = self.world.now - self.policy["hold_seconds"] - 8
             owed = self.scores(result for when, _, result in self.this_life if when < before)
             assert not owed or self.floors.get(self.disk, -1) >= owed[0], "a best is overdue"
+            _, folder, _ = self.this_life[-1]
+            old = [r for when, f, r in self.this_life if f == folder and when < before]
+            if old and scenario.kind == "stock":
+                stored = (
+                    e["metrics"]["id"] for p, e in self.recorded().items() if p.startswith(folder)
+                )
+                order = list(self.results)
+                newest = max(map(order.index, stored), default=-1)
+                assert newest >= order.index(old[-1]["id"]), "a kill would lose too much training"
 
     def check_end(self, tune):
         self.check()
@@ -192,6 +201,8 @@ class Oracle:
             keeps_all = scenario.script.num_to_keep is None and not self.has_ended_early
             assert not keeps_all or own <= recorded.keys(), "the script's own save is gone"
             return None
+        if scenario.kind == "stock" and not (policy["max_bytes"] or self.has_ended_early):
+            self.check_own(tune, kept)
         if "over" in policy:
             return self.check_groups(tune, kept)
         k = 1 if policy["max_bytes"] or policy.get("per_trial") else policy["k"]
@@ -209,6 +220,23 @@ class Oracle:
             spare = bool(scenario.stopper) + sum(trial.status == "ERROR" for trial in tune.trials)
             assert len(kept) <= policy["k"] + spare, "more is kept than the rules ask for"
         return None
+
+    def check_own(self, tune, kept):
+        """An unedited function gets what it would without holding."""
+        ids, script = {result["id"] for _, result in kept}, self.scenario.script
+        for trial in tune.trials:
+            own = [result for _, folder, result in self.this_life if folder == trial.folder]
+            keeps_last = self.policy["scope"] == "trial" and "over" not in self.policy
+            if own and (keeps_last or trial.status == "ERROR"):
+                assert own[-1]["id"] in ids, "a trial's last checkpoint is gone"
+                assert trial.latest.result["id"] == own[-1]["id"] or trial.was_lent, (
+                    "another is its latest"
+                )
+            if script.num_to_keep:
+                order = sorted(own, key=lambda r: -r["loss"]) if script.keeps_by else own
+                assert {r["id"] for r in order[-script.num_to_keep :]} <= ids, (
+                    "num_to_keep's is gone"
+                )
 
     def check_groups(self, tune, kept):
         if self.has_ended_early or any(trial.status != "TERMINATED" for trial in tune.trials):

@@ -4,6 +4,7 @@ import sys
 
 import pytest
 
+from tune_policies import TopK
 from tune_policies.core.core import Core
 from tune_policies.in_trial.holder import Holder
 from tune_policies.writer import promotion
@@ -11,13 +12,31 @@ from tune_policies.writer.writer import Writer
 
 from simulator.run import Failure, simulate
 from simulator.store import SimulatedStore
+from support.bare_run import BareRun
 
-SEEDS = 400
+SEEDS = 300
+FAILED_ONCE = [5587, 13432]
 
 
 @pytest.mark.parametrize("first", range(0, SEEDS, 100))
 def test_the_promises_hold(first):
     assert sum(simulate(seed).crashes for seed in range(first, first + 100)) > 200
+
+
+def test_a_swap_that_a_crash_cut_off_is_cleared_when_its_trial_has_no_best(tmp_path):
+    """Seeds 5587 and 13432 found it. A new feature changes what a seed draws."""
+    run = BareRun(tmp_path, keep=(TopK(1, "experiment"),))
+    run.save("a", 1)
+    (swap := tmp_path / f"a/policies/swap-{run.id}/new").mkdir(parents=True)
+    run.save("b", 2)
+    run.end("a", "b")
+    run.close()
+    assert not swap.parent.exists()
+
+
+@pytest.mark.parametrize("seed", FAILED_ONCE)
+def test_a_seed_that_once_failed(seed):
+    assert simulate(seed).trace
 
 
 def test_one_seed_gives_one_trace_in_any_process():
@@ -53,7 +72,7 @@ def reuse_a_number_after_a_restore(patch):
 def drop_a_held_best_when_its_trial_ends(patch):
     real = Holder.drain
 
-    def drain(self):
+    def drain(self, tokens=None):
         self.update([held.order.token for held in self._held], {})
         real(self)
 

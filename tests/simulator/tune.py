@@ -33,6 +33,7 @@ class Trial:
     last: dict = field(default_factory=dict)
     failures: int = 0
     cut_short: bool = False
+    was_lent: bool = False  # At its newest result.
 
 
 class Tune:
@@ -233,7 +234,7 @@ class Tune:
         if self.stopper and self.reason is None:
             wins, self.reason = judge([self.stopper], trial.id, iteration, result)
         acts = iteration % EVERY == 0 and iteration < scenario.steps
-        is_donor = False
+        is_donor = trial.was_lent = False
         if (
             self.reason
             or result["done"]
@@ -246,7 +247,7 @@ class Tune:
             is_donor = self.donor is None or chance.random() < 0.5
             if not is_donor and self.donor[0] is not trial and self.donor[0].status != "TERMINATED":
                 self.release(trial, "PENDING")
-                trial.latest = self.donor[1]
+                trial.latest, trial.was_lent = self.donor[1], True
                 self.oracle.may_have_missed |= scenario.kind == "class"
         frequency = scenario.script.frequency
         is_due = is_donor or decision == "pause" or bool(frequency and iteration % frequency == 0)

@@ -8,6 +8,7 @@ import json
 import os
 import random
 import sys
+import tempfile
 import time
 from pathlib import Path
 
@@ -68,6 +69,14 @@ def model(config):
     for iteration in range(start + 1, STEPS + 1):
         Path(config["folder"], "started").touch()
         score = score_of(config, iteration)
+        if (
+            json.loads(Path(config["folder"], "settings.json").read_text())["function"]
+            == "unedited"
+        ):
+            with tempfile.TemporaryDirectory() as folder:
+                save(folder, config, trial_id, iteration, score)
+                tune.report({"score": score}, checkpoint=tune.Checkpoint.from_directory(folder))
+            continue
         tune_policies.report(
             {"score": score},
             save=lambda folder, at=(iteration, score): save(folder, config, trial_id, *at),

@@ -50,6 +50,12 @@ class Bucket:
     def __init__(self, client, name):
         self.client, self.name, self.uri = client, name, f"s3://{name}"
 
+    @property
+    def storage_path(self):
+        """As Ray's users write it."""
+        endpoint = os.environ["AWS_ENDPOINT_URL"].removeprefix("http://")
+        return f"{self.uri}/runs?endpoint_override={endpoint}&scheme=http"
+
     def listing(self, prefix=""):
         pages = self.client.get_paginator("list_objects_v2").paginate(
             Bucket=self.name, Prefix=prefix

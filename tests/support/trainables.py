@@ -100,8 +100,11 @@ def replay_snapshots(config):
 
 def replay_stock(config):
     """Tune alone: a checkpoint with every result."""
-    trial_id = tune.get_context().get_trial_id()
-    for index in range(len(config["curve"])):
+    trial_id, start = tune.get_context().get_trial_id(), 0
+    if checkpoint := tune.get_checkpoint():
+        with checkpoint.as_directory() as folder:
+            start = read_model(folder)["iteration"]
+    for index in range(start, len(config["curve"])):
         with tempfile.TemporaryDirectory() as folder:
             write_model(folder, config, trial_id, index + 1)
             checkpoint = tune.Checkpoint.from_directory(folder)
@@ -141,7 +144,7 @@ class Climber(tune.Trainable):
         return True
 
 
-def climb_gated(config):
+def climb_gated(config, snapshots=False):
     trial_id, state = tune.get_context().get_trial_id(), {"height": 0.0, "iteration": 0}
     if checkpoint := tune.get_checkpoint():
         with checkpoint.as_directory() as folder:
@@ -152,7 +155,6 @@ def climb_gated(config):
         note(config, "step", trial_id)
         height, score = climb(height, config, iteration)
         state = {"iteration": iteration, "height": height, "score": score, "rate": config["rate"]}
-        tune_policies.report(
-            {"score": score, "own_iteration": iteration},
-            save=lambda folder, state=state: write_model(folder, config, trial_id, **state),
-        )
+        save = partial(write_model, config=config, trial_id=trial_id, **state)
+        how = {"snapshot": lambda save=save: save} if snapshots else {"save": save}
+        tune_policies.report({"score": score, "own_iteration": iteration}, **how)

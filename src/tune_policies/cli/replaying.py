@@ -49,14 +49,18 @@ def replay(args: Namespace) -> Answer:
         "time",
         f"best {goal.metric} kept",
     ]
-    rows = zip(names, column(actual, ""), column(replayed, "~"), strict=True)
+    columns = {"what happened": column(actual, ""), "with these settings": column(replayed, "~")}
+    if found.edited is not None:
+        columns["and one edit"] = column(found.edited[1], "~")
+    rows = zip(names, *columns.values(), strict=True)
     estimates = ["bytes", "peak_bytes", "seconds", *(["writes"] if plan.hold_seconds else [])]
     lines = [
         f"{plural(found.results, 'result')} of {plural(found.trials, 'trial')}. "
         f"The best {goal.metric} reported was {found.best_score:.6g}.",
         "",
-        *table([("", "what happened", "with these settings"), *rows], right=(1, 2)),
+        *table([("", *columns), *rows], right=(1, 2, 3)),
         "",
+        *([f"The one edit: {found.edited[0]}."] if found.edited else []),
         *([f"It would stop because {found.stop_reason}."] if found.stop_reason else []),
         *(
             ["No result reaches --stop-at."]
@@ -69,7 +73,7 @@ def replay(args: Namespace) -> Answer:
             else []
         ),
         "~ is an estimate, from the mean size of the stored checkpoints and the results' times.",
-        "Saves that the script or its scheduler would add are not counted. Tune logs whole",
+        "Only writes to storage are counted, and none that a scheduler would add. Tune logs whole",
         "seconds, so the writes are estimates too with --hold-seconds, or for parallel trials.",
     ]
     data = {
@@ -84,6 +88,7 @@ def replay(args: Namespace) -> Answer:
             "peak_bytes": found.peak_bytes,
             "stop_reason": found.stop_reason,
         },
+        "edited": found.edited and {"edit": found.edited[0], **_as_data(found.edited[1], goal)},
         "estimates": estimates,
     }
     return Answer(data, lines)

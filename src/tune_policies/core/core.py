@@ -46,6 +46,7 @@ class Core:
         self.trials: dict[str, TrialRecord] = {}
         self.results: int = run.counts.get("results", 0)
         self.written: int = run.counts.get("written", 0)
+        self._own_before: int = run.counts.get("own", 0)
         self.finished = False  # Whether no trial is left, as opposed to an interruption.
         self.winners, self.misses, self.cost = Winners(), MissWatch(), SaveCost()
         self._commands: list[commands.Command] = []
@@ -53,7 +54,7 @@ class Core:
         self.holds = Holds(self.index, send, self._written_late, now)
         self.reviews = Reviews(self.index, storage, self.trials, self.holds, self.winners, send)
         self._storage, self._channel, self._now = storage, channel, now
-        self._tokens = itertools.count()
+        self._script, self._tokens = script, itertools.count()
         self._once = Once()
 
     def take_commands(self) -> list[commands.Command]:
@@ -63,7 +64,9 @@ class Core:
     @property
     def counts(self) -> dict[str, int]:
         skipped = max(self.results - self.written, 0)
-        return {"results": self.results, "written": self.written, "skipped": skipped}
+        own = self.cost.own + self._own_before
+        counts = {"results": self.results, "written": self.written, "skipped": skipped}
+        return counts | ({"own": own} if own else {})
 
     def first_free(self, folder: str) -> int:
         """The first checkpoint number that nothing has or may be writing."""
@@ -109,22 +112,28 @@ class Core:
         tune_saves: bool = False,
         must: bool = False,
         may_hold: bool = True,
-    ) -> None:
-        """`wins` names the stoppers whose winner it is. `tune_saves`: no save may be asked for."""
+    ) -> bool:
+        """`wins` names the stoppers whose winner it is. `tune_saves`: no save may be asked for.
+
+        Returns whether the trial's holds must be written before Tune goes on: the scheduler may
+        pause it here, and what it would resume from is still held.
+        """
         trial, iteration = self.trials[folder], iteration_of(result)
         self.results += 1
         self.cost.stepped(result)
         self._has_loaded(folder)
+        trial.was_replaced = tune_saves
         within = self._save_within(trial, result)
         for name in wins:
             self.winners.awaited[name], must = (folder, iteration), True
         within = 0.0 if must else within
         if trial.is_function:
             self.misses.function_reported(result, wanted=within is not None, held=bool(notes.token))
-            self._take_report(trial, result, notes)
-        elif within is None or tune_saves:
-            pass
-        elif within and may_hold:
+            return self._take_report(trial, result, notes, wanted=within is not None)
+        if within is None or tune_saves:
+            return False
+        if within and may_hold:
+            self.cost.held(on_disk=not trial.has_snapshot)
             entry = self._label(
                 trial, f"{folder}/hold-{next(self._tokens)}", result, requested=True
             )
@@ -132,6 +141,7 @@ class Core:
         elif trial.can_save:
             trial.requested = iteration, self._now()
             self.send(commands.Save(folder))
+        return False
 
     def update_gate(
         self,
@@ -158,6 +168,8 @@ class Core:
         if requested := iteration == iteration_of(result):
             trial.requested = None
             self.cost.saved(path, self._now() - asked_at, outside_steps=True)
+        elif (every := self._script.frequency) and iteration_of(result) % every == 0:
+            self.cost.periodic += 1
         self._enter(trial, self._label(trial, path, result, requested=requested))
 
     def reserved(self, path: str) -> None:
@@ -260,20 +272,31 @@ class Core:
                 self.misses.wanted(plan.objective, trial.trial_id, result)
         return min(answers, default=None)
 
-    def _take_report(self, trial: TrialRecord, result: Result, notes: Notes) -> None:
+    def _take_report(
+        self, trial: TrialRecord, result: Result, notes: Notes, *, wanted: bool
+    ) -> bool:
         """A function has stored or held its checkpoint before the driver hears of it."""
-        trial.skipped_last = notes.skipped
-        if name := result.get("checkpoint_dir_name"):
+        trial.skipped_last, name = notes.skipped, result.get("checkpoint_dir_name")
+        if is_own := bool(name or notes.token) and not notes.asked:
+            self.cost.made_by_script(wanted=wanted, held=bool(notes.token))
+        if notes.token:
+            self.reserved(notes.path)
+            entry = self._label(trial, layout.join(trial.folder, notes.token), result)
+            self.holds.told(entry, notes.within_s, own=is_own)
+            self.cost.held(on_disk=notes.on_disk)
+        elif name:
             entry = self._label(trial, layout.join(trial.folder, name), result)
             if notes.forced and self.index.plans and self.index.needs.is_unscored(entry):
                 entry = replace(entry, reasons=(reasons.FORCED,))
-            if notes.save_s and not notes.forced:
+            if not notes.forced:
                 self.cost.saved(entry.path, notes.save_s)
             self._enter(trial, entry)
-        elif notes.token:
-            self.reserved(notes.path)
-            entry = self._label(trial, layout.join(trial.folder, notes.token), result)
-            self.holds.told(entry, notes.within_s)
+        elif trial.gate and trial.gate.pause and trial.gate.pause.due(result):
+            own = [hold for hold in self.holds.wanted(trial.folder) if hold.is_own]
+            for hold in own:
+                self.holds.released(hold.token)
+            return bool(own)
+        return False
 
     def _written_late(self, entry: Entry) -> None:
         folder, after = (
@@ -281,7 +304,11 @@ class Core:
             layout.number_after([layout.name_of(entry.path)]),
         )
         self.send(commands.NumberFrom(folder, after))
-        self._enter(self.trials[folder], entry)
+        self._enter(trial := self.trials[folder], entry)
+        is_newest = self.index.manifests[folder].entries[-1].path == entry.path
+        if trial.is_function and is_newest and not trial.was_replaced:
+            # As Tune's registering it would have, it takes the place of what the trial borrowed.
+            self.reviews.relist(folder, ends_loan=True, dropped=())
 
     def _label(
         self, trial: TrialRecord, path: str, result: Result, *, requested: bool = False

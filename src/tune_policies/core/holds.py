@@ -70,10 +70,10 @@ class Holds:
         order = Order(channel, entry.trial_id, hold.token, hold.due - now, most, own)
         return self._send(commands.Hold(hold.folder, order))
 
-    def told(self, entry: Entry, within_s: float) -> None:
+    def told(self, entry: Entry, within_s: float, *, own: bool) -> None:
         """A function has taken its copy already."""
         now = self._now()
-        hold = Hold(entry, now + within_s)
+        hold = Hold(entry, now + within_s, own)
         self._sent[hold.token] = _Sent(hold, True)
         displaced = self._held.add(hold, now)
         self._drop(displaced, {hold.token: hold.due - now} if hold.due < now + within_s else {})

@@ -20,6 +20,8 @@ class Notes(NamedTuple):
     token: str | None = None  # Of its hold, if its checkpoint is held.
     path: str = ""  # Where that would be written.
     within_s: float = 0.0
+    asked: bool = False  # It came through `report`, which asks the gate.
+    on_disk: bool = False  # What is held is a folder, and no snapshot.
     skipped: bool = False  # It could have saved, and nothing wanted that.
 
 

@@ -21,10 +21,12 @@ class TrialRecord:
     config: Result
     is_function: bool = False
     can_save: bool = True
+    has_snapshot: bool = False  # For a class.
     saved_at_s: float = 0.0  # Its training time at its newest checkpoint.
     gate: Gate | None = None  # The last that it was sent.
     requested: tuple[int, float] | None = None  # The iteration of a save in flight, and since when.
     reserved: int = 0  # The first checkpoint number after those of its holds.
     borrowed: str | None = None  # Another trial's checkpoint, from which it is to resume.
+    was_replaced: bool = False  # Whether the scheduler may have lent it that at its newest result.
     skipped_last: bool = False  # Whether `report` skipped the save of its newest result.
     ending: Ending | None = None  # Its manifest follows once its holds are written.

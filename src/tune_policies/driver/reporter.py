@@ -28,6 +28,7 @@ class Reporter:
         staging_path: str,
     ) -> None:
         self._core, self._writer, self._index = core, writer, core.index
+        self._written_before = core.written
         self._board = TensorBoardRun(staging_path)
         self._watches: dict[str, MetricWatch | GroupWatch] = {}
         self._heartbeat = runtime.now()
@@ -100,8 +101,8 @@ class Reporter:
             summary.closing(core.counts, index.count(), why)
         elif core.run.stop_reason is not None:
             summary.stopped(why)
-        if index.plans and not index.may_hold:
-            core.cost.advise()
+        if index.plans:
+            core.cost.advise(core.written - self._written_before, is_holding=index.may_hold)
         self._report_deliveries(given_up)
 
     def _report_deliveries(self, given_up: Sequence[Task]) -> None:

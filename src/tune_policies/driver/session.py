@@ -124,7 +124,7 @@ class Session(Callback):
         if stop.notes.token:
             self._trials.holds.told(trial, stop.notes.token, actor_of(trial))
         is_replaced = actor_of(trial) is None
-        core.result(
+        must_wait = core.result(
             folder,
             scored,
             stop.notes,
@@ -139,6 +139,11 @@ class Session(Callback):
         if latest and is_own and iteration_of(latest.result) == iteration_of(result):
             core.saved(folder, latest.path, scored)
         self._before_step(trial, scored)
+        if must_wait:
+            self._trials.holds.wait(folder)
+            self._take_loans()
+            core.reviews.review()
+            self._trials.carry_out()
 
     def on_checkpoint(
         self, iteration: int, trials: list[Trial], trial: Trial, checkpoint: Any, **info: Any

@@ -15,6 +15,7 @@ from ray.tune.stopper import TimeoutStopper
 from tune_policies.core.messages import Notes, take_notes
 from tune_policies.ray_compat import stopping
 from tune_policies.ray_compat.controller import Tune
+from tune_policies.records import layout
 from tune_policies.rules.scores import Result
 from tune_policies.rules.stop import AllMarks, StopRule
 from tune_policies.text import log
@@ -125,6 +126,8 @@ class Stopping:
 
     def _on_result(self, trial_id: str, result: dict[str, Any]) -> bool:
         self.notes, self._deciding = take_notes(result), None
+        if self.notes.token and not self.notes.asked:  # Tune's logs read as without holding.
+            result["checkpoint_dir_name"] = layout.name_of(self.notes.path)
         if result.get("done"):
             self._at_their_end.add(trial_id)
         if self.reason is not None:

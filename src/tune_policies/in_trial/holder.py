@@ -74,10 +74,15 @@ class Holder:
                     held.due = min(held.due, runtime.now() + within_s[held.order.token])
             self._changed.notify_all()
 
-    def drain(self) -> None:
+    def drain(self, tokens: Collection[str] | None = None) -> None:
+        """Write these holds, or all, and wait for that."""
+
+        def left() -> list[str]:
+            return [h.order.token for h in self._held if tokens is None or h.order.token in tokens]
+
         with self._changed:
-            self.update((), {held.order.token: 0 for held in self._held})
-            self._changed.wait_for(lambda: not self._held)
+            self.update((), dict.fromkeys(left(), 0))
+            self._changed.wait_for(lambda: not left())
 
     def _make_room(self, order: Order) -> None:
         """With the new one, a trial has `most + 1` copies, beside one of an earlier trial's."""

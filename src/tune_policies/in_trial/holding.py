@@ -1,14 +1,16 @@
 """Holding a checkpoint in a Ray worker. The driver calls `hold_class` and `update` in the actor."""
 
+import secrets
 from collections.abc import Callable, Collection, Mapping
 from typing import Any
 
-from tune_policies.core.messages import Order
+from tune_policies.core.messages import Notes, Order
 from tune_policies.in_trial.capture import Save, stage, take_snapshot
 from tune_policies.in_trial.holder import Holder
 from tune_policies.in_trial.staging import Staging, remove_abandoned
 from tune_policies.ray_compat import worker
 from tune_policies.ray_compat.mailbox import Mailbox
+from tune_policies.rules.gate import Gate
 from tune_policies.text import cause
 
 _holders: list[Holder] = []  # The one of this process, once it has held anything.
@@ -46,6 +48,22 @@ def hold(trainable: Any, order: Order, capture: Callable[[], Save | Staging]) ->
         _holders.append(Holder(Mailbox))
         worker.before_cleanup(trainable, _holders[0].drain)
     return _holders[0].hold(order, lambda: _Copy(capture(), worker.Slot(trainable)))
+
+
+def hold_report(
+    gate: Gate, within_s: float, capture: Callable[[], Save | Staging], notes: Notes, *, own: bool
+) -> Notes:
+    """Hold the checkpoint of a function's next report. Returns the notes to send with that."""
+    order = Order(
+        gate.channel, gate.trial_id, secrets.token_hex(8), within_s, gate.most_held(own=own)
+    )
+    path = hold(worker.own_trainable(), order, capture)
+    return notes._replace(token=order.token, path=path, within_s=within_s)
+
+
+def write_now(token: str) -> None:
+    for holder in _holders:
+        holder.drain([token])
 
 
 def hold_class(trainable: Any, order: Order) -> tuple[str, str | None]:

@@ -1,6 +1,5 @@
 """Reporting from a function trainable, with a checkpoint only when one is wanted."""
 
-import secrets
 import sys
 import tempfile
 import time
@@ -10,13 +9,11 @@ from typing import Any
 
 from ray import tune
 
-from tune_policies.core.messages import NOTES, SUSPENDING, Notes, Order
-from tune_policies.in_trial import holding
+from tune_policies.core.messages import NOTES, Notes
+from tune_policies.in_trial import asking, holding
 from tune_policies.in_trial.capture import Save, Snapshot, stage, take_snapshot
 from tune_policies.in_trial.staging import Staging
 from tune_policies.ray_compat import worker
-from tune_policies.ray_compat.mailbox import Mailbox
-from tune_policies.rules.gate import Gate
 
 
 def should_save(metrics: Mapping[str, Any]) -> bool:
@@ -25,7 +22,7 @@ def should_save(metrics: Mapping[str, Any]) -> bool:
     It asks on behalf of every policy, stopper and scheduler of the run. In doubt, and with no
     policy on the driver, the answer is True.
     """
-    return _save_within(_gate(), metrics) is not None
+    return asking.within(asking.received_gate(), metrics) is not None
 
 
 def report(
@@ -80,12 +77,16 @@ def send(
 
     Tune gets the `stale` values too, but they score nothing: other weights earned them.
     """
-    result, gate, in_train = without_tensors(metrics), _gate(), worker.in_train_worker()
-    notes, within = notes._replace(stale=tuple(stale)), None
+    result, gate, in_train = (
+        without_tensors(metrics),
+        asking.received_gate(),
+        worker.in_train_worker(),
+    )
+    notes, within = notes._replace(stale=tuple(stale), asked=True), None
     # Outside Tune, tune.report warns and does nothing, so that a script can also run alone.
     if (save or snapshot) and (in_train or worker.in_function_trainable()):
         within = (
-            0.0 if now else _save_within(gate, {k: v for k, v in result.items() if k not in stale})
+            0.0 if now else asking.within(gate, {k: v for k, v in result.items() if k not in stale})
         )
 
     def capture() -> Save | Staging:
@@ -96,52 +97,20 @@ def send(
 
     def deliver(notes: Notes, checkpoint: Any = None) -> None:
         # Only a driver that has sent a gate takes the notes out again.
-        noted = {**result, NOTES: tuple(notes)} if gate and notes != Notes() else result
+        noted = {**result, NOTES: tuple(notes)} if gate else result
         (sys.modules["ray.train"] if in_train else tune).report(noted, checkpoint=checkpoint)
 
     if within is None:
         deliver(notes._replace(skipped=bool(save or snapshot)))
     elif within and gate is not None:
-        most = sum(plan.most_per_trial for plan, _ in gate.bars)
-        order = Order(gate.channel, gate.trial_id, secrets.token_hex(8), within, most)
-        path = holding.hold(worker.own_trainable(), order, capture)
-        deliver(notes._replace(token=order.token, path=path, within_s=within))
+        notes = notes._replace(on_disk=snapshot is None)
+        deliver(holding.hold_report(gate, within, capture, notes, own=False))
     else:
         with tempfile.TemporaryDirectory(prefix="tune-policies-") as folder:
             started = time.monotonic()
             write(Path(folder))
             kind = sys.modules["ray.train"].Checkpoint if in_train else tune.Checkpoint
             deliver(notes._replace(save_s=time.monotonic() - started), kind.from_directory(folder))
-
-
-def _gate() -> Gate | None:
-    try:
-        return worker.received_gate()
-    except Exception:  # A rule of the user's may be in a module that this node lacks.
-        return None
-
-
-def _save_within(gate: Gate | None, metrics: Mapping[str, Any]) -> float | None:
-    if gate is None:
-        return 0.0
-    try:
-        iterations, seconds, step_s = worker.trial_progress()
-        seconds += metrics.get("time_this_iter_s", step_s)  # Tune, too, prefers the user's figure.
-        config = worker.own_trainable().config
-        result = {
-            "training_iteration": iterations + 1,
-            **metrics,
-            "time_total_s": seconds,
-            "config": config,
-        }
-        within = gate.save_within(result)
-        return (
-            0.0
-            if within != 0 and gate.may_suspend and Mailbox(gate.channel).get(SUSPENDING)
-            else within
-        )
-    except Exception:  # The driver runs the same rules, and reports their failure.
-        return 0.0
 
 
 def without_tensors(value: Any) -> Any:

@@ -1,6 +1,8 @@
 """Calls from the driver to a trial's actor. An actor runs them in order, between its steps."""
 
 from collections.abc import Callable
+from contextlib import suppress
+from importlib import import_module
 from typing import Any
 
 import ray
@@ -12,7 +14,7 @@ from tune_policies.rules.gate import Gate
 
 
 def send_gate(trial: Any, gate: Gate) -> None:
-    payload, key = cloudpickle.dumps(gate), GATE
+    payload, key, holds = cloudpickle.dumps(gate), GATE, bool(gate.hold_seconds)
 
     # Sent by value and as bytes: a worker that never calls report() need not have the package.
     def deliver(_: Any) -> None:
@@ -20,6 +22,9 @@ def send_gate(trial: Any, gate: Gate) -> None:
 
         if (current := session.get_session()) is not None:
             current.set_state(key, payload)
+            if holds and "report" not in vars(current):
+                with suppress(ImportError):
+                    import_module("tune_policies.in_trial.own_checkpoints").intercept()
 
     if (actor := actor_of(trial)) is not None:
         actor.execute.remote(deliver)

@@ -33,10 +33,11 @@ _NEEDED = {
         temporary_state.ray_actor temporary_state.saving_to""",
     "pbt": """_burn_in_period _next_perturbation_sync _perturbation_interval _synch _time_attr
         _trial_state""",
-    "hyperband": "_hyperbands _process_bracket",
+    "hyperband": "_hyperbands _process_bracket _time_attr _trial_info",
     "worker": "actor_id actors",
     "storage": "_check_validation_file checkpoint_fs_path persist_current_checkpoint",
-    "session": "get_state last_report_time set_state storage world_rank",
+    "session": """get_state last_report_time loaded_checkpoint metadata report set_state storage
+        world_rank""",
     "trainable": "_storage _time_total cleanup iteration",
     "function": "_last_training_result execute",
 }

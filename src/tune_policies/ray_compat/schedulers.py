@@ -5,6 +5,7 @@ from typing import Any
 from ray.tune.schedulers import (
     AsyncHyperBandScheduler,
     FIFOScheduler,
+    HyperBandForBOHB,
     HyperBandScheduler,
     PopulationBasedTraining,
 )
@@ -28,7 +29,12 @@ class Scheduler:
                 checks.require(kind, scheduler)
         self._inner: Any = inner
         self._never_pauses = type(outer) in (FIFOScheduler, AsyncHyperBandScheduler)
-        self._is_plain_pbt = type(outer).on_trial_result is PopulationBasedTraining.on_trial_result
+        acts = type(outer).on_trial_result
+        self._is_plain_pbt = acts is PopulationBasedTraining.on_trial_result
+        self._has_milestones = acts in (
+            HyperBandScheduler.on_trial_result,
+            HyperBandForBOHB.on_trial_result,
+        )
 
     @property
     def lends(self) -> bool:
@@ -67,6 +73,10 @@ class Scheduler:
         """When the scheduler may next need this trial's checkpoint."""
         if self._never_pauses:
             return None
+        if self._has_milestones:
+            bracket = self._hyperband._trial_info[trial][0]
+            is_past_all = not bracket.stop_last_trials and bracket._halves == 0
+            return None if is_past_all else Pause(self._hyperband._time_attr, bracket._cumul_r)
         if not self._is_plain_pbt:
             return ALWAYS
         pbt = self._pbt

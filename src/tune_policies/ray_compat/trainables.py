@@ -30,6 +30,9 @@ class Trainables:
             or trainable.save is not Trainable.save
         )
 
+    def has_snapshot(self, name: str) -> bool:
+        return hasattr(self._class(name), "snapshot_checkpoint")
+
     def _class(self, name: str) -> Any:
         if name not in self._classes:
             self._classes[name] = get_trainable_cls(name)

@@ -4,7 +4,7 @@ import copy
 import os
 import sys
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -88,6 +88,51 @@ def before_cleanup(trainable: Any, action: Callable[[], None]) -> None:
         cleanup()
 
     trainable.cleanup = both
+
+
+Report = Callable[[Mapping[str, Any], Any], None]
+
+
+def wrap_report(wrapper: Callable[[Report, Mapping[str, Any], Any], None]) -> None:
+    """`tune.report` calls this one object's `report`, in every trial that its actor runs."""
+    session: Any = get_session()
+    real = session.report
+
+    def report(metrics: Mapping[str, Any], checkpoint: Any = None) -> None:
+        is_local = checkpoint and isinstance(checkpoint.filesystem, LocalFileSystem)
+        # Tune adds a session's metadata to each checkpoint that it stores.
+        if is_local and not session.metadata:
+            return wrapper(real, metrics, checkpoint)
+        return real(metrics, checkpoint)  # type: ignore[no-any-return]
+
+    session.report = report
+
+
+def set_newest(path: str, write: Callable[[], None]) -> None:
+    """Have `tune.get_checkpoint()` give a held checkpoint. It is written when it is first used."""
+    session: Any = get_session()
+    storage = session.storage
+    where = f"{storage.experiment_fs_path}/{path}"
+    session.loaded_checkpoint = _HeldCheckpoint(where, storage.storage_filesystem, write)
+
+
+class _HeldCheckpoint(Checkpoint):
+    def __init__(self, path: str, filesystem: Any, write: Callable[[], None]) -> None:
+        self._write: Callable[[], None] = lambda: None
+        super().__init__(path, filesystem)
+        self._write = write
+
+    @property
+    def path(self) -> str:
+        self._write()
+        return self._path
+
+    @path.setter
+    def path(self, path: str) -> None:
+        self._path = path
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Checkpoint, (self.path, self.filesystem)
 
 
 class Slot:

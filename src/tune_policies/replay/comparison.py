@@ -1,12 +1,12 @@
 """What an experiment did, beside what a policy would have done with the same results."""
 
 from collections import Counter
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from tune_policies.errors import NoCheckpointError
 from tune_policies.ray_compat import snapshot
 from tune_policies.reader import messages
-from tune_policies.reader.listing import read_listing
+from tune_policies.reader.listing import Listing, read_listing
 from tune_policies.reader.lookup import Reader
 from tune_policies.records import layout
 from tune_policies.records.types import Entry, ranked
@@ -14,7 +14,8 @@ from tune_policies.replay.curves import Curves
 from tune_policies.replay.events import read_events, read_tensors
 from tune_policies.replay.player import Player
 from tune_policies.rules.plan import Plan
-from tune_policies.rules.scores import beats, iteration_of, keys, suggest
+from tune_policies.rules.scores import Result, beats, iteration_of, keys, suggest
+from tune_policies.rules.script import Script
 
 _SAMPLED_ROWS = 100
 
@@ -34,7 +35,8 @@ class Comparison:
     results: int
     best_score: float
     actual: Figures
-    replayed: Figures
+    replayed: Figures  # With the policy added, and no other edit.
+    edited: tuple[str, Figures] | None  # The one edit that would spare more writes, if any.
     peak_bytes: int | None
     stop_reason: str | None
     writes_are_exact: bool  # Else at least so many happened.
@@ -55,7 +57,10 @@ def compare(reader: Reader, plan: Plan, stop_at: float | None, curves: Curves | 
             "--max-bytes needs a size to go by, and this experiment has no checkpoint."
         )
 
-    run = Player(plan, stop_at, size or 0, curves.saved if curves else lambda entry: None)
+    script = snapshot.read_script(store)
+    on_write = curves.saved if curves else _ignore
+    run = Player(plan, stop_at, size or 0, on_write, script, saves_own=_saves_own(listing))
+    edited, edit = None, ""
     results, seen, best_score, first, last = 0, set[str](), None, 0.0, 0.0
     reported: Counter[str] = Counter()  # A function's checkpoints, by folder.
     for event in read_events(
@@ -72,7 +77,12 @@ def compare(reader: Reader, plan: Plan, stop_at: float | None, curves: Curves | 
             best_score = score
         if curves is not None and score is not None:
             curves.add(event.folder, iteration, score, after_stop=run.stop is not None)
-        run.take(event)
+        if results == 1 and (edit := _edit(result, script, _saves_own(listing))):
+            edited = Player(
+                plan, stop_at, size or 0, _ignore, replace(script, frequency=0, at_end=False)
+            )
+        for player in filter(None, (run, edited)):
+            player.take(event)
     if not results:
         raise NoCheckpointError(f"No trial in {store.url()} has a result.json with a result.")
     if best_score is None:
@@ -80,7 +90,18 @@ def compare(reader: Reader, plan: Plan, stop_at: float | None, curves: Curves | 
         raise NoCheckpointError(
             f"No result has a score for {goal.metric!r}. {logged}{suggest(goal.metric, seen)}"
         )
-    run.finish()
+
+    def figures(player: Player) -> Figures:
+        player.finish()
+        index = player.core.index
+        kept = [entry for manifest in index.manifests.values() for entry in manifest.all_entries]
+        return Figures(
+            writes=player.core.written,
+            kept=ranked(kept, goal) + [entry for entry in kept if entry.score(goal) is None],
+            bytes=size and size * len(kept),
+            seconds=(player.stop[0] if player.stop else last) - first,
+            best=index.best(goal),
+        )
 
     # Tune numbers a class's checkpoints as it writes them, and always keeps the newest. Up to Ray
     # 2.6 the number was the iteration, so only those that are left can be counted.
@@ -95,10 +116,6 @@ def compare(reader: Reader, plan: Plan, stop_at: float | None, curves: Curves | 
             after, is_exact = found[folder], False
         reported[folder] = max(reported[folder], after)
     counted = listing.run.counts.get("written") if listing.run and not listing.is_stock else None
-    kept = [
-        entry for manifest in run.core.index.manifests.values() for entry in manifest.all_entries
-    ]
-    scored = ranked(kept, goal)
     return Comparison(
         trials=len(reported),
         results=results,
@@ -110,14 +127,29 @@ def compare(reader: Reader, plan: Plan, stop_at: float | None, curves: Curves | 
             seconds=last - first,
             best=next(iter(listing.ranked()), None),
         ),
-        replayed=Figures(
-            writes=run.core.written,
-            kept=scored + [entry for entry in kept if entry.score(goal) is None],
-            bytes=size and size * len(kept),
-            seconds=(run.stop[0] if run.stop else last) - first,
-            best=run.core.index.best(goal),
-        ),
+        replayed=figures(run),
+        edited=(edit, figures(edited)) if edited else None,
         peak_bytes=size and size * run.most_kept,
         stop_reason=run.stop[1] if run.stop else None,
         writes_are_exact=is_exact,
     )
+
+
+def _saves_own(listing: Listing) -> bool:
+    """Whether a function's checkpoints were its own. The first two releases did not count those."""
+    if listing.run is None or not listing.run.objectives:
+        return True
+    counts = listing.run.counts
+    return bool(counts.get("own")) or counts.get("skipped") == 0
+
+
+def _edit(result: Result, script: Script, saves_own: bool) -> str:
+    if "checkpoint_dir_name" in result:  # Only a function's results have it.
+        return "report() in place of tune.report" if saves_own else ""
+    settings = {"checkpoint_frequency": script.frequency, "checkpoint_at_end": script.at_end}
+    names = [name for name, value in settings.items() if value]
+    return f"{' and '.join(names)} off" if names else ""
+
+
+def _ignore(entry: Entry) -> None:
+    return

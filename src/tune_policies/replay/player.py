@@ -24,9 +24,18 @@ class Player:
     """It stands in for Tune and for the trials, and is the core's `Storage` too."""
 
     def __init__(
-        self, plan: Plan, stop_at: float | None, size: int, on_write: Callable[[Entry], None]
+        self,
+        plan: Plan,
+        stop_at: float | None,
+        size: int,
+        on_write: Callable[[Entry], None],
+        script: Script = Script(),  # noqa: B008
+        *,
+        saves_own: bool = False,
     ) -> None:
-        self.core = Core(Run(id="replay"), [plan], Script(), self, now=lambda: self._time)
+        """`saves_own`: a function has a checkpoint where the log has, and does not use `report`."""
+        self.core = Core(Run(id="replay"), [plan], script, self, now=lambda: self._time)
+        self._script, self._saves_own = script, saves_own
         self.most_kept = self._kept = 0
         self.stop: tuple[float, str] | None = None  # When, and why.
         self._size, self._on_write, self._time = size, on_write, 0.0
@@ -40,6 +49,9 @@ class Player:
         core, folder, self._time = self.core, event.folder, event.time
         result: Result = event.result
         self._write_holds(lambda hold: hold.due <= event.time)
+        # As the holder does to make room for the next.
+        most = core.index.plans[0].most_per_trial + 1
+        self._write_holds(lambda hold: hold in core.holds.wanted(folder)[:-most])
         trial_id, iteration = str(result.get("trial_id", folder)), iteration_of(result)
         if folder not in self._last:
             config, is_function = (
@@ -53,9 +65,16 @@ class Player:
             self._report(folder, result) if core.trials[folder].is_function else (result, Notes())
         )
         reason = self._rules and judge(self._rules, trial_id, iteration, result).reason
-        core.result(folder, result, notes, wins=[_STOPPER] if reason else ())
+        script, is_last = self._script, event.is_last or bool(reason)
+        is_due = not core.trials[folder].is_function and (
+            (script.at_end and is_last)
+            or bool(script.frequency and iteration % script.frequency == 0)
+        )
+        core.result(folder, result, notes, wins=[_STOPPER] if reason else (), tune_saves=is_due)
         if name := result.get("checkpoint_dir_name"):
             self._stored(layout.join(folder, name))
+        elif is_due:
+            core.send(commands.Save(folder))
         self._carry_out(result)
         if reason:
             self.stop = event.time, reason
@@ -68,17 +87,20 @@ class Player:
         self.core.finish()
 
     def _report(self, folder: str, logged: Result) -> tuple[Result, Notes]:
-        """What a function that uses `report` would send."""
+        """What a function would send."""
         self.core.update_gate(folder, tuple(AllMarks((rule.mark(),)) for rule in self._rules))
         gate, result = self.core.trials[folder].gate, {**logged, "checkpoint_dir_name": None}
         result.pop("checkpoint_path", None)
-        if gate is None or (within := gate.save_within(result)) is None:
-            return result, Notes()
+        within, notes = gate.save_within(result) if gate else None, Notes(asked=not self._saves_own)
+        if self._saves_own:
+            within = gate.own_within(result) if gate and logged["checkpoint_dir_name"] else None
+        if within is None:
+            return result, notes
         name = layout.name_of(path := self._next_path(folder))
         if not within:
-            return {**result, "checkpoint_dir_name": name}, Notes()
+            return {**result, "checkpoint_dir_name": name}, notes
         self._paths[token := f"{len(self.core.trials)}-{self.core.results}"] = path
-        return result, Notes(token=token, path=path, within_s=within)
+        return result, notes._replace(token=token, path=path, within_s=within)
 
     def _carry_out(self, result: Result) -> None:
         core = self.core

@@ -1,7 +1,7 @@
 """The bests that are held on their nodes and not yet written. Time comes in as data."""
 
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
 
 from tune_policies.records import layout
@@ -15,6 +15,7 @@ from tune_policies.rules.standings import OnError, Standings
 class Hold:
     entry: Entry  # Its path is its trial's folder and a token, until it is written.
     due: float
+    is_own: bool = False  # The script made it, and would have it whatever its score.
 
     @property
     def folder(self) -> str:
@@ -32,7 +33,13 @@ class HeldBests:
     delete: a stored checkpoint stays until a better one is stored.
     """
 
-    def __init__(self, plans: Sequence[Plan], on_error: OnError) -> None:
+    def __init__(
+        self,
+        plans: Sequence[Plan],
+        on_error: OnError,
+        scripts_needs: Callable[[str, Sequence[Entry]], set[str]],
+    ) -> None:
+        self._scripts_needs = scripts_needs
         self._plans = list(map(_by_score_alone, plans))
         self.standings = [Standings(plan, on_error) for plan in self._plans]
         self._stored: dict[str, Sequence[Entry]] = {}
@@ -47,7 +54,9 @@ class HeldBests:
         """Returns the holds that it displaces. The oldest of them sets its clock."""
         self.reinstate(hold)
         displaced = self.displaced(now)
-        hold.due = min([hold.due, *(other.due for other in displaced)])
+        # A trial's own checkpoints share one clock, which bounds the training that a kill loses.
+        beside = [h for h in self._holds[hold.folder] if h.due > now] if hold.is_own else []
+        hold.due = min([hold.due, *(other.due for other in (*displaced, *beside))])
         return displaced
 
     def reinstate(self, hold: Hold) -> None:
@@ -61,24 +70,28 @@ class HeldBests:
 
     def displaced(self, now: float) -> list[Hold]:
         """Take out the holds that no rule wants any more. One that is due is being written."""
-        found = [
-            hold
-            for folder in sorted(self._changed)
-            for hold in self._holds.get(folder, ())
-            if hold.due > now
-            and (
-                not any(standings.reasons(hold.entry.path) for standings in self.standings)
-                or any(map(hold.entry.same_result, self._stored.get(folder, ())))
-            )
-        ]
+        found = []
+        for folder in sorted(self._changed & self._holds.keys()):
+            holds = self._holds[folder]
+            has_own = any(hold.is_own for hold in holds)
+            needed = self._scripts_needs(folder, self._entries(folder)) if has_own else set()
+            for hold in holds:
+                path = hold.entry.path
+                is_wanted = any(one.reasons(path) for one in self.standings)
+                is_stored = any(map(hold.entry.same_result, self._stored.get(folder, ())))
+                if hold.due > now and (is_stored or not (is_wanted or path in needed)):
+                    found.append(hold)
         for hold in found:
             self.remove(hold)
         self._changed.clear()
         return found
 
-    def _rank(self, folder: str) -> None:
+    def _entries(self, folder: str) -> list[Entry]:
         entries = [*self._stored.get(folder, ()), *(hold.entry for hold in self._holds[folder])]
-        entries.sort(key=lambda entry: entry.sequence)
+        return sorted(entries, key=lambda entry: entry.sequence)
+
+    def _rank(self, folder: str) -> None:
+        entries = self._entries(folder)
         for plan, standings in zip(self._plans, self.standings, strict=True):
             candidates = [entry.candidate(plan.objective) for entry in entries]
             self._changed |= standings.update(folder, candidates, "unfinished")

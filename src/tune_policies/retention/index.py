@@ -11,7 +11,7 @@ from tune_policies.retention.held import HeldBests
 from tune_policies.retention.needs import Needs
 from tune_policies.retention.sizes import Reasons, SizeLimit
 from tune_policies.rules.identity import Identities
-from tune_policies.rules.keep import Candidate, KeepRule
+from tune_policies.rules.keep import Candidate, KeepRule, Latest
 from tune_policies.rules.plan import Plan
 from tune_policies.rules.scores import Bar, Objective, Result
 from tune_policies.rules.script import FREQUENCY, Script
@@ -39,7 +39,9 @@ class CheckpointIndex:
         self.needs = Needs(script, self.objectives)
         self.standings = [Standings(plan, self._rule_failed) for plan in plans]
         self.may_hold = any(plan.hold_seconds for plan in plans)
-        self.held = HeldBests(plans if self.may_hold else (), self._rule_failed)
+        self.held = HeldBests(
+            plans if self.may_hold else (), self._rule_failed, self._scripts_needs
+        )
         limits = [
             SizeLimit(plan, standings, plan.max_bytes)
             for plan, standings in zip(plans, self.standings, strict=True)
@@ -230,6 +232,18 @@ class CheckpointIndex:
             if path in found:
                 found[path].append(why)
         return {path: tuple(dict.fromkeys(why)) for path, why in found.items()}
+
+    def _scripts_needs(self, folder: str, entries: Sequence[Entry]) -> set[str]:
+        """Which of a running trial's checkpoints, held or stored, would stay without a score."""
+        manifest = Manifest(
+            run=self.run, folder=folder, trial_id="", objectives=(), entries=tuple(entries)
+        )
+        has_scores = all(standings.places() for standings in self.held.standings)
+        needs = self.needs.of(manifest, is_placed=False, has_scores=has_scores)
+        last = max(
+            (r.n for plan in self.plans for r in plan.keep if isinstance(r, Latest)), default=1
+        )
+        return {path for path, _ in needs} | {entry.path for entry in entries[-last:]}
 
     def _settle(self, before: Manifest, why: Reasons) -> Manifest | None:
         """Store the reasons, and leave out what has none. Returns None if nothing changed."""

@@ -37,6 +37,19 @@ class Gate(NamedTuple):
     pause: Pause | None = ALWAYS
     may_suspend: bool = False
 
+    @property
+    def hold_seconds(self) -> float:
+        return min((plan.hold_seconds for plan, _ in self.bars if plan.hold_seconds), default=0.0)
+
+    def most_held(self, *, own: bool) -> int:
+        """A trial's bests and, of a function's own checkpoints, the newest too."""
+        return sum(plan.most_per_trial for plan, _ in self.bars) + own
+
+    def own_within(self, result: Result) -> float:
+        """How many seconds a checkpoint that the function has made by itself may be held."""
+        within = self.save_within(result) if self.hold_seconds else 0.0
+        return self.hold_seconds if within is None else within
+
     def save_within(self, result: Result) -> float | None:
         """How many seconds this result's checkpoint may be held, or None if nothing wants one."""
         iteration, unsaved_s = iteration_of(result), seconds_of(result) - self.saved_at_s

@@ -18,6 +18,7 @@ class Script:
 
     num_to_keep: int | None = None
     frequency: int = 0
+    at_end: bool = False  # Whether a class is saved at its last step.
     keeps_by: Objective | None = None
     tunes_by: Objective | None = None
 
@@ -32,6 +33,7 @@ class Script:
         return cls(
             num_to_keep=config.num_to_keep,
             frequency=config.checkpoint_frequency or 0,
+            at_end=config.checkpoint_at_end is not False,
             keeps_by=known(config.checkpoint_score_attribute, config.checkpoint_score_order),
             tunes_by=known(metric, mode),
         )

@@ -3,6 +3,7 @@
 import ctypes
 import errno
 import os
+import shutil
 import sys
 import time
 from collections.abc import Callable, Iterator
@@ -139,3 +140,11 @@ def clone(source: IO[bytes], target: IO[bytes]) -> bool:
             fcntl.ioctl(target.fileno(), _FICLONE, source.fileno())
             return True
     return False
+
+
+def copy(source: str, target: str) -> None:
+    """A reflink where the disk has them, and otherwise a copy inside the kernel."""
+    with open(source, "rb") as reader, open(target, "wb") as writer:
+        if clone(reader, writer):
+            return
+    shutil.copyfile(source, target)
