@@ -9,7 +9,7 @@ from tune_policies.errors import NoCheckpointError, StorageError
 from tune_policies.files.checksums import mismatches
 from tune_policies.ray_compat.snapshot import is_tunes
 from tune_policies.reader import messages
-from tune_policies.reader.listing import Listing, read_listing
+from tune_policies.reader.listing import Listing, find, read_listing
 from tune_policies.reader.lookup import Reader
 from tune_policies.reader.origin import Origin
 from tune_policies.reader.rows import rows_of
@@ -18,6 +18,8 @@ from tune_policies.records import layout
 from tune_policies.records.plain import with_live_values
 from tune_policies.records.reasons import WINNER
 from tune_policies.records.types import Entry, Run
+from tune_policies.rules import arguments
+from tune_policies.rules.arguments import Mode
 from tune_policies.rules.groups import deviation
 from tune_policies.rules.identity import without
 from tune_policies.rules.scores import Objective
@@ -32,7 +34,11 @@ Options: TypeAlias = Mapping[str, Any] | None
 
 
 def best(
-    source: Source, *, metric: str | None = None, storage_options: Options = None
+    source: Source,
+    *,
+    metric: str | None = None,
+    mode: Mode | None = None,
+    storage_options: Options = None,
 ) -> SavedCheckpoint:
     """The best checkpoint of an experiment, a trial or a mirror, as storage has it now.
 
@@ -41,6 +47,7 @@ def best(
     Args:
         source: Tune's results, or a path or URI. A path or URI needs no Ray.
         metric: Which policy to ask, where the run had several. By default, the first.
+        mode: With `metric`, ranks by any reported value, also in a run of Tune or Train alone.
         storage_options: For a URI, as in `KeepBest`.
 
     Raises:
@@ -48,24 +55,32 @@ def best(
         StorageError: The source cannot be read, or is damaged.
     """
     opened = _Opened(source, storage_options)
-    return opened.saved(opened.reader.best(metric))
+    return opened.saved(find(opened.reader, metric, _checked(metric, mode))[0])
 
 
 def ranking(
-    source: Source, *, metric: str | None = None, storage_options: Options = None
+    source: Source,
+    *,
+    metric: str | None = None,
+    mode: Mode | None = None,
+    storage_options: Options = None,
 ) -> list[SavedCheckpoint]:
     """Every kept checkpoint that has a score, best first. Arguments and errors are `best`'s."""
     opened = _Opened(source, storage_options)
-    listing = opened.listing(metric)
-    return [opened.saved(listing.origin(entry)) for entry in listing.ranked()]
+    listing = opened.listing(metric, mode)
+    return [opened.saved(listing.origin(entry)) for entry in listing.with_files(listing.ranked())]
 
 
 def groups(
-    source: Source, *, metric: str | None = None, storage_options: Options = None
+    source: Source,
+    *,
+    metric: str | None = None,
+    mode: Mode | None = None,
+    storage_options: Options = None,
 ) -> list[Group]:
     """The kept groups of a run with `over`, best first. Arguments and errors are `best`'s."""
     opened = _Opened(source, storage_options)
-    listing = opened.listing(metric)
+    listing = opened.listing(metric, mode)
     if (over := listing.objective.over) is None:
         raise NoCheckpointError(
             f"{listing.store.url()} has no groups. Give KeepBest over= and repeats= to make them."
@@ -79,13 +94,17 @@ def groups(
 
 
 def table(
-    source: Source, *, metric: str | None = None, storage_options: Options = None
+    source: Source,
+    *,
+    metric: str | None = None,
+    mode: Mode | None = None,
+    storage_options: Options = None,
 ) -> "DataFrame":
     """A pandas frame with a row for each kept checkpoint, best first, and `config/...` columns."""
     from pandas import DataFrame
 
     opened = _Opened(source, storage_options)
-    return DataFrame(rows_of(opened.listing(metric), opened.config))
+    return DataFrame(rows_of(opened.listing(metric, mode), opened.config))
 
 
 def winner(source: Source, *, storage_options: Options = None) -> SavedCheckpoint:
@@ -120,6 +139,12 @@ def stop_reason(source: Source, *, storage_options: Options = None) -> str | Non
     return run.stop_reason if run else None
 
 
+def _checked(metric: str | None, mode: Mode | None) -> Mode | None:
+    if mode is not None and metric is None:
+        raise ValueError(f"mode={mode!r} needs metric=, as in metric='accuracy'.")
+    return None if mode is None else arguments.mode("best", mode)
+
+
 class _Opened:
     def __init__(self, source: Source, options: Options) -> None:
         self._live: Callable[[Entry], Any] = lambda entry: None
@@ -142,9 +167,13 @@ class _Opened:
         saved.config = self.config(origin.entry)
         return saved
 
-    def listing(self, metric: str | None) -> Listing:
-        self.reader.best_record(metric)  # Its error says why there is nothing to list.
-        return read_listing(self.reader, metric)
+    def listing(self, metric: str | None, mode: Mode | None) -> Listing:
+        if _checked(metric, mode) is None:
+            self.reader.best_record(metric)  # Its error says why there is nothing to list.
+        listing = read_listing(self.reader, metric, mode)
+        if mode is not None:
+            listing.require_scores()
+        return listing
 
     def run(self) -> Run | None:
         run, store = self.reader.run_record(), self.reader.store

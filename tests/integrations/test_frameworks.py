@@ -11,7 +11,6 @@ import pytest
 import ray.train
 from ray import tune
 from ray.tune.schedulers import ASHAScheduler
-from ray.util.placement_group import PlacementGroup
 
 from tune_policies import GlobalThreshold, KeepBest, best, report
 
@@ -329,16 +328,7 @@ def train_with(make_callback, storage):
     return train
 
 
-@pytest.fixture
-def freed_afterwards():
-    """Train frees a stopped trial's workers through Ray's dashboard, which the tests lack."""
-    yield
-    for key, group in ray.util.placement_group_table().items():
-        if group["state"] != "REMOVED":
-            ray.util.remove_placement_group(PlacementGroup(ray.PlacementGroupID.from_hex(key)))
-
-
-def test_ray_train(tmp_path, said, freed_afterwards):
+def test_ray_train(tmp_path, said):
     from tune_policies.integrations.ray_train import TuneReportCallback
 
     scheduler = ASHAScheduler(metric="loss", mode="min", grace_period=3, reduction_factor=2)
@@ -363,4 +353,4 @@ def test_rays_own_train_callback_is_noticed(tmp_path, said):
     trainable = train_with(TuneReportCallback, tmp_path / "train")
     sweep(tmp_path, [[2, 1]], KeepBest("loss", "min"), trainable=trainable)
     [message] = said()
-    assert "Use TuneReportCallback from tune_policies.integrations.ray_train" in message
+    assert "Use run_config() from tune_policies.integrations.ray_train" in message

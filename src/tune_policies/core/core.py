@@ -277,6 +277,11 @@ class Core:
     ) -> bool:
         """A function has stored or held its checkpoint before the driver hears of it."""
         trial.skipped_last, name = notes.skipped, result.get("checkpoint_dir_name")
+        for warning in notes.warnings:
+            self._once.warn(warning, "%s", warning)
+        if notes.by_train:  # One that was copied to the trial is counted when it is entered.
+            self.cost.by_train += 1
+            self.written += not (name or notes.token)
         if is_own := bool(name or notes.token) and not notes.asked:
             self.cost.made_by_script(wanted=wanted, held=bool(notes.token))
         if notes.token:

@@ -9,6 +9,7 @@ NOTES = "tune_policies_notes"  # The key in a function's result. The driver take
 WRITE_NOW = "write-now"  # Every hold is due, but for the tokens listed, which are displaced.
 SUSPENDING = "suspending"  # A function should save with its next result.
 OUTCOMES = "outcomes/"
+WORKERS = "workers/"  # Under a trial's id: the placement groups of its Train workers.
 
 
 class Notes(NamedTuple):
@@ -22,6 +23,8 @@ class Notes(NamedTuple):
     within_s: float = 0.0
     asked: bool = False  # It came through `report`, which asks the gate.
     on_disk: bool = False  # What is held is a folder, and no snapshot.
+    by_train: bool = False  # Train's workers wrote a checkpoint of Train's own for it.
+    warnings: tuple[str, ...] = ()
     skipped: bool = False  # It could have saved, and nothing wanted that.
 
 

@@ -13,7 +13,7 @@ from ray.tune.experiment import Trial
 
 from tune_policies.core import start
 from tune_policies.core.core import Core
-from tune_policies.core.messages import take_notes
+from tune_policies.core.messages import WORKERS, take_notes
 from tune_policies.core.restore import Restore
 from tune_policies.driver import at_exit, checks
 from tune_policies.driver.reporter import Reporter
@@ -22,7 +22,7 @@ from tune_policies.driver.stopping import OwnStopper, Stopping
 from tune_policies.driver.suspension import Suspension
 from tune_policies.driver.trials import Trials
 from tune_policies.in_trial.staging import remove_abandoned
-from tune_policies.ray_compat import checkpoint_lists, restoring, saves, stopping
+from tune_policies.ray_compat import checkpoint_lists, restoring, saves, stopping, train
 from tune_policies.ray_compat.controller import Tune, actor_of, callbacks_of, folder_of, stamp_of
 from tune_policies.ray_compat.mailbox import Mailbox
 from tune_policies.ray_compat.schedulers import Scheduler
@@ -176,6 +176,7 @@ class Session(Callback):
         if self._trials.by_folder.get(folder := folder_of(trial)) is trial:
             self._trials.holds.wait(folder)  # A retry resumes from the newest.
             self.core.gave_up(folder, saves.next_number(trial))
+            self._free_workers(f"{trial.trial_id}/")
 
     on_trial_recover = on_trial_error
 
@@ -205,6 +206,7 @@ class Session(Callback):
             self._trials.holds.wait()
             self._take_saves([])
             self._trials.holds.take_outcomes()
+            self._free_workers("")
             self._mailbox.clear()
             self._close(self._unreported())
             self._trials.carry_out()
@@ -267,6 +269,11 @@ class Session(Callback):
             folder = folder_of(trial)
             if self.core.trials[folder].is_function and (step := saves.last_reported(trial)):
                 self._last_steps.append((folder, self.core.first_free(folder), step))
+
+    def _free_workers(self, prefix: str) -> None:
+        """A trial whose process was killed could not end its Train run by itself."""
+        for group in self._mailbox.take_all(WORKERS + prefix):
+            train.free(group)
 
     def _unreported(self) -> list[str]:
         return [

@@ -56,7 +56,7 @@ class Holder:
     def hold(self, order: Order, capture: Callable[[], Content]) -> str:
         """Returns the path that it will have if it is written."""
         due = runtime.now() + order.within_s
-        self._make_room(order)
+        self.make_room(order)
         content = capture()
         with self._changed:
             self._held.append(_Held(order, content, due))
@@ -84,7 +84,7 @@ class Holder:
             self.update((), dict.fromkeys(left(), 0))
             self._changed.wait_for(lambda: not left())
 
-    def _make_room(self, order: Order) -> None:
+    def make_room(self, order: Order) -> None:
         """With the new one, a trial has `most + 1` copies, beside one of an earlier trial's."""
         with self._changed:
             while True:

@@ -41,13 +41,17 @@ class _Copy:
         self._taken = None
 
 
-def hold(trainable: Any, order: Order, capture: Callable[[], Save | Staging]) -> str:
-    """Returns the path that it will have if it is written."""
+def holder_of(trainable: Any) -> Holder:
     if not _holders:
         remove_abandoned()
         _holders.append(Holder(Mailbox))
         worker.before_cleanup(trainable, _holders[0].drain)
-    return _holders[0].hold(order, lambda: _Copy(capture(), worker.Slot(trainable)))
+    return _holders[0]
+
+
+def hold(trainable: Any, order: Order, capture: Callable[[], Save | Staging]) -> str:
+    """Returns the path that it will have if it is written."""
+    return holder_of(trainable).hold(order, lambda: _Copy(capture(), worker.Slot(trainable)))
 
 
 def hold_report(

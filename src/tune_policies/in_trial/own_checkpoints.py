@@ -27,7 +27,11 @@ def _report(real: worker.Report, metrics: Mapping[str, Any], checkpoint: Any) ->
             OSError
         ):  # Such as a full disk. Tune then stores it, or raises its own error.
             notes = holding.hold_report(
-                gate, within, lambda: stage(partial(_copy, checkpoint.path)), Notes(), own=True
+                gate,
+                within,
+                lambda: stage(partial(copy_folder, checkpoint.path)),
+                Notes(),
+                own=True,
             )
     if notes is None:
         return real(metrics, checkpoint)
@@ -35,6 +39,6 @@ def _report(real: worker.Report, metrics: Mapping[str, Any], checkpoint: Any) ->
     return real({**metrics, NOTES: tuple(notes)}, None)
 
 
-def _copy(source: str, folder: Path) -> None:
+def copy_folder(source: str, folder: Path) -> None:
     """Never a hard link, since the script may write into its files again."""
     shutil.copytree(source, folder, dirs_exist_ok=True, copy_function=disk.copy)

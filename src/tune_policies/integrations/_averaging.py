@@ -9,14 +9,22 @@ from typing import Any
 import numpy
 import torch
 
-from tune_policies.integrations import _torch_files
+from tune_policies.integrations._layouts import find_weights
 from tune_policies.reader.saved import SavedCheckpoint
 from tune_policies.rules.scores import merit
 from tune_policies.text import cause, log
 
 
-def average(checkpoints: Iterable[SavedCheckpoint], *, name: str = "model") -> dict[str, Any]:
-    """The mean of each checkpoint's `<name>.pt`, for `load_state_dict`. It reads one at a time.
+def average(
+    checkpoints: Iterable[SavedCheckpoint],
+    *,
+    name: str = "model",
+    file: str | None = None,
+    key: str | int | None = None,
+) -> dict[str, Any]:
+    """The mean of each checkpoint's weights, for `load_state_dict`. See `load_best` for `file`.
+
+    It reads one at a time.
 
     Each tensor keeps its dtype and layout. Integers, such as batch norm's count, come from the
     best. So does whatever is no tensor, with a warning that names it if it holds real numbers.
@@ -32,8 +40,8 @@ def average(checkpoints: Iterable[SavedCheckpoint], *, name: str = "model") -> d
     means = _Means()
     for saved in ordered:
         with tempfile.TemporaryDirectory(prefix="tune-policies-") as folder:
-            state = _torch_files.read(saved.download(Path(folder, "files")), name, mmap=True)
-            means.add(saved, _torch_files.renamed(state))
+            files = saved.download(Path(folder, "files"))
+            means.add(saved, find_weights(files, name, file, key, None))
     return means.result()
 
 

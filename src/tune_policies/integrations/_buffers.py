@@ -79,6 +79,14 @@ def _cost(size: int, pinned: bool) -> int:
     return 1 << (size - 1).bit_length() if pinned and size else size
 
 
+def require_room(size: int) -> None:
+    if size > _SMALL:
+        from tune_policies.in_trial.memory import free_memory
+
+        if size > _SHARE_OF_FREE * free_memory():
+            raise MemoryError
+
+
 def _take(kinds: list[_Kind]) -> list[torch.Tensor]:
     with _lock:
         found = [_free[kind].pop() if _free[kind] else None for kind in kinds]
@@ -89,11 +97,7 @@ def _take(kinds: list[_Kind]) -> list[torch.Tensor]:
             _free.clear()  # What is left fits another model.
         for kind in _free.keys() - set(kinds):
             del _free[kind]
-    if missing > _SMALL:
-        from tune_policies.in_trial.memory import free_memory
-
-        if missing > _SHARE_OF_FREE * free_memory():
-            raise MemoryError
+    require_room(missing)
     try:
         return [
             torch.empty(size, dtype=torch.uint8, device="cpu", pin_memory=pinned)

@@ -6,7 +6,8 @@ are arrays, a second file says which they were.
 
 import copy
 from collections import Counter, OrderedDict
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -42,7 +43,7 @@ def read(folder: Path, name: str, *, mmap: bool = False) -> Any:
         raise FileNotFoundError(f"The checkpoint has no {file.name}. It has: {there}.")
     state = torch.load(file, map_location="cpu", weights_only=True, mmap=mmap)
     for place, kind in torch.load(listed, weights_only=True).items() if listed.exists() else ():
-        state = _with_array(state, place, *kind)
+        state = replaced(state, place, partial(_as_array, *kind))
     return state
 
 
@@ -91,9 +92,14 @@ def _without_numpy(state: Any, place: Place, arrays: dict[Place, Any]) -> Any:
     return state
 
 
-def _with_array(state: Any, place: Place, dtype: str, shape: tuple[int, ...]) -> Any:
+def _as_array(dtype: str, shape: tuple[int, ...], value: Any) -> Any:
+    return numpy.array(value.numpy() if torch.is_tensor(value) else value, dtype).reshape(shape)
+
+
+def replaced(state: Any, place: Place, change: Callable[[Any], Any]) -> Any:
+    """With one value changed. The containers on the way are copies."""
     if not place:
-        return numpy.array(state.numpy() if torch.is_tensor(state) else state, dtype).reshape(shape)
-    holder: Any = list(state) if isinstance(state, tuple) else state
-    holder[place[0]] = _with_array(holder[place[0]], place[1:], dtype, shape)
+        return change(state)
+    holder: Any = list(state) if isinstance(state, tuple) else copy.copy(state)
+    holder[place[0]] = replaced(holder[place[0]], place[1:], change)
     return tuple(holder) if isinstance(state, tuple) else holder

@@ -3,7 +3,6 @@
 import pickle
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import suppress
 from functools import partial
 from importlib.util import find_spec
 from pathlib import Path
@@ -19,16 +18,18 @@ with needs_extra("lightning", "tune_policies.integrations.lightning"):
         from lightning.pytorch import Callback, LightningModule, Trainer
         from lightning.pytorch.callbacks import Checkpoint
         from lightning.pytorch.plugins.io import TorchCheckpointIO
+        from lightning.pytorch.strategies import Strategy
     else:  # The same library, installed under its older name alone.
         from pytorch_lightning import Callback, LightningModule, Trainer
         from pytorch_lightning.callbacks import Checkpoint
         from pytorch_lightning.plugins.io import TorchCheckpointIO
+        from pytorch_lightning.strategies import Strategy
 
     import torch
 
     from tune_policies.integrations._buffers import Copy
 
-__all__ = ["TuneReportCheckpointCallback"]
+__all__ = ["RayTrainReportCallback", "TuneReportCheckpointCallback"]
 
 _HOOKS = [name.removeprefix("on_") for name in vars(Callback) if name.startswith("on_")]
 # Lightning calls these before the module's own, which may log the score. The report then waits
@@ -81,10 +82,10 @@ class TuneReportCheckpointCallback(Callback):
         self._is_reporting = False
 
     def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
-        if trainer.world_size > 1 and self._saves:
+        if trainer.world_size > 1 and self._saves and not isinstance(self, RayTrainReportCallback):
             raise ValueError(
-                "This callback is for one process a trial. For distributed training, use Ray Train "
-                "with tune_policies.integrations.ray_train."
+                "TuneReportCheckpointCallback is for one process a trial. In the workers of Ray "
+                "Train, use RayTrainReportCallback from the same module in its place."
             )
         self._waiting = None  # After an exception there was no teardown.
         self.teardown(trainer, pl_module, stage)
@@ -138,7 +139,7 @@ class TuneReportCheckpointCallback(Callback):
         self, trainer: Trainer, without: set[str] | None = None, *, swapped: bool = False
     ) -> None:
         logged = trainer.callback_metrics.items()
-        picked = self._selection.pick({k: None if k in (without or ()) else v for k, v in logged})
+        picked = self._pick(trainer, {k: None if k in (without or ()) else v for k, v in logged})
         if not (metrics := {key: value for key, value in picked.items() if value is not None}):
             return
         stale = self._selection.renamed(_unchanged(trainer, self._before_batch))
@@ -168,6 +169,9 @@ class TuneReportCheckpointCallback(Callback):
 
             self._waiting = decide
 
+    def _pick(self, trainer: Trainer, logged: dict[str, Any]) -> dict[str, Any]:
+        return self._selection.pick(logged)
+
     def _quietly(self, action: Callable[..., Any]) -> Callable[..., Any]:
         """Saving calls hooks too, which must not report."""
 
@@ -191,12 +195,32 @@ class TuneReportCheckpointCallback(Callback):
 
     def _snapshot(self, trainer: Trainer, save: Save) -> Save:
         real = trainer.strategy.checkpoint_io
-        # An IO of the user's own may not be safe on a thread.
-        if type(real) is TorchCheckpointIO and (checkpoint := self._dump(trainer)) is not None:
-            with suppress(MemoryError, AttributeError, pickle.PicklingError):
-                copy = Copy(checkpoint)
-                return lambda folder: real.save_checkpoint(copy.state, folder / self._filename)
-        return spill(save)
+        # An IO of the user's own may not be safe on a thread, and some strategies write shards.
+        is_whole = type(trainer.strategy).save_checkpoint is Strategy.save_checkpoint
+        if type(real) is not TorchCheckpointIO or not is_whole:
+            return spill(save)
+        if (checkpoint := self._dump(trainer)) is None:
+            return lambda folder: None  # Rank 0 alone writes.
+        try:
+            copy = Copy(checkpoint)
+        except (MemoryError, AttributeError, pickle.PicklingError):
+            return spill(lambda folder: real.save_checkpoint(checkpoint, folder / self._filename))
+        return lambda folder: real.save_checkpoint(copy.state, folder / self._filename)
+
+
+class RayTrainReportCallback(TuneReportCheckpointCallback):
+    """Takes the place of `ray.train.lightning.RayTrainReportCallback` in Train's workers.
+
+    It reports at the end of each epoch, and saves `checkpoint.ckpt` only if that is wanted.
+    """
+
+    CHECKPOINT_NAME = "checkpoint.ckpt"
+
+    def __init__(self) -> None:
+        super().__init__(filename=self.CHECKPOINT_NAME, on="train_epoch_end")
+
+    def _pick(self, trainer: Trainer, logged: dict[str, Any]) -> dict[str, Any]:
+        return {**logged, "epoch": trainer.current_epoch, "step": trainer.global_step}
 
 
 def _overridden(trainer: Trainer) -> set[str]:

@@ -1,84 +1,97 @@
-"""Ray Train V2 inside Tune.
+"""Ray Train V2 inside Tune."""
 
-Train owns its checkpoint folders and may delete one as soon as the next is reported. So while
-Train's controller waits in this callback, the trial copies a wanted checkpoint into its own
-folder, where it is ranked, kept and mirrored like any other. Train's folders are only read.
-"""
-
-import asyncio
-import threading
+from functools import partial
 from typing import Any
 
 import ray
-from ray import tune
 
+from tune_policies.distributed import relay
+from tune_policies.distributed.link import Link
 from tune_policies.errors import needs_extra
-from tune_policies.plugins.reporting import should_save, without_tensors
-from tune_policies.ray_compat import worker
-from tune_policies.text import cause
+from tune_policies.plugins.reporting import without_tensors
+from tune_policies.ray_compat import train, worker
 
 with needs_extra("train", "tune_policies.integrations.ray_train"):
     from ray.train.v2.api.callback import UserCallback
+    from ray.train.v2.api.config import RunConfig
 
-__all__ = ["TuneReportCallback"]
+__all__ = ["TuneReportCallback", "run_config"]
 
-
-class _Relay:
-    """Carries one report from Train's controller to the trial, and the trial's answer back."""
-
-    def __init__(self) -> None:
-        self._reports: asyncio.Queue[Any] = asyncio.Queue()
-        self._answers: asyncio.Queue[str | None] = asyncio.Queue()
-
-    async def send(self, report: Any) -> str | None:
-        await self._reports.put(report)
-        return await self._answers.get()
-
-    async def receive(self) -> Any:
-        try:
-            return await asyncio.wait_for(self._reports.get(), 1)
-        except asyncio.TimeoutError:
-            return None
-
-    async def answer(self, problem: str | None) -> None:
-        await self._answers.put(problem)
+_NO_NAME = (
+    "Train's RunConfig has no name, so Train names its folder by the second: two trials can share "
+    "one, and after a restore the workers begin again. Use ray_train.run_config(), or give "
+    "name=tune.get_context().get_trial_id()."
+)
+_NO_LIMIT = (
+    "Train keeps every checkpoint in its own folder, which no policy deletes from. Use "
+    "ray_train.run_config(), or give Train's CheckpointConfig num_to_keep=1."
+)
+_VALIDATION = (
+    "With ray.train.report(validation=...), Train tells no callback the score that comes later, so "
+    "a checkpoint is ranked only by the metrics that are reported with it. Score it in the "
+    "training loop instead."
+)
 
 
-class TuneReportCallback(UserCallback):
-    """Takes the place of `ray.tune.integration.ray_train.TuneReportCallback`.
+def run_config(**arguments: Any) -> RunConfig:
+    """Train's `RunConfig`, joined to this trial. Call it inside the function that Tune runs.
 
-    Make it inside the function that Tune runs, and put it in the trainer's `RunConfig`. Results
-    carry the metrics of worker 0, and a checkpoint of Tune's own in place of `checkpoint_path`.
+    The workers then write each wanted checkpoint straight into the trial's folder, and resume from
+    there. They report with `tune_policies.report`, or with `ray.train.report` as before.
+
+    Example:
+        TorchTrainer(loop, scaling_config=scaling, run_config=ray_train.run_config()).fit()
     """
+    from tune_policies.distributed.rank import join
 
-    def __init__(self) -> None:
-        if not worker.in_function_trainable():
-            raise RuntimeError("Make TuneReportCallback inside the function that Tune runs.")
-        self._relay: Any = ray.remote(_Relay).options(num_cpus=0).remote()
-        arguments = (self._relay, threading.current_thread())
-        threading.Thread(target=_serve, args=arguments, daemon=True).start()
+    train.require()
+    given = list(arguments.pop("callbacks", None) or ())
+    # Either callback would report each result a second time.
+    own = [one for one in given if type(one).__name__ != TuneReportCallback.__name__]
+    link = Link("run_config()")
+    if not arguments.get("storage_path"):
+        arguments["storage_path"], arguments["storage_filesystem"] = worker.trial_place()
+    arguments["name"] = arguments.get("name") or f"train-{ray.tune.get_context().get_trial_id()}"
+    arguments.setdefault("checkpoint_config", ray.train.CheckpointConfig(num_to_keep=1))
+    hooks = train.hooks(
+        started=partial(relay.ask, link.relay, "started"),
+        ending=partial(relay.ask, link.relay, "ending"),
+        in_worker=partial(join, link.relay, bool(own)),
+    )
+    return RunConfig(
+        **arguments, callbacks=[hooks, _Copying(link.relay, only_checkpoints=True), *own]
+    )
+
+
+class _Copying(UserCallback):
+    """Train may delete a checkpoint when the next arrives, so it waits while one is copied."""
+
+    def __init__(self, trial: Any, *, only_checkpoints: bool) -> None:
+        self._relay, self._only_checkpoints = trial, only_checkpoints
 
     def after_report(
         self, run_context: Any, metrics: list[dict[str, Any]], checkpoint: Any
     ) -> None:
-        problem = ray.get(self._relay.send.remote((without_tensors(metrics[0]), checkpoint)))
-        if problem is not None:
-            raise RuntimeError(f"The result could not be reported to Tune: {problem}.")
+        if checkpoint is None and self._only_checkpoints:
+            return  # The workers have told the trial themselves.
+        config = run_context.run_config
+        doubts = {
+            _NO_NAME: config.name.startswith("ray_train_run-"),
+            _NO_LIMIT: checkpoint is not None and config.checkpoint_config.num_to_keep is None,
+            _VALIDATION: train.validates_later(),
+        }
+        warnings = tuple(words for words, holds in doubts.items() if holds)
+        content = without_tensors(metrics[0]), checkpoint, train.running_workers(), warnings
+        relay.ask(self._relay, "copy", content)
 
 
-def _serve(relay: Any, trial_thread: threading.Thread) -> None:
-    """Report on behalf of the trial's own thread, which is inside `trainer.fit()`."""
-    while trial_thread.is_alive():
-        if (received := ray.get(relay.receive.remote())) is None:
-            continue
-        metrics, checkpoint = received
-        problem: str | None = "Tune has stopped the trial"  # tune.report then ends this thread.
-        try:
-            wanted = checkpoint is not None and should_save(metrics)
-            source = tune.Checkpoint(checkpoint.path, checkpoint.filesystem) if wanted else None
-            tune.report(metrics, checkpoint=source)
-            problem = None
-        except Exception as error:
-            problem = cause(error)
-        finally:
-            relay.answer.remote(problem)
+class TuneReportCallback(_Copying):
+    """Takes the place of `ray.tune.integration.ray_train.TuneReportCallback`.
+
+    Make it inside the function that Tune runs, and put it in the trainer's `RunConfig`. Results
+    carry the metrics of worker 0, and a checkpoint of Tune's own in place of `checkpoint_path`.
+    The workers still write every checkpoint, which `run_config()` spares them.
+    """
+
+    def __init__(self) -> None:
+        super().__init__(Link("TuneReportCallback()").relay, only_checkpoints=False)

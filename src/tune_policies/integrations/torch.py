@@ -3,8 +3,9 @@
 import os
 import pickle
 import random
+import sys
 import tempfile
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -12,14 +13,16 @@ from tune_policies.errors import needs_extra
 from tune_policies.in_trial.capture import spill
 from tune_policies.reader.saved import SavedCheckpoint
 from tune_policies.results import Source, best
+from tune_policies.rules.arguments import Mode
 
 with needs_extra("torch", "tune_policies.integrations.torch"):
     import numpy
     import torch
 
-    from tune_policies.integrations import _torch_files
+    from tune_policies.integrations import _sharded, _torch_files
     from tune_policies.integrations._averaging import average
-    from tune_policies.integrations._buffers import Copy
+    from tune_policies.integrations._buffers import Copy, require_room
+    from tune_policies.integrations._layouts import find_weights
 
 __all__ = ["State", "average", "load_best"]
 
@@ -37,6 +40,9 @@ class State:
             ...
             report({"accuracy": accuracy}, snapshot=state.snapshot)
 
+    In Ray Train's workers every rank calls it. Rank 0 writes what is replicated, each rank its own
+    random state, and all together what FSDP2 has sharded.
+
     In a class Trainable, call `save` from `save_checkpoint`, `load` from `load_checkpoint` and
     `snapshot` from `snapshot_checkpoint`.
     """
@@ -50,10 +56,15 @@ class State:
                     f"State: {name} is a {type(value).__name__}, which has no state_dict(). "
                     "Pass a model, optimizer, scheduler, scaler or torch.Generator."
                 )
+            _sharded.refuse_unhandled(name, value)
         self._objects = objects
+        self._offset = 0  # In a Train worker: the reports behind its state, less Train's count.
 
     def save(self, folder: str | os.PathLike[str]) -> None:
-        _write_all({**self._states(), _RANDOM: _random_state()}, folder)
+        plain, sharded = self._parts()
+        for name, shards in sharded.items():
+            _sharded.write(Path(folder), name, shards)
+        _write_all(plain, sharded, self._random(), Path(folder))
 
     def snapshot(self) -> Callable[[Any], object]:
         """Copy the state now. Returns a function that writes that copy into a folder.
@@ -61,38 +72,89 @@ class State:
         The copy is in CPU memory, which is used again once the function is dropped. If it would
         not fit there, it is written to the node's disk at once.
         """
+        plain, sharded = self._parts()
         try:
-            copy = Copy(self._states())
+            copy = Copy(plain)
+            require_room(
+                sum(t.to_local().nbytes for some in sharded.values() for t in some.values())
+            )
         except (MemoryError, AttributeError, pickle.PicklingError):  # As a defaultdict's lambda.
             return spill(self.save)
-        chance = _random_state()
-        return lambda folder: _write_all({**copy.state, _RANDOM: chance}, folder)
+        writes = [_sharded.serialize(name, shards) for name, shards in sharded.items()]
+        places, chance = {name: list(shards) for name, shards in sharded.items()}, self._random()
+
+        def write(folder: Any) -> None:
+            for one in writes:
+                one(Path(folder))
+            _write_all(copy.state, places, chance, Path(folder))
+
+        return write
 
     def load(self, folder: str | os.PathLike[str]) -> None:
         """Restore every object. An optimizer gets its saved learning rate back too."""
+        folder, rank = Path(folder), _rank() or 0
         for name, value in self._objects.items():
-            state = _torch_files.read(Path(folder), name)
             if isinstance(value, torch.Generator):
-                value.set_state(state)
+                own = _of_rank(name, rank)
+                value.set_state(
+                    _torch_files.read(folder, own if (folder / f"{own}.pt").exists() else name)
+                )
+            elif (home := folder / f"{name}{_sharded.SUFFIX}").exists():
+                _load_into(value, _sharded.read(home, _counterparts(value)))
             else:
-                _load_into(value, state)
-        _set_random_state(_torch_files.read(Path(folder), _RANDOM))
+                _load_into(value, _torch_files.read(folder, name))
+        # A rank that the saving run lacked keeps the random state that it has.
+        if not rank or (folder / f"{_of_rank(_RANDOM, rank)}.pt").exists():
+            _set_random_state(_torch_files.read(folder, _of_rank(_RANDOM, rank)))
 
     def resume(self) -> int:
-        """In a function: load Tune's checkpoint, if any. Returns how many reports lie behind it."""
+        """In a function or a Train worker: load any checkpoint. Returns the reports behind it."""
+        import ray.train
         from ray import tune
 
-        from tune_policies.ray_compat import worker
+        from tune_policies.ray_compat import train, worker
 
-        checkpoint = tune.get_checkpoint() if worker.in_function_trainable() else None
-        if checkpoint is None:
+        in_train = train.context() is not None
+        source = ray.train if in_train else tune if worker.in_function_trainable() else None
+        if source is None or (checkpoint := source.get_checkpoint()) is None:
+            self._offset = -_reports_made() if in_train else 0
             return 0
         with checkpoint.as_directory() as folder:
             self.load(folder)
-        return worker.trial_progress()[0]
+            behind = _torch_files.read(Path(folder), _RANDOM).get("reports")
+        if not in_train:
+            return worker.trial_progress()[0]
+        if behind is not None:
+            self._offset = behind - _reports_made()
+        return self._offset + _reports_made()
 
-    def _states(self) -> dict[str, Any]:
-        return {name: _state_of(value) for name, value in self._objects.items()}
+    def _parts(self) -> tuple[dict[str, Any], dict[str, dict[Any, Any]]]:
+        """By name: what this rank writes by itself, and the shards that all write together."""
+        plain, sharded, rank = {}, {}, _rank()
+        for name, value in self._objects.items():
+            if isinstance(value, torch.Generator):
+                plain[_of_rank(name, rank or 0)] = value.get_state()
+                continue
+            rest, shards = _sharded.split(name, _state_of(value))
+            if shards and rank is None:
+                raise TypeError(
+                    f"State: {name} is sharded, which State handles only in a worker of Ray Train, "
+                    "where the ranks' files are joined. Use torch.distributed.checkpoint here."
+                )
+            sharded.update({name: shards} if shards else {})
+            plain.update({} if rank else {name: rest})
+        return plain, sharded
+
+    def _random(self) -> dict[str, Any]:
+        if (rank := _rank()) is None:
+            return {_RANDOM: _random_state()}
+        # Train does not say how many reports lie behind a checkpoint. This is for the next.
+        return {
+            _of_rank(_RANDOM, rank): {
+                **_random_state(),
+                "reports": self._offset + _reports_made() + 1,
+            }
+        }
 
 
 def load_best(
@@ -100,29 +162,71 @@ def load_best(
     model: torch.nn.Module,
     *,
     name: str = "model",
+    file: str | None = None,
+    key: str | int | None = None,
     metric: str | None = None,
+    mode: Mode | None = None,
     storage_options: Mapping[str, Any] | None = None,
 ) -> SavedCheckpoint:
-    """Load the best checkpoint's `<name>.pt` into `model`, on whichever device the model is.
+    """Load the best checkpoint's weights into `model`, on whichever device the model is.
+
+    They are in `<name>.pt`, or else in the one file, or the one entry of a dict or tuple, that
+    fits the model. If several do, the error lists the choices for `file` and `key`.
 
     Given a `SavedCheckpoint`, such as `ranking(source)[1]`, it loads that one. The files are
     checked first. Returns the checkpoint that was loaded.
     """
     if not isinstance(source, SavedCheckpoint):
-        source = best(source, metric=metric, storage_options=storage_options)
+        source = best(source, metric=metric, mode=mode, storage_options=storage_options)
     with tempfile.TemporaryDirectory(prefix="tune-policies-") as folder:
-        _load_into(model, _torch_files.read(source.download(Path(folder, "files")), name))
+        files, wanted = source.download(Path(folder, "files")), _state_of(model).keys()
+        _load_into(model, find_weights(files, name, file, key, wanted))
     return source
 
 
-def _write_all(states: Mapping[str, Any], folder: str | os.PathLike[str]) -> None:
-    for name, state in states.items():
-        _torch_files.write(Path(folder), name, state)
+def _write_all(
+    states: Mapping[str, Any],
+    sharded: Mapping[str, Iterable[Any]],
+    chance: Mapping[str, Any],
+    folder: Path,
+) -> None:
+    for name, state in {**states, **chance}.items():
+        if name in sharded:
+            _sharded.write_rest(folder, name, state, list(sharded[name]))
+        else:
+            _torch_files.write(folder, name, state)
+
+
+def _rank() -> int | None:
+    """None outside a worker of Ray Train V2."""
+    context = getattr(sys.modules.get("ray.train"), "get_context", None)
+    if context is None:
+        return None
+    from tune_policies.ray_compat import train
+
+    return int(context().get_world_rank()) if train.context() is not None else None
+
+
+def _reports_made() -> int:
+    from tune_policies.distributed.rank import joined
+    from tune_policies.ray_compat import train
+
+    return rank.reports if (rank := joined()) else train.reports_made()
+
+
+def _of_rank(name: str, rank: int) -> str:
+    return f"{name}-{rank}" if rank else name
+
+
+def _counterparts(value: Any) -> Callable[[Any], Any]:
+    """By its place in the state, the live tensor that shows how a saved one is to be sharded."""
+    if isinstance(value, torch.optim.Optimizer):  # A fresh one has no state of its own yet.
+        weights = [weight for group in value.param_groups for weight in group["params"]]
+        return lambda place: weights[place[1]] if place[0] == "state" else None
+    return dict(_sharded.leaves(_state_of(value))).get
 
 
 def _state_of(value: Any) -> Any:
-    if isinstance(value, torch.Generator):
-        return value.get_state()
     state = _inner(value).state_dict()
     return _torch_files.renamed(state) if isinstance(value, torch.nn.Module) else state
 

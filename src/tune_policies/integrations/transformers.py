@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from tune_policies.errors import needs_extra
-from tune_policies.plugins.reporting import should_save
+from tune_policies.plugins.reporting import send, should_save
 from tune_policies.ray_compat import worker
 
 with needs_extra("transformers", "tune_policies.integrations.transformers"):
@@ -18,7 +18,7 @@ with needs_extra("transformers", "tune_policies.integrations.transformers"):
         TrainingArguments,
     )
 
-__all__ = ["TuneCheckpointCallback"]
+__all__ = ["RayTrainReportCallback", "TuneCheckpointCallback"]
 
 
 class TuneCheckpointCallback(TrainerCallback):
@@ -75,3 +75,55 @@ class TuneCheckpointCallback(TrainerCallback):
 
     def _put_back(self, args: TrainingArguments) -> None:
         args.push_to_hub, self._pushes = args.push_to_hub or self._pushes, False
+
+
+class RayTrainReportCallback(TrainerCallback):
+    """Takes the place of `ray.train.huggingface.transformers.RayTrainReportCallback`.
+
+    It reports each evaluation, and has the trainer save only if that result is wanted. Set an
+    `eval_strategy`, and `save_strategy="no"`: what the trainer's own strategy saves is not spared.
+    """
+
+    CHECKPOINT_NAME = "checkpoint"
+
+    def __init__(self) -> None:
+        self._metrics: dict[str, Any] = {}  # Of this step's evaluations, until they are reported.
+        self._is_scripts: bool | None = None  # Whether the trainer would save this step anyway.
+        self._pushes = False
+
+    def on_evaluate(
+        self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **kwargs: Any
+    ) -> None:
+        if self._is_scripts is None:
+            self._is_scripts = control.should_save or args.save_strategy == "best"
+        self._metrics.update(kwargs["metrics"], step=state.global_step)
+        control.should_save = self._is_scripts or should_save(self._metrics)
+        if not self._is_scripts:  # The trainer pushes whatever it saves.
+            self._pushes, args.push_to_hub = self._pushes or args.push_to_hub, False
+
+    def on_save(
+        self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **kwargs: Any
+    ) -> None:
+        source = Path(args.output_dir or "", f"checkpoint-{state.global_step}")
+        is_only_for_tune = self._is_scripts is False
+
+        def save(folder: Path) -> None:
+            if args.local_process_index == 0 and source.exists():  # A node's ranks share a folder.
+                (shutil.move if is_only_for_tune else shutil.copytree)(
+                    source, folder / self.CHECKPOINT_NAME
+                )
+
+        metrics = self._metrics or {"step": state.global_step}
+        send(metrics, save=save, now=not self._metrics)
+        self._begin(args)
+
+    def on_step_begin(self, args: TrainingArguments, *_: Any, **kwargs: Any) -> None:
+        if self._metrics:
+            send(self._metrics)
+        self._begin(args)
+
+    on_train_end = on_step_begin
+
+    def _begin(self, args: TrainingArguments) -> None:
+        args.push_to_hub = args.push_to_hub or self._pushes
+        self._metrics, self._is_scripts, self._pushes = {}, None, False

@@ -14,6 +14,7 @@ _SHARE = 0.2
 class SaveCost:
     def __init__(self) -> None:
         self.own = 0  # The checkpoints that a function made by itself, for `tune.report`.
+        self.by_train = 0  # Those that Train's workers wrote into Train's own folders.
         self.periodic = 0  # Those that `checkpoint_frequency` made.
         self._own_wanted = self._own_held = self._held_on_disk = 0
         self._trials_s = self._saving_s = 0.0
@@ -47,7 +48,14 @@ class SaveCost:
             self._needless += age < _HOLD_S and entry.trial_id in running
 
     def advise(self, written: int, *, is_holding: bool) -> None:
-        if self.own and not is_holding and self._needless:
+        if self.by_train:
+            log.info(
+                "Train's workers wrote %d checkpoints into Train's own folders, and the wanted "
+                "ones were copied from there. With ray_train.run_config() and "
+                "tune_policies.report in the workers, only the wanted ones are written, once.",
+                self.by_train,
+            )
+        elif self.own and not is_holding and self._needless:
             log.info(
                 "The function stored all %d of its own checkpoints, so the policy spared no write. "
                 "With hold_seconds=%d and no other edit, about %d would reach storage.",

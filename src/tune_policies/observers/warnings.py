@@ -119,8 +119,8 @@ class MissWatch:
             self._once.warn(
                 "miss",
                 "Results carry a checkpoint_path from Ray Train. Train owns those folders and may "
-                "delete the best, so they are not ranked. Use TuneReportCallback from "
-                "tune_policies.integrations.ray_train in place of Ray's.",
+                "delete the best, so they are not ranked. Use run_config() from "
+                "tune_policies.integrations.ray_train in place of Ray's callback.",
             )
         elif wanted:
             self._function_fell_short = True

@@ -5,7 +5,7 @@ import tempfile
 import time
 from collections.abc import Collection, Mapping
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from ray import tune
 
@@ -15,13 +15,18 @@ from tune_policies.in_trial.capture import Save, Snapshot, stage, take_snapshot
 from tune_policies.in_trial.staging import Staging
 from tune_policies.ray_compat import worker
 
+if TYPE_CHECKING:
+    from tune_policies.distributed.rank import Rank
+
 
 def should_save(metrics: Mapping[str, Any]) -> bool:
     """Whether the driver wants a checkpoint with the result that is reported next.
 
     It asks on behalf of every policy, stopper and scheduler of the run. In doubt, and with no
-    policy on the driver, the answer is True.
+    policy on the driver, the answer is True. In Train's workers it is rank 0's answer.
     """
+    if (rank := _joined_rank()) is not None:
+        return rank.should_save(without_tensors(metrics))
     return asking.within(asking.received_gate(), metrics) is not None
 
 
@@ -100,7 +105,10 @@ def send(
         noted = {**result, NOTES: tuple(notes)} if gate else result
         (sys.modules["ray.train"] if in_train else tune).report(noted, checkpoint=checkpoint)
 
-    if within is None:
+    if (rank := _joined_rank()) is not None:
+        notes = notes._replace(on_disk=snapshot is None)
+        rank.report(result, notes, now, write if save or snapshot else None, capture)
+    elif within is None:
         deliver(notes._replace(skipped=bool(save or snapshot)))
     elif within and gate is not None:
         notes = notes._replace(on_disk=snapshot is None)
@@ -111,6 +119,12 @@ def send(
             write(Path(folder))
             kind = sys.modules["ray.train"].Checkpoint if in_train else tune.Checkpoint
             deliver(notes._replace(save_s=time.monotonic() - started), kind.from_directory(folder))
+
+
+def _joined_rank() -> "Rank | None":
+    """Only a worker of Ray Train has loaded that module."""
+    module = sys.modules.get("tune_policies.distributed.rank")
+    return module.joined() if module else None
 
 
 def without_tensors(value: Any) -> Any:

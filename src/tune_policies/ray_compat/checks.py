@@ -36,8 +36,9 @@ _NEEDED = {
     "hyperband": "_hyperbands _process_bracket _time_attr _trial_info",
     "worker": "actor_id actors",
     "storage": "_check_validation_file checkpoint_fs_path persist_current_checkpoint",
-    "session": """get_state last_report_time loaded_checkpoint metadata report set_state storage
-        world_rank""",
+    "session": """_auto_fill_metrics _report_training_result error_queue pause_reporting
+        training_thread get_state last_report_time loaded_checkpoint metadata report set_state
+        storage world_rank""",
     "trainable": "_storage _time_total cleanup iteration",
     "function": "_last_training_result execute",
 }

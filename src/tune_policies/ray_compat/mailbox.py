@@ -46,6 +46,9 @@ class Mailbox:
                 _try(_internal_kv_del, key)
         return found
 
+    def delete(self, name: str) -> None:
+        _try(_internal_kv_del, self._key(name))
+
     def clear(self) -> None:
         _try(_internal_kv_del, self._key(""), del_by_prefix=True)
 

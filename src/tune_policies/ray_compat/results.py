@@ -27,6 +27,9 @@ def locate(source: object) -> tuple[Any, str, str | None, Callable[[Entry], Any]
 
         # Results with no stamp had no plugin, so any records beside them are another run's.
         return source._fs, source.experiment_path, stamp_of(source.trials) or "none", live_config
+    if type(source).__module__.startswith("ray.train.") and hasattr(source, "best_checkpoints"):
+        result: Any = source  # Of Ray Train, whose `config` raises.
+        return result.filesystem, str(result.path), None, lambda entry: None
     if isinstance(source, Result):
         config = source.config
         return source.filesystem, str(source.path), None, lambda entry: config

@@ -16,6 +16,7 @@ from tune_policies.text import cause, log
 # Tune writes a snapshot every ten seconds, or more rarely if that is slow.
 _QUIET_S = 300
 _MOST_FOLDERS_TRIED = 50
+_TRAINS = "checkpoint_manager_snapshot.json"
 OLD_METADATA = ".tune_metadata"
 RUN_STAMP = "tune_policies_run"  # The attribute of each trial's storage that names its run.
 _MAX_METADATA = 16_000_000
@@ -54,6 +55,18 @@ def is_tunes(store: Store, folder: str = "") -> bool:
             if is_trial(store, one):
                 return True
     return False
+
+
+def read_train(store: Store) -> dict[str, Mapping[str, Any]] | None:
+    """The results of a run of Ray Train, by the names of their checkpoints. None if it is none."""
+    if not store.has(_TRAINS):
+        return None
+    state = _load(store, _TRAINS)
+    counts = state.get("checkpoint_report_indices") or [-1] * len(state["checkpoint_results"])
+    return {
+        one["checkpoint_dir_name"]: {"training_iteration": count + 1, **one["metrics"]}
+        for one, count in zip(state["checkpoint_results"], counts, strict=True)
+    }
 
 
 def read_script(store: Store) -> Script:

@@ -2,6 +2,7 @@
 
 import copy
 import os
+import queue
 import sys
 import time
 from collections.abc import Callable, Mapping
@@ -19,7 +20,7 @@ from tune_policies.rules.gate import Gate
 with checks.private_imports():
     from ray._private.utils import estimate_available_memory
     from ray._private.worker import global_worker
-    from ray.train._internal.session import _TrainSession, get_session
+    from ray.train._internal.session import _TrainingResult, _TrainSession, get_session
     from ray.train._internal.storage import StorageContext
     from ray.tune.trainable import FunctionTrainable
 
@@ -90,6 +91,46 @@ def before_cleanup(trainable: Any, action: Callable[[], None]) -> None:
     trainable.cleanup = both
 
 
+def before_leaving(trainable: Any, action: Callable[[], None]) -> None:
+    """As `before_cleanup`, and also before the actor is used for another trial."""
+    before_cleanup(trainable, action)
+    reset = trainable.reset_config
+
+    def both(config: Any) -> Any:
+        action()
+        return reset(config)
+
+    trainable.reset_config = both
+
+
+def end_function_quietly(cause: Callable[[], None], timeout_s: float) -> None:
+    """Tune has stopped the trial. `cause` makes its function raise, which is then no error."""
+    session: Any = get_session()
+    session.pause_reporting()
+    cause()
+    if session.training_thread.is_alive():
+        session.training_thread.join(timeout_s)
+    with suppress(queue.Empty):
+        session.error_queue.get_nowait()
+
+
+def report_stored(metrics: Mapping[str, Any], slot: "Slot") -> None:
+    """`tune.report`, for a checkpoint that other processes have written in its place."""
+    session: Any = get_session()
+    result = {**session._auto_fill_metrics(dict(metrics)), "checkpoint_dir_name": slot.name}
+    session._report_training_result(_TrainingResult(Checkpoint(*slot.place), result))
+
+
+def rewind(iteration: int) -> None:
+    """Count the trial's next result as the one after this, as Tune does after its own retry."""
+    own_trainable()._iteration = iteration
+
+
+def trial_place() -> tuple[str, Any]:
+    storage = own_trainable()._storage
+    return storage.trial_fs_path, storage.storage_filesystem
+
+
 Report = Callable[[Mapping[str, Any], Any], None]
 
 
@@ -143,6 +184,29 @@ class Slot:
         self._storage = copy.copy(trainable._storage)
         self.path: str = f"{self._storage.trial_dir_name}/{self._storage.checkpoint_dir_name}"
 
+        self.name: str = self._storage.checkpoint_dir_name
+        self.place: tuple[str, Any] = (
+            self._storage.checkpoint_fs_path,
+            self._storage.storage_filesystem,
+        )
+
+    def remove(self) -> None:
+        with suppress(OSError):
+            self.place[1].delete_dir(self.place[0])
+
+    def add(self, folder: Path, *, move: bool) -> None:
+        """Put one rank's files beside the others'."""
+        if move and isinstance(self.place[1], LocalFileSystem):
+            self._storage._check_validation_file()
+            with suppress(OSError):  # They are on two disks.
+                for parent, _, names in os.walk(folder):
+                    target = Path(self.place[0], os.path.relpath(parent, folder))
+                    target.mkdir(parents=True, exist_ok=True)
+                    for name in names:
+                        os.replace(Path(parent, name), target / name)
+                return
+        self._storage.persist_current_checkpoint(Checkpoint.from_directory(folder))
+
     def fill(self, folder: Path) -> None:
         """Move the folder there if both are on one disk, and otherwise copy it as Tune does."""
         storage = self._storage
@@ -154,7 +218,6 @@ class Slot:
         try:
             storage.persist_current_checkpoint(Checkpoint.from_directory(folder))
         except Exception:
-            with suppress(OSError):
-                storage.storage_filesystem.delete_dir(storage.checkpoint_fs_path)
+            self.remove()
             raise
         return None

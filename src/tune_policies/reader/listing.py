@@ -10,7 +10,7 @@ from tune_policies.ray_compat import snapshot
 from tune_policies.reader import messages
 from tune_policies.reader.lookup import Reader, read_manifests
 from tune_policies.reader.origin import Origin
-from tune_policies.reader.plain_tune import read_plain_tune
+from tune_policies.reader.plain_tune import read_plain_train, read_plain_tune
 from tune_policies.records import codec, layout
 from tune_policies.records.types import Best, Entry, Kind, Manifest, Run, Top, ranked
 from tune_policies.rules.arguments import Mode
@@ -228,6 +228,8 @@ def _from_records(
 
 
 def _from_tunes_files(store: Store, objective: Objective, run: Run | None) -> Listing:
+    if (trains := read_plain_train(store, objective)) is not None:
+        return Listing(store, "trial", objective, [trains], None, is_stock=True)
     if snapshot.is_trial(store) and not snapshot.snapshots(store):
         experiment, folder = store.split()
         manifests = read_plain_tune(experiment, objective, only=folder)

@@ -56,8 +56,9 @@ def no_records(store: Store) -> str:
         if is_trial(store) and codec.read_run(store.split()[0], layout.RUN):
             return f"The trial in {place} has no kept checkpoint. Ask the experiment's folder."
         return (
-            f"{place} has no records of tune-policies. For an experiment made by Tune alone, "
-            f"use the tune-policies command with --metric and --mode. {failures(store)}"
+            f"{place} has no records of tune-policies. For an experiment made by Tune or Train "
+            "alone, give metric= and mode=, or use the tune-policies command with --metric and "
+            f"--mode. {failures(store)}"
         ).rstrip()
     folders = sorted(item.name for item in items if item.is_folder)
     if layout.RECORDS in folders:

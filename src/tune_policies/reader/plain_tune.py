@@ -15,7 +15,7 @@ from tune_policies.reader.result_log import read_rows
 from tune_policies.records import layout
 from tune_policies.records.reasons import RESUME_POINT
 from tune_policies.records.types import Entry, Manifest
-from tune_policies.rules.scores import Objective, timestamp_of
+from tune_policies.rules.scores import Objective, iteration_of, timestamp_of
 from tune_policies.stores.store import Store, each
 
 
@@ -47,6 +47,20 @@ def read_plain_tune(store: Store, objective: Objective, only: str | None = None)
         )
 
     return _in_order_of_time(each(store, read, [only] if only else layout.trial_folders(store)))
+
+
+def read_plain_train(store: Store, objective: Objective) -> Manifest | None:
+    """A run of Ray Train alone, as one trial."""
+    if (results := snapshot.read_train(store)) is None:
+        return None
+    name, present = store.split()[1], {item.name for item in store.children() if item.is_folder}
+    entries = tuple(
+        Entry.label(path, name, result, [objective], sequence=iteration_of(result))
+        for path, result in results.items()
+        if path in present
+    )
+    run = layout.stand_in_run_id(store)
+    return Manifest(run=run, folder="", trial_id=name, objectives=(objective,), entries=entries)
 
 
 def _in_order_of_time(manifests: list[Manifest]) -> list[Manifest]:
