@@ -9,6 +9,8 @@ import os
 import tempfile
 from pathlib import Path
 
+import choosing
+import distributed
 import growth
 import overhead
 import ray
@@ -21,6 +23,8 @@ PARTS = {
     "callbacks": sweep.rays_callbacks,
     "large": sweep.large,
     "curves": sweep.other_curves,
+    "train": distributed.run,
+    "choosing": choosing.run,
     "memory": growth.memory,
     "long": growth.long_trial,
     "files": growth.many_files,

@@ -109,13 +109,19 @@ def driver_time(scratch, settings):
         "function": ({}, {"trainable": function}),
         "class, groups": ({"over": "number", "repeats": 5}, {}),
         "class, budget": ({"max_bytes": "5MB"}, {}),
+        "class, smooth": ({"smooth": 5}, {}),
+        "class, where": ({"where": "training_iteration < 99"}, {}),
+        "class, front": (
+            {"metric": ["accuracy", "training_iteration"], "mode": ["max", "min"], "k": None},
+            {},
+        ),
     }
     for name, (policy, options) in cases.items():
         for trials in (100,) if settings.small else (100, 10_000):
             probes = [Probe(trials, calls) for _ in range(settings.repeats)]
             for probe in probes:
                 shutil.rmtree(scratch / "sweep", ignore_errors=True)
-                callbacks = [KeepBest("accuracy", "max", **policy), probe]
+                callbacks = [KeepBest(**{"metric": "accuracy", "mode": "max", **policy}), probe]
                 fit(scratch, [[0.9, 0.5, 0.5]], callbacks=callbacks, **options)
             figures = zip(*((probe.skip_us, probe.save_us) for probe in probes), strict=True)
             rows.append([name, trials, *(f"{statistics.median(one):.0f}" for one in figures)])

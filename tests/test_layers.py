@@ -37,6 +37,7 @@ def test_rules_see_no_ray_no_file_and_no_clock():
         "re",
         "math",
         "numbers",
+        "operator",
         "typing",
     }
 

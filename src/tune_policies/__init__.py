@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING
 from tune_policies.errors import NoCheckpointError, StorageError, TrainableError
 from tune_policies.reader.saved import SavedCheckpoint
 from tune_policies.results import best, groups, ranking, stop_reason, table, winner
-from tune_policies.rules.keep import Candidate, KeepRule, Latest, TopK
+from tune_policies.rules.keep import Candidate, KeepRule, Latest, ParetoFront, TopK
 from tune_policies.rules.save import Every, OnImprovement, SaveRule, Step
 
 __version__ = "0.2.0"
@@ -25,12 +25,14 @@ __all__ = [
     "NoCheckpointError",
     "OnImprovement",
     "OnRequest",
+    "ParetoFront",
     "SaveRule",
     "SavedCheckpoint",
     "Step",
     "StorageError",
     "TopK",
     "TrainableError",
+    "TrialPatience",
     "best",
     "check",
     "groups",
@@ -46,7 +48,7 @@ if TYPE_CHECKING:
     from tune_policies.plugins.callbacks import CheckpointPolicy, KeepBest
     from tune_policies.plugins.mirrors import Mirror
     from tune_policies.plugins.reporting import report, should_save
-    from tune_policies.plugins.stoppers import GlobalPlateau, GlobalThreshold
+    from tune_policies.plugins.stoppers import GlobalPlateau, GlobalThreshold, TrialPatience
     from tune_policies.plugins.suspenders import Deadline, OnRequest
     from tune_policies.preflight.check import check
 else:
@@ -60,6 +62,7 @@ else:
         "should_save": "plugins.reporting",
         "GlobalPlateau": "plugins.stoppers",
         "GlobalThreshold": "plugins.stoppers",
+        "TrialPatience": "plugins.stoppers",
         "Deadline": "plugins.suspenders",
         "OnRequest": "plugins.suspenders",
     }

@@ -135,7 +135,9 @@ def light(make_run, workers=2):
     def train(config):
         from ray.train.v2.api.data_parallel_trainer import DataParallelTrainer
 
-        scaling = ray.train.ScalingConfig(workers, resources_per_worker={"CPU": 0.75 / workers})
+        scaling = ray.train.ScalingConfig(
+            num_workers=workers, resources_per_worker={"CPU": 0.75 / workers}
+        )
         DataParallelTrainer(
             loop, train_loop_config=config, scaling_config=scaling, run_config=make_run()
         ).fit()
@@ -194,7 +196,7 @@ def test_a_run_of_train_alone_is_read_and_resumed(tmp_path, trace, cli):
     result = TorchTrainer(
         distributed.loop,
         train_loop_config={"trace": str(trace), "curve": [1, 9, 2], "fsdp": True, "raises_at": 3},
-        scaling_config=ray.train.ScalingConfig(2),
+        scaling_config=ray.train.ScalingConfig(num_workers=2),
         run_config=ray.train.RunConfig(
             "alone", str(tmp_path), failure_config=ray.train.FailureConfig(1)
         ),

@@ -1,5 +1,6 @@
 """Groups, ties, a share for each trial, a byte budget, and two thresholds at once."""
 
+import math
 from pathlib import Path
 
 import pytest
@@ -15,6 +16,7 @@ from tune_policies import (
     Mirror,
     NoCheckpointError,
     TopK,
+    TrialPatience,
     best,
     groups,
     ranking,
@@ -23,7 +25,7 @@ from tune_policies import (
     winner,
 )
 
-from support.sweeps import assert_sound, iterations_on_disk, on_disk, sweep, traced
+from support.sweeps import Seen, assert_sound, iterations_on_disk, on_disk, sweep, traced
 from support.trainables import Replay, Snapshotting, read_model, replay_gated
 
 pytestmark = pytest.mark.usefixtures("ray_cluster")
@@ -280,3 +282,88 @@ def test_an_unclear_combination_is_refused(tmp_path):
     pbt = PopulationBasedTraining(metric="score", mode="max", custom_explore_fn=dict)
     with pytest.raises(ValueError, match="which this scheduler changes"):
         cross_validate(tmp_path, tuning={"scheduler": pbt})
+
+
+@pytest.mark.parametrize("trainable", [Replay, replay_gated])
+def test_smoothing_goes_on_from_the_checkpoint_after_a_retry(tmp_path, trace, cli, trainable):
+    curve = [0.1, 0.9, 0.1, 0.6, 0.7, {"score": 0.8, "fail_once": str(tmp_path / "failed")}]
+    policy = KeepBest("score", "max", smooth=3, scope="experiment", mirror=tmp_path / "mirror")
+    path = sweep(
+        tmp_path, [curve], policy, trainable=trainable, config={"trace": str(trace)}
+    ).experiment_path
+    results = tune.Tuner.restore(path, trainable, resume_errored=True).fit()
+    for saved in (best(results), best(tmp_path / "mirror")):
+        assert (saved.iteration, saved.score, saved.mean) == (6, 0.8, pytest.approx(0.7))
+    assert len(traced(trace, "save")) == 5
+    assert cli("ls", path).split()[:2] == ["score", "mean"]
+
+
+def test_a_condition(tmp_path, trace, said):
+    curve = [{"score": 0.9, "latency": 50}, {"score": 0.8, "latency": 20}]
+    options = {"trainable": replay_gated, "config": {"trace": str(trace), "width": 8}}
+    policy = KeepBest("score", "max", where=["latency <= 25", "config/width<9"])
+    assert best(sweep(tmp_path, [curve], policy, **options)).score == 0.8
+    assert (len(traced(trace, "save")), said()) == (1, [])
+    results = sweep(tmp_path, [curve], KeepBest("score", "max", where="latency<10"), name="none")
+    with pytest.raises(
+        NoCheckpointError, match=r"The nearest had latency 20, in trial \w+ at iteration 2"
+    ):
+        best(results)
+
+
+def test_the_front_of_a_search_on_two_metrics(tmp_path, trace, cli):
+    from ray.tune.search.optuna import OptunaSearch
+
+    def train(config):
+        size = config["size"]
+        curve = [
+            {"score": size * n % 7, "latency": math.nan if n == 2 else size + n} for n in (1, 2, 3)
+        ]
+        replay_gated({**config, "curve": curve})
+
+    goal, seen = (["score", "latency"], ["max", "min"]), Seen()
+    results = sweep(
+        tmp_path,
+        None,
+        KeepBest(*goal, scope="experiment", mirror=tmp_path / "mirror"),
+        seen,
+        trainable=train,
+        config={"size": tune.randint(1, 30), "trace": str(trace)},
+        tuning={"search_alg": OptunaSearch(metric=goal[0], mode=goal[1], seed=0), "num_samples": 8},
+    )
+    points = [(r["score"], r["latency"]) for r in seen.results if not math.isnan(r["latency"])]
+    entered = [
+        p
+        for n, p in enumerate(points)
+        if not any(q[0] >= p[0] and q[1] <= p[1] for q in points[:n])
+    ]
+    front = [
+        p for p in entered if not any(q != p and q[0] >= p[0] and q[1] <= p[1] for q in points)
+    ]
+    assert len(traced(trace, "save")) == len(entered) > len(front) > 1
+    for source in (results, tmp_path / "mirror"):
+        assert [(s.score, s.metrics["latency"]) for s in ranking(source)] == sorted(
+            front, reverse=True
+        )
+    assert cli("ls", results.experiment_path).split()[:2] == goal[0]
+    assert cli("replay", results.experiment_path, "--scope=experiment", "--json")["replayed"][
+        "writes"
+    ] == len(entered)
+
+
+def test_patience_ends_one_trial_and_carries_on_after_a_restore(tmp_path, cli):
+    fails = {"score": 2, "fail_once": str(tmp_path / "failed")}
+    curves, policy = [[9, 1, 1, fails, 1, 1, 1], [1, 2, 3, 4, 5, 6, 7]], KeepBest("score", "max")
+    stop = TrialPatience("score", mode="max", patience=3) | {"training_iteration": 6}
+    path = sweep(tmp_path, curves, policy, stop=stop).experiment_path
+    results = tune.Tuner.restore(path, Replay, resume_errored=True).fit()
+    assert sorted(result.metrics["training_iteration"] for result in results) == [4, 6]
+    assert ([saved.score for saved in ranking(results)], stop_reason(results)) == ([9, 6], None)
+    assert cli("replay", path, "--patience=1", "--json")["replayed"]["writes"] == 7
+
+
+def test_a_plateau_of_trials(tmp_path):
+    stop = GlobalPlateau("score", mode="max", patience=2, unit="trials", min_delta="10%")
+    results = sweep(tmp_path, [[1, 10], [2, 2, 2], [10.5, 1], [99]], stop=stop)
+    assert stop_reason(results) == "score did not improve on 10 by more than 10% in 2 trials"
+    assert winner(results).score == 10.5

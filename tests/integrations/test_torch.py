@@ -242,3 +242,38 @@ def test_a_compiled_part_leaves_no_trace_in_the_keys(tmp_path):
     for model in (make_model(), compiled(0)):
         ours.State(model=model).load(tmp_path)
         assert model[2].weight[0] == 2
+
+
+@pytest.mark.parametrize(
+    "layout", ["tutorial", "tuple", "lightning", "lightning.ckpt", "safetensors", "two"]
+)
+def test_the_layouts_that_people_have(tmp_path, layout):
+    from safetensors.torch import save_file
+
+    run = BareRun(tmp_path, keep=(TopK(5),))
+    for score in (1, 3):
+        checkpoint, model = run.write("a", score), torch.nn.Linear(1, 1)
+        torch.nn.init.constant_(model.weight, score)
+        weights, optimizer = model.state_dict(), torch.optim.Adam(model.parameters()).state_dict()
+        trainer = {"epoch": 1, "state_dict": weights, "optimizer_states": [optimizer]}
+        file, content = {
+            "tutorial": (
+                "checkpoint.pt",
+                {"epoch": 1, "net_state_dict": weights, "optimizer_state_dict": optimizer},
+            ),
+            "tuple": ("model.pth", (weights, optimizer)),
+            "lightning": ("checkpoint", trainer),
+            "lightning.ckpt": ("checkpoint.ckpt", trainer),
+            "safetensors": ("inner/model.safetensors", weights),
+            "two": ("model.pt", {"model": weights, "ema": weights}),
+        }[layout]
+        (path := tmp_path / checkpoint[0] / file).parent.mkdir(exist_ok=True)
+        (save_file if layout == "safetensors" else torch.save)(content, path)
+        run.enter(*checkpoint)
+    run.close()
+    options = {"key": "ema"} if layout == "two" else {}
+    if layout == "two":
+        with pytest.raises(ValueError, match=r"key='model'; file='model\.pt', key='ema'"):
+            ours.load_best(tmp_path, model)
+    ours.load_best(tmp_path, model := torch.nn.Linear(1, 1), **options)
+    assert (model.weight, ours.average(ranking(tmp_path), **options)["weight"]) == (3, 2)

@@ -99,9 +99,22 @@ class Oracle:
         top = self.disk.top
         return {f"{f}/{name}" for f in top for name in top[f] if name.startswith("checkpoint_")}
 
+    def counts(self, result):
+        return (
+            result["training_iteration"] > self.policy["warmup"]
+            and not math.isnan(result["score"])
+            and ("where" not in self.policy or result["loss"] <= 2)
+        )
+
     def scores(self, results):
-        counted = (r for r in results if r["training_iteration"] > self.policy["warmup"])
-        return sorted((r["score"] for r in counted if not math.isnan(r["score"])), reverse=True)
+        return sorted((r["score"] for r in results if self.counts(r)), reverse=True)
+
+    def standing(self, best):
+        """What a record's best is ranked by. Less than any score, where that is not complete."""
+        if "over" in best:
+            return best.get("mean", -1)
+        window = best.get("windows", {}).get("score", [best["score"]])
+        return sum(window) / len(window) if len(window) == self.policy.get("smooth", 1) else -1
 
     # The checks
 
@@ -123,7 +136,8 @@ class Oracle:
             for entry in (best, *best.get("others", ())):
                 self.check_files(disk, entry["path"], entry["metrics"], "the best", flushed=True)
             assert best["score"] == self.results[best["metrics"]["id"]]["score"], "a wrong score"
-            score = best.get("mean", -1) if "over" in best else best["score"]
+            assert self.counts(self.results[best["metrics"]["id"]]), "the best does not count"
+            score = self.standing(best)
             is_ranked = disk is self.disk and not ("over" in best and self.has_ended_early)
             if is_ranked or (disk is not self.disk and self.scenario.mirror["promote"] == "better"):
                 assert score >= self.floors.get(disk, -1), f"the best of {disk.name} has fallen"
@@ -137,7 +151,8 @@ class Oracle:
         ):
             before = self.world.now - self.policy["hold_seconds"] - 8
             owed = self.scores(result for when, _, result in self.this_life if when < before)
-            assert not owed or self.floors.get(self.disk, -1) >= owed[0], "a best is overdue"
+            if owed and "smooth" not in self.policy:
+                assert self.floors.get(self.disk, -1) >= owed[0], "a best is overdue"
             _, folder, _ = self.this_life[-1]
             old = [r for when, f, r in self.this_life if f == folder and when < before]
             if old and scenario.kind == "stock":
@@ -183,8 +198,9 @@ class Oracle:
             f"{home}/{n}" for n, node in self.mirror.disk.find(home).items() if type(node) is dict
         }
         assert not {path for path in there - named if "/probe-" not in path}, "a generation is left"
-        if "over" not in best:
-            assert min(own["score"], promoted["score"]) >= best["score"], "the mirror is behind"
+        if "over" not in best and self.standing(best) >= 0:
+            behind = min(map(self.standing, (own, promoted))) < self.standing(best)
+            assert not behind, "the mirror is behind"
 
     def check_kept(self, tune, recorded):
         """Against a brute-force ranking of what was reported since the last start."""
@@ -203,8 +219,12 @@ class Oracle:
             return None
         if scenario.kind == "stock" and not (policy["max_bytes"] or self.has_ended_early):
             self.check_own(tune, kept)
+        if "smooth" in policy:
+            return self.check_means(tune, kept)
         if "over" in policy:
             return self.check_groups(tune, kept)
+        if "k" not in policy and not policy["max_bytes"]:
+            return self.check_front(kept)
         k = 1 if policy["max_bytes"] or policy.get("per_trial") else policy["k"]
         by_trial = policy["scope"] == "trial" and not policy["max_bytes"]
         for folder in sorted({folder for _, folder, _ in seen}) if by_trial else [None]:
@@ -220,6 +240,28 @@ class Oracle:
             spare = bool(scenario.stopper) + sum(trial.status == "ERROR" for trial in tune.trials)
             assert len(kept) <= policy["k"] + spare, "more is kept than the rules ask for"
         return None
+
+    def check_means(self, tune, kept):
+        """In a trial that never goes back, a window is its last scores."""
+        scenario, size = self.scenario, self.policy["smooth"]
+        if self.has_ended_early or scenario.death_rate or scenario.scheduler in ("pbt", "pause"):
+            return
+        means = {}
+        for trial in tune.trials:
+            own = [r for _, f, r in self.this_life if f == trial.folder and self.counts(r)]
+            for end in range(size, len(own) + 1):
+                means[own[end - 1]["id"]] = sum(r["score"] for r in own[end - size : end]) / size
+        if means and "over" not in self.policy:
+            have = max((means.get(result["id"], -1) for _, result in kept), default=-1)
+            assert have == max(means.values()), "the best mean is missed"
+
+    def check_front(self, kept):
+        for _, folder, result in self.this_life:
+            assert not self.counts(result) or any(
+                r["score"] >= result["score"] and r["loss"] <= result["loss"]
+                for f, r in kept
+                if self.counts(r) and (f == folder or self.policy["scope"] == "experiment")
+            ), "a point of the front is missed"
 
     def check_own(self, tune, kept):
         """An unedited function gets what it would without holding."""

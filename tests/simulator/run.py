@@ -4,6 +4,7 @@ import logging
 import math
 import random
 from contextlib import contextmanager, suppress
+from dataclasses import replace
 from typing import NamedTuple
 from unittest import mock
 
@@ -62,19 +63,21 @@ def _small(bugs):
         yield
 
 
-def simulate(seed):
+def simulate(seed, chooses=True):
     world = World(random.Random(seed))
+    scenario = scenarios.draw(world.chance)
+    if chooses:
+        scenarios.add_choosing(scenario, random.Random(f"choosing {seed}"))
     try:
         with _small(bugs := _Bugs(world)):
-            crashes = _lives(world, bugs)
+            crashes = _lives(world, scenario, bugs)
     except Exception as error:
         raise Failure(seed, error, world.trace) from error
     return Figures(world.trace, crashes)
 
 
-def _lives(world, bugs):
-    chance = world.chance
-    scenario, snapshots, crashes = scenarios.draw(chance), [], 0
+def _lives(world, scenario, bugs):
+    chance, snapshots, crashes = world.chance, [], 0
     world.trace.append(repr(scenario))
     store = SimulatedStore(Disk(world, "sweep", scenario.on_bucket))
     mirror = SimulatedStore(Disk(world, "mirror", scenario.mirror_on_bucket))
@@ -125,12 +128,13 @@ def _rival(world, scenario, mirror, oracle):
     writer = MirrorWriter(Destination(mirror.url(), lambda: mirror, "better"), run.id, goal)
     for score in sorted(world.chance.sample(range(10), 3)):
         system.sleep(world.chance.random() * scenario.step_s)
-        result = {"id": system.token(4), "score": score, "training_iteration": score + 2}
+        result = {"id": system.token(4), "score": score, "loss": 0, "training_iteration": score + 2}
         oracle.results[result["id"]] = result
         for name, data in files_of(result).items():
             source.disk.put(f"{score}/{name}", File(data))
-        top = Top(
-            goal, [[Entry.label(str(score), "rival", result, [goal], score)]], goal.over and score
-        )
+        entry = Entry.label(str(score), "rival", result, [goal], score)
+        if goal.smooth > 1:
+            entry = replace(entry, windows={"score": (score,) * goal.smooth})
+        top = Top(goal, [[entry]], goal.over and score)
         with suppress(OSError):
             writer.publish(FileCache(source), top, run, no_progress)

@@ -68,6 +68,22 @@ def draw(chance):
     return s
 
 
+def add_choosing(s, chance):
+    """From a source of chance of its own, so that a seed can also be run without."""
+    if not s.policies or chance.random() > 0.3:
+        return
+    first = s.policies[0]
+    if chance.random() < 0.4:
+        first["where"] = "loss <= 2"
+    way = chance.choice(["smooth", "smooth", "front", None])
+    if way == "smooth":
+        first["smooth"] = chance.choice([2, 3])
+    elif way == "front" and "over" not in first and len(s.policies) == 1:
+        first.update(metric=["score", "loss"], mode=["max", "min"], tie_break="earliest")
+        first.pop("per_trial", None)
+        del first["k"]
+
+
 def resolve(scenario):
     """Through the policies' own arguments."""
     mirrors = [Mirror("/mirror", **scenario.mirror)] if scenario.mirror else []

@@ -15,7 +15,7 @@ from simulator.store import SimulatedStore
 from support.bare_run import BareRun
 
 SEEDS = 300
-FAILED_ONCE = [5587, 13432]
+FAILED_ONCE = [5587, 13432, 29253, 34195, 34450]
 
 
 @pytest.mark.parametrize("first", range(0, SEEDS, 100))
@@ -36,7 +36,7 @@ def test_a_swap_that_a_crash_cut_off_is_cleared_when_its_trial_has_no_best(tmp_p
 
 @pytest.mark.parametrize("seed", FAILED_ONCE)
 def test_a_seed_that_once_failed(seed):
-    assert simulate(seed).trace
+    assert simulate(seed).trace and simulate(seed, chooses=False).trace
 
 
 def test_one_seed_gives_one_trace_in_any_process():

@@ -89,7 +89,9 @@ def train(config, loop=loop):
     workers = Path(f"{config['trace']}.workers")
     count = int(workers.read_text()) if workers.exists() else 2
     run = ray_train.run_config(failure_config=ray.train.FailureConfig(config.get("retries", 0)))
-    scaling = ray.train.ScalingConfig(count, resources_per_worker={"CPU": config.get("cpus", 0.25)})
+    scaling = ray.train.ScalingConfig(
+        num_workers=count, resources_per_worker={"CPU": config.get("cpus", 0.25)}
+    )
     TorchTrainer(loop, train_loop_config=config, scaling_config=scaling, run_config=run).fit()
 
 

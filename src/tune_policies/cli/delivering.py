@@ -43,7 +43,7 @@ def mirror(args: Namespace) -> Answer:
     )
     for _ in attempts(f"The best in {store.url()} changed while it was sent"):
         top, files = Top(origin.objective, [[origin.entry]]), FileCache(origin.store)
-        if origin.objective.over is not None or args.k or len(copy.inherited) > 1:
+        if origin.objective.over or origin.objective.others or args.k or len(copy.inherited) > 1:
             listing = read_listing(Reader(store), args.metric, args.mode)
             top = listing.top(args.k, copy.inherited)
         for entry in top.entries:

@@ -24,12 +24,18 @@ def _seconds_or_none(text: str) -> float | None:
     return None if text.lower() == "none" else float(text)
 
 
+def _number_or_share(text: str) -> float | str:
+    return text if "%" in text else float(text)
+
+
 # How the arguments that are no plain number, word or choice are typed.
 _TYPED: dict[str, Any] = {
     "tie_break": _tie_break,
     "recovery_seconds": _seconds_or_none,
     "max_bytes": str,
+    "min_delta": _number_or_share,
 }
+_LISTS = ("metric", "mode", "where")  # These may be given more than once.
 _NO_RULES = ("best_dir", "mirror", "storage_options", "on_best")
 
 
@@ -39,6 +45,7 @@ def _rules() -> Iterator[tuple[str, dict[str, Any]]]:
             continue
         said = re.search(rf"^ +{name}: (.*?)\.(\s|$)", KeepBestSettings.__doc__ or "", re.M | re.S)
         options: dict[str, Any] = {"help": said and " ".join(said[1].replace("%", "%%").split())}
+        options |= {"action": "append"} if name in _LISTS else {}
         kind = parameter.annotation
         kind = kind if get_origin(kind) in (None, Literal) else get_args(kind)[0]
         if name not in _TYPED and get_origin(kind) is Literal:
@@ -48,7 +55,8 @@ def _rules() -> Iterator[tuple[str, dict[str, Any]]]:
 
 
 _RULES = dict(_rules()) | {
-    "stop_at": {"type": float, "metavar": "SCORE", "help": "Stop every trial once one reaches it"}
+    "stop_at": {"type": float, "metavar": "SCORE", "help": "Stop every trial once one reaches it"},
+    "patience": {"type": int, "metavar": "N", "help": "Stop a trial after N scores with no gain"},
 }
 _DELIVERY: dict[str, dict[str, Any]] = {
     "mirror": {"action": "append", "metavar": "PLACE", "help": "a path or URI that gets the best"},
@@ -69,7 +77,8 @@ def add_flags(parser: argparse.ArgumentParser, *, delivery: bool) -> None:
 
 def given(args: argparse.Namespace) -> dict[str, Any]:
     """The settings that were typed, by `KeepBest`'s names."""
-    return {name: value for name, value in vars(args).items() if name in _RULES | _DELIVERY}
+    typed = {name: value for name, value in vars(args).items() if name in _RULES | _DELIVERY}
+    return {k: v[0] if k in _LISTS and len(v) == 1 else v for k, v in typed.items()}
 
 
 def to_text(settings: dict[str, Any]) -> str:

@@ -35,7 +35,7 @@ def prune(args: Namespace) -> Answer:
         )
         for e in planned
     ]
-    lines = table([("", *views.heading(listing), "why"), *rows], right=(1, 3, 4))
+    lines = table([("", *views.heading(listing), "why"), *rows], right=views.numbers(listing, 1))
     others = other_runs(listing)
     for other in others:
         advice = f" To prune it, add --run {other.run.id}." if other.run else ""

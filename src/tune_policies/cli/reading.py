@@ -81,7 +81,7 @@ def ls(args: Namespace) -> Answer:
 def _listed(listing: Listing, copy: int) -> tuple[list[dict[str, Any]], list[str]]:
     entries = listing.with_files(listing.best_first())
     rows = [(*views.cells(listing, e), ", ".join(e.reasons) or "kept by Tune") for e in entries]
-    lines = table([(*views.heading(listing), "kept because"), *rows], right=(0, 2, 3))
+    lines = table([(*views.heading(listing), "kept because"), *rows], right=views.numbers(listing))
     if groups := _groups(listing):
         shown = [
             (f"{g['mean']:.6g}", f"{g['std']:.3g}", _fill(g), views.config_text(g["config"]))

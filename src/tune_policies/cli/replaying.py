@@ -28,7 +28,13 @@ def replay(args: Namespace) -> Answer:
     plan = _plan(reader, given)
     goal, stop_at = plan.objective, given.get("stop_at")
     curves = Curves(goal) if args.plot else None
-    found = compare(reader, plan, stop_at and arguments.number(_NAME, "--stop-at", stop_at), curves)
+    found = compare(
+        reader,
+        plan,
+        stop_at and arguments.number(_NAME, "--stop-at", stop_at),
+        curves,
+        given.get("patience") and arguments.whole(_NAME, "--patience", given["patience"], 1),
+    )
     actual, replayed = found.actual, found.replayed
     if curves is not None:
         curves.draw(args.plot, replayed.kept)
@@ -102,7 +108,7 @@ _Settings.__name__ = _NAME
 
 
 def _plan(reader: Reader, given: dict[str, Any]) -> Plan:
-    settings = {name: value for name, value in given.items() if name != "stop_at"}
+    settings = {name: value for name, value in given.items() if name not in ("stop_at", "patience")}
     run, script = reader.run_record(), snapshot.read_script(reader.store)
     if "mode" not in settings:
         goals = (*(run.objectives if run else ()), script.keeps_by, script.tunes_by)
@@ -111,7 +117,8 @@ def _plan(reader: Reader, given: dict[str, Any]) -> Plan:
             raise ValueError(
                 "replay needs --metric and --mode, as in --metric accuracy --mode max."
             )
-        settings.update(metric=known[0].metric, mode=known[0].mode)
+        metrics, modes = zip((known[0].metric, known[0].mode), *known[0].others, strict=True)
+        settings.update(metric=metrics, mode=modes)
     return _Settings(**settings)._resolve(script).plan
 
 

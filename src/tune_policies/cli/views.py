@@ -10,6 +10,7 @@ from tune_policies.reader.origin import Origin
 from tune_policies.reader.saved import SavedCheckpoint
 from tune_policies.records import layout
 from tune_policies.records.types import Entry
+from tune_policies.rules.scores import Objective
 from tune_policies.text import plural, size
 
 _CONFIG_WIDTH = 400  # A framework's config, such as RLlib's, would fill several screens.
@@ -38,13 +39,27 @@ def score_text(score: float | None) -> str:
 
 
 def heading(listing: Listing) -> tuple[str, ...]:
-    return listing.objective.metric, "trial", "iteration", "size", "checkpoint"
+    goal = listing.objective
+    more = ["mean"] * (goal.smooth > 1) + [metric for metric, _ in goal.others]
+    return goal.metric, *more, "trial", "iteration", "size", "checkpoint"
+
+
+def numbers(listing: Listing, first: int = 0) -> list[int]:
+    """Which columns of `cells` hold numbers, if they begin at `first`."""
+    return [
+        first + at
+        for at, name in enumerate(heading(listing)[:-1])
+        if at != len(heading(listing)) - 4
+    ]
 
 
 def cells(listing: Listing, entry: Entry) -> tuple[object, ...]:
-    score = score_text(entry.score(listing.objective))
+    goal = listing.objective
+    more = [entry.standing(goal)[0]] * (goal.smooth > 1) + [
+        entry.score(Objective(*o)) for o in goal.others
+    ]
     return (
-        score,
+        *map(score_text, [entry.score(goal), *more]),
         entry.trial_id,
         entry.iteration or "-",
         size(entry.size),

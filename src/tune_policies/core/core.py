@@ -98,6 +98,11 @@ class Core:
         index.amend(folder, next_number=number, trial_id=trial.trial_id)
         if index.manifests[folder].ended:
             index.amend(folder, ended=False, last_result=None)
+        # Another trial's weights, which PBT has lent it, did not earn this one's scores.
+        own = (
+            index.entry(latest.path) if latest and layout.folder_of(latest.path) == folder else None
+        )
+        trial.windows = dict(own.windows) if own else {}
         if latest is not None:
             index.needs.restoring[folder] = latest.path
         self.send(commands.NumberFrom(folder, number, starting=True))
@@ -124,6 +129,7 @@ class Core:
         self._has_loaded(folder)
         trial.was_replaced = tune_saves
         within = self._save_within(trial, result)
+        self._take_scores(trial, result)
         for name in wins:
             self.winners.awaited[name], must = (folder, iteration), True
         within = 0.0 if must else within
@@ -155,7 +161,14 @@ class Core:
         bars = tuple(zip(plans, self.index.bars(folder), strict=True))
         pause = pause if plans else ALWAYS  # With no policy, a function always saves.
         gate = Gate(
-            trial.trial_id, self._channel, bars, trial.saved_at_s, marks, pause, may_suspend
+            trial.trial_id,
+            self._channel,
+            bars,
+            trial.saved_at_s,
+            marks,
+            pause,
+            may_suspend,
+            self.index.contexts(folder, trial.windows),
         )
         if gate != trial.gate:
             trial.gate = gate
@@ -259,9 +272,15 @@ class Core:
         """How many seconds this result's checkpoint may be held, or None if no policy wants one."""
         iteration, answers = iteration_of(result), []
         unsaved_s = seconds_of(result) - trial.saved_at_s
-        for plan, bar in zip(self.index.plans, self.index.bars(trial.folder), strict=True):
+        bars, contexts = (
+            self.index.bars(trial.folder),
+            self.index.contexts(trial.folder, trial.windows),
+        )
+        for plan, bar, context in zip(self.index.plans, bars, contexts, strict=True):
             try:
-                within = plan.save_within(trial.trial_id, iteration, result, bar, unsaved_s)
+                within = plan.save_within(
+                    trial.trial_id, iteration, result, bar, unsaved_s, context
+                )
             except Exception as error:
                 within = 0.0
                 self._once.warn(
@@ -271,6 +290,20 @@ class Core:
                 answers.append(within)
                 self.misses.wanted(plan.objective, trial.trial_id, result)
         return min(answers, default=None)
+
+    def _take_scores(self, trial: TrialRecord, result: Result) -> None:
+        iteration = iteration_of(result)
+        for goal in self.index.objectives:
+            score = goal.score(result, iteration)
+            self.misses.scored(goal, trial.trial_id, result, score)
+            if goal.smooth > 1:
+                window = goal.window(trial.windows.get(goal.metric, ()), score)
+                trial.windows = {**trial.windows, goal.metric: window}
+        if trial.windows:
+            trial.earlier_windows = {
+                **dict(list(trial.earlier_windows.items())[-2:]),
+                iteration: trial.windows,
+            }
 
     def _take_report(
         self, trial: TrialRecord, result: Result, notes: Notes, *, wanted: bool
@@ -322,7 +355,9 @@ class Core:
             self.index.open(trial.folder, trial.trial_id)
             self.index.identify(trial.folder, trial.config)
         requested = requested and bool(self.index.plans)
-        return self.index.label(path, trial.trial_id, result, requested=requested)
+        entry = self.index.label(path, trial.trial_id, result, requested=requested)
+        windows = trial.earlier_windows.get(entry.iteration)
+        return replace(entry, windows=windows) if windows else entry
 
     def _enter(self, trial: TrialRecord, entry: Entry) -> None:
         self.winners.arrived(entry)

@@ -1,10 +1,12 @@
 """All that the core knows of one trial, apart from its checkpoints, which the index has."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from tune_policies.rules.gate import Gate
 from tune_policies.rules.scores import Result
+
+Windows = dict[str, tuple[float, ...]]  # Under `smooth`, by metric: a trial's last scores.
 
 
 class Ending(NamedTuple):
@@ -27,6 +29,9 @@ class TrialRecord:
     requested: tuple[int, float] | None = None  # The iteration of a save in flight, and since when.
     reserved: int = 0  # The first checkpoint number after those of its holds.
     borrowed: str | None = None  # Another trial's checkpoint, from which it is to resume.
+    windows: Windows = field(default_factory=dict)
+    # The windows at its last few results, by iteration, for saves that are still to land.
+    earlier_windows: dict[int, Windows] = field(default_factory=dict)
     was_replaced: bool = False  # Whether the scheduler may have lent it that at its newest result.
     skipped_last: bool = False  # Whether `report` skipped the save of its newest result.
     ending: Ending | None = None  # Its manifest follows once its holds are written.

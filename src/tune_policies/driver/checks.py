@@ -21,7 +21,8 @@ def check(tune: Tune, scheduler: Scheduler, policies: Sequence[ResolvedPolicy]) 
     objectives = {policy.plan.objective for policy in policies}
     if len({objective.metric for objective in objectives}) < len(objectives):
         raise ValueError(
-            f"{name}: two policies on one metric need the same mode, warmup, tie_break and groups."
+            f"{name}: two policies on one metric need the same mode, warmup, tie_break, groups, "
+            "smooth and where."
         )
     if scheduler.changes_configs and any(objective.over for objective in objectives):
         raise ValueError(

@@ -39,6 +39,8 @@ class Reporter:
             self.watch(policy.name, goal.metric)
             if not isinstance(goal.tie_break, str):
                 self.watch(f"{policy.name}'s tie_break", goal.tie_break[0])
+            for metric, _ in goal.others:
+                self.watch(policy.name, metric)
             if goal.over is not None:
                 self._watches[f"over {goal.over}"] = GroupWatch(policy.name, goal.over)
 

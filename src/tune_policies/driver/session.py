@@ -168,6 +168,7 @@ class Session(Callback):
         self, iteration: int, trials: list[Trial], trial: Trial, **info: Any
     ) -> None:
         self.reporter.conclude()
+        self.stopping.trial_ended(trial.trial_id)
         self._completing.append(trial)
 
     def on_trial_error(

@@ -17,7 +17,7 @@ from tune_policies.ray_compat import stopping
 from tune_policies.ray_compat.controller import Tune
 from tune_policies.records import layout
 from tune_policies.rules.scores import Result
-from tune_policies.rules.stop import AllMarks, StopRule
+from tune_policies.rules.stop import AllMarks, Plateau, StopRule
 from tune_policies.text import log
 
 if TYPE_CHECKING:
@@ -65,6 +65,11 @@ class Stopping:
                     now,
                     was,
                 )
+
+    def trial_ended(self, trial_id: str) -> None:
+        for rule in (rule for rules in self.rules.values() for rule in rules):
+            if isinstance(rule, Plateau):
+                rule.trial_ended(trial_id)
 
     def ended_by_itself(self, trial: Trial) -> bool:
         return trial.trial_id in self._at_their_end or stopping.has_met_criteria(trial)

@@ -5,16 +5,16 @@ from collections.abc import Mapping, Sequence
 
 from tune_policies.records.types import Entry
 from tune_policies.rules.groups import Summary
-from tune_policies.rules.keep import Latest, TopK
+from tune_policies.rules.keep import Latest, ParetoFront, TopK
 from tune_policies.rules.plan import Plan
 from tune_policies.rules.save import Every, OnImprovement
-from tune_policies.rules.scores import Objective
+from tune_policies.rules.scores import Objective, shown
 from tune_policies.text import cause, log, plural, size
 
 
 def _phrase(rule: object, goal: Objective) -> str:
     if type(rule) is OnImprovement:
-        margin = f" by more than {rule.min_delta:g}" if rule.min_delta else ""
+        margin = f" by more than {shown(rule.min_delta)}" if rule.min_delta else ""
         return f"when a result beats what is kept{margin}"
     if type(rule) is Every:
         by_steps = [f"every {rule.iterations} iterations"] if rule.iterations else []
@@ -26,6 +26,9 @@ def _phrase(rule: object, goal: Objective) -> str:
             return f"the {place} of the groups of {goal.repeats} over {goal.over!r}"
         most = f" (at most {rule.per_trial} from a trial)" if rule.per_trial else ""
         return f"the {place} of {'each trial' if rule.scope == 'trial' else 'the experiment'}{most}"
+    if type(rule) is ParetoFront:
+        scope = "each trial" if rule.scope == "trial" else "the experiment"
+        return f"the front of {scope} in {' and '.join(map(str, rule.goals))}"
     if type(rule) is Latest:
         return f"the last{'' if rule.n == 1 else f' {rule.n}'} of each trial"
     return f"as {type(rule).__name__} decides"
@@ -46,9 +49,14 @@ def opening(name: str, plan: Plan, mirrors: Sequence[str]) -> None:
         name,
         goal.metric,
         goal.mode,
-        warmup,
+        warmup + goal.qualifiers,
         "; ".join(filter(None, clauses)),
     )
+
+
+def score_of(goal: Objective, entry: Entry) -> str:
+    mean = f" (mean {entry.standing(goal)[0]:.6g})" if goal.smooth > 1 else ""
+    return f"{entry.score(goal):.6g}{mean}"
 
 
 def best(goal: Objective, entry: Entry | None, url: str | None) -> None:
@@ -56,9 +64,9 @@ def best(goal: Objective, entry: Entry | None, url: str | None) -> None:
         log.info("No checkpoint has a score for %s.", goal.metric)
         return
     log.info(
-        "Best %s: %.6g, trial %s, iteration %d, in %s",
+        "Best %s: %s, trial %s, iteration %d, in %s",
         goal.metric,
-        entry.score(goal),
+        score_of(goal, entry),
         entry.trial_id,
         entry.iteration,
         url,

@@ -1,6 +1,7 @@
 """Noticing that a script cannot give a plugin what it needs, and saying so once."""
 
 import json
+import math
 
 from tune_policies.records.plain import plain
 from tune_policies.records.types import Entry
@@ -102,6 +103,42 @@ class MissWatch:
         self._once = Once()
         self._wanted: dict[Objective, tuple[float, str, Result]] = {}
         self._function_fell_short = self._function_saved = self._saved_when_wanted = False
+        self._nearest: dict[Objective, tuple[float, str, Result]] = {}  # To meeting its `where`.
+        self._highest: dict[Objective, tuple[float, int]] = {}  # The best score, and how often.
+
+    def scored(self, goal: Objective, trial_id: str, result: Result, score: float | None) -> None:
+        if score is not None:
+            highest, count = self._highest.get(goal, (None, 0))
+            if beats(score, highest, goal.mode) or score == highest:
+                self._highest[goal] = score, count * (score == highest) + 1
+        elif goal.where and goal not in self._highest and (unmet := goal.unmet(result)):
+            gaps = (_gap(as_number(find(result, one.key)), one.limit) for one in unmet)
+            if (gap := sum(gaps)) < self._nearest.get(goal, (math.inf,))[
+                0
+            ] or goal not in self._nearest:
+                self._nearest[goal] = gap, trial_id, result
+
+    def ties(self, goal: Objective, kept: Entry | None) -> int:
+        """How many other results had the score of the best."""
+        highest, count = self._highest.get(goal, (None, 0))
+        is_plain = goal.smooth == 1 and goal.over is None and not goal.others
+        return count - 1 if is_plain and kept and kept.score(goal) == highest else 0
+
+    def _nearest_miss(self, goal: Objective) -> str | None:
+        if goal not in self._nearest or goal in self._highest:
+            return None
+        _, trial_id, result = self._nearest[goal]
+        unmet = goal.unmet(result)
+        values = {one.key: as_number(find(result, one.key)) for one in unmet}
+        conditions = " and ".join(map(str, goal.where))
+        for key in (key for key, value in values.items() if value is None):
+            known = [*keys(result), *keys(result.get("config", {}), "config/")]
+            return f"No result met {conditions}: none has a number {key!r}. {suggest(key, known)}"
+        had = ", ".join(f"{key} {value:.6g}" for key, value in values.items())
+        return (
+            f"No result met {conditions}. The nearest had {had}, in trial {trial_id} at iteration "
+            f"{iteration_of(result)}."
+        )
 
     def wanted(self, objective: Objective, trial_id: str, result: Result) -> None:
         score, best = objective.score(result, iteration_of(result)), self._wanted.get(objective)
@@ -137,7 +174,7 @@ class MissWatch:
     def hint(self, objective: Objective) -> str | None:
         """Names the best result, for when it has no checkpoint."""
         if objective not in self._wanted:
-            return None
+            return self._nearest_miss(objective)
         score, trial_id, result = self._wanted[objective]
         config = json.dumps(plain(result.get("config", {})), ensure_ascii=False)
         return (
@@ -147,7 +184,9 @@ class MissWatch:
 
     def compare(self, objective: Objective, kept: Entry | None) -> None:
         """At the end: was a better result seen than the best that is kept?"""
-        if objective not in self._wanted:
+        if kept is None and (nearest := self._nearest_miss(objective)):
+            self._once.warn("miss", "%s", nearest)
+        if objective not in self._wanted or (kept is not None and objective.smooth > 1):
             return
         score, trial_id, result = self._wanted[objective]
         if kept is None or beats(score, kept.score(objective), objective.mode):
@@ -175,3 +214,10 @@ class MissWatch:
 
     def winner_unsaved(self) -> None:
         self._once.warn("miss", "The winning result has no checkpoint. %s", _FUNCTION_FIX)
+
+
+def _gap(value: float | None, limit: float) -> float:
+    """How far a value is from its limit, as a share of that."""
+    return (
+        math.inf if value is None or math.isnan(value) else abs(value - limit) / (abs(limit) or 1)
+    )

@@ -9,9 +9,10 @@ from ray.tune import Callback
 
 from tune_policies.cli import flags
 from tune_policies.driver.session import Session, session_of
+from tune_policies.driver.stopping import OwnStopper
 from tune_policies.plugins.callbacks import CheckpointPolicy, KeepBest
 from tune_policies.plugins.mirrors import Mirror
-from tune_policies.plugins.stoppers import GlobalThreshold
+from tune_policies.plugins.stoppers import GlobalThreshold, TrialPatience
 from tune_policies.ray_compat.controller import Tune, callbacks_of, require_controller
 from tune_policies.rules import arguments
 from tune_policies.text import log, show_log
@@ -20,6 +21,8 @@ from tune_policies.text import log, show_log
 def from_flags(settings: dict[str, Any]) -> tuple[KeepBest, float | None]:
     """The policy, and the score to stop at."""
     settings = dict(settings)
+    if (patience := settings.pop("patience", None)) is not None:
+        arguments.whole("run", "--patience", patience, 1)
     stop_at, promote = settings.pop("stop_at", None), settings.pop("promote", None)
     if promote is not None and "mirror" not in settings:
         raise ValueError("--promote needs --mirror.")
@@ -39,7 +42,8 @@ class FromEnvironment(Callback):
             show_log()
             log.warning("The script already has a checkpoint policy, so the flags are not used.")
         elif session_of(controller) is None:
-            policy, stop_at = from_flags(flags.from_text(os.environ.get(flags.FLAGS_VARIABLE, "")))
+            given = flags.from_text(os.environ.get(flags.FLAGS_VARIABLE, ""))
+            policy, stop_at = from_flags(given)
             tune = Tune(controller)
             try:
                 resolved = policy._resolve(tune.settings.script)
@@ -47,7 +51,13 @@ class FromEnvironment(Callback):
                 raise ValueError(
                     f"{error} With `tune-policies run`, use --metric and --mode."
                 ) from None
-            goal, stoppers = resolved.plan.objective, []
+            goal, stoppers = resolved.plan.objective, list[OwnStopper]()
+            if patience := given.get("patience"):
+                stoppers.append(
+                    TrialPatience(
+                        goal.metric, mode=goal.mode, patience=patience, warmup=goal.warmup
+                    )
+                )
             if stop_at is not None:
                 stoppers.append(
                     GlobalThreshold(goal.metric, stop_at, mode=goal.mode, warmup=goal.warmup)

@@ -12,17 +12,20 @@ from tune_policies.core.start import ResolvedPolicy
 from tune_policies.plugins import values
 from tune_policies.plugins.mirrors import Mirror, Mirrors, as_list
 from tune_policies.plugins.pickles import Stored
-from tune_policies.rules import arguments
+from tune_policies.rules import arguments, conditions
 from tune_policies.rules.arguments import Mode, Scope
-from tune_policies.rules.keep import KeepRule, Latest, TopK
+from tune_policies.rules.keep import KeepRule, Latest, ParetoFront, TopK
 from tune_policies.rules.plan import Plan
-from tune_policies.rules.save import OnImprovement, SaveRule
+from tune_policies.rules.save import Every, OnImprovement, SaveRule
 from tune_policies.rules.scores import Objective, TieBreak
 from tune_policies.rules.script import Script
 from tune_policies.rules.union import AnyOf, members
 from tune_policies.stores.locations import as_dict
-from tune_policies.text import log
+from tune_policies.text import log, redact
 from tune_policies.writer.deliveries import OnBest
+
+_MOST_SMOOTH = 1000  # Each checkpoint's record holds its window.
+_USUAL_KEEP = TopK(1) | Latest(1)
 
 
 class PolicySettings(Stored):
@@ -47,14 +50,18 @@ class PolicySettings(Stored):
     _over: str | None = None
     _repeats = 1
     _max_bytes: int | None = None
+    # And the second's these.
+    _smooth = 1
+    _where: tuple[str, ...] = ()
+    _others: tuple[tuple[str, Mode], ...] = ()
 
     def __init__(
         self,
-        metric: str | None = None,
-        mode: Mode | None = None,
+        metric: str | Sequence[str] | None = None,
+        mode: Mode | Sequence[Mode] | None = None,
         *,
         save: SaveRule | AnyOf | Sequence[SaveRule] = OnImprovement(),  # noqa: B008
-        keep: KeepRule | AnyOf | Sequence[KeepRule] = TopK(1) | Latest(1),  # noqa: B008
+        keep: KeepRule | AnyOf | Sequence[KeepRule] = _USUAL_KEEP,
         warmup: int = 0,
         best_dir: bool = True,
         mirror: Mirrors = None,
@@ -65,14 +72,24 @@ class PolicySettings(Stored):
         over: str | None = None,
         repeats: int | None = None,
         max_bytes: int | str | None = None,
+        smooth: int = 1,
+        where: str | Sequence[str] | None = None,
     ) -> None:
         name = type(self).__name__
         if not isinstance(best_dir, bool):
             arguments.refuse(name, "best_dir", "True or False", best_dir)
         if not isinstance(storage_options, Mapping | None):
             arguments.refuse(name, "storage_options", "a dict", type(storage_options))
-        self._mode = None if mode is None else arguments.mode(name, mode)
-        self._metric = None if metric is None and mode is None else arguments.metric(name, metric)
+        self._metric, self._mode, self._others = values.goals(name, metric, mode)
+        self._smooth = arguments.whole(name, "smooth", smooth, 1)
+        if self._smooth > _MOST_SMOOTH:
+            arguments.refuse(name, "smooth", f"at most {_MOST_SMOOTH}", smooth)
+        self._where = tuple(map(str, conditions.parse(name, where)))
+        if self._others:
+            is_tied = tie_break != "earliest"
+            values.refuse_with_a_front(
+                name, over=over is not None, smooth=smooth > 1, tie_break=is_tied
+            )
         self._save = members(name, "save", save, "wants")
         self._keep = members(name, "keep", keep, "keep")
         self._warmup = arguments.whole(name, "warmup", warmup, 0)
@@ -86,17 +103,48 @@ class PolicySettings(Stored):
         self._max_bytes = values.byte_count(name, "max_bytes", max_bytes)
 
     def _keep_rules(self, script: Script, objective: Objective) -> tuple[KeepRule, ...]:
-        return self._keep
+        if not objective.others or any(isinstance(rule, ParetoFront) for rule in self._keep):
+            return self._keep
+        if self._keep == _USUAL_KEEP.rules:
+            return values.keep_rules(1, "trial", None, objective)
+        return *self._keep, values.front(objective, "experiment")
+
+    def __repr__(self) -> str:
+        first: Any = self._metric, self._mode
+        if self._others:
+            first = tuple(map(list, zip(first, *self._others, strict=True)))
+        defaults = inspect.signature(type(self).__init__).parameters
+        given = self._arguments().items()
+        changed = [
+            f"{k}={v!r}"
+            for k, v in given
+            if k in defaults and v not in (defaults[k].default, (), [])
+        ]
+        return f"{type(self).__name__}({', '.join([*(repr(v) for v in first if v), *changed])})"
+
+    def _arguments(self) -> dict[str, Any]:
+        found = {key[1:]: value for key, value in vars(self).items()}
+        for hidden in ("metric", "mode", "storage_options"):
+            del found[hidden]
+        rules = {"save": AnyOf(self._save), "keep": AnyOf(self._keep)}
+        places = [one if isinstance(one, Mirror) else redact(one) for one in self._mirrors]
+        return found | rules | {"mirror": places, "repeats": self._over and self._repeats}
 
     def _resolve(self, script: Script) -> ResolvedPolicy:
         name = type(self).__name__
         objective = script.objective(name, self._metric, self._mode, self._warmup)
         objective = replace(
-            objective, tie_break=self._tie_break, over=self._over, repeats=self._repeats
+            objective,
+            tie_break=self._tie_break,
+            over=self._over,
+            repeats=self._repeats,
+            smooth=self._smooth,
+            where=conditions.parse(name, self._where),
+            others=self._others,
         )
         mirrors = [one if isinstance(one, Mirror) else Mirror(one) for one in self._mirrors]
         destinations = [mirror._destination(self._storage_options) for mirror in mirrors]
-        mirrored = max((destination.k for destination in destinations), default=1)
+        mirrored = 1 if self._others else max((place.k for place in destinations), default=1)
         keep = values.covering(self._keep_rules(script, objective), mirrored)
         plan = Plan(objective, self._save, keep, self._hold_seconds, self._max_bytes, mirrored)
         for lost in (call for call in self._on_best if isinstance(call, str)):
@@ -120,13 +168,15 @@ class KeepBestSettings(PolicySettings):
 
     Args:
         metric: A key of the results; "val/acc" also finds a nested one. Left out together with
-            `mode`, both come from the script's `CheckpointConfig`, else its `TuneConfig`.
+            `mode`, both come from the script's `CheckpointConfig`, else its `TuneConfig`. With a
+            list of each, the Pareto front of the scope is saved and kept.
         mode: "max" or "min".
         k: How many to keep. By default the script's `num_to_keep` if that ranks by the same
             metric, else 1.
         scope: "trial" keeps the top `k` and the last of each trial, and "experiment" the top
             `k` of all, so a losing trial ends with no checkpoint.
-        min_delta: Ask for a save only when a score beats the bar by more than this.
+        min_delta: Ask for a save only when a score beats the bar by more than this, such as 0.01
+            or "1%".
         warmup: Results up to this iteration are neither saved for their score nor ranked.
         recovery_iterations: Also save at each multiple of this, to resume from.
         recovery_seconds: Also save after this much training without a save. None turns it off.
@@ -145,18 +195,20 @@ class KeepBestSettings(PolicySettings):
         repeats: How many trials make a group full.
         per_trial: Under `scope="experiment"`, the most that one trial may have in the top `k`.
         max_bytes: A budget for the checkpoints, such as "20GB". The lowest-ranked go first.
+        smooth: Rank a result by the mean of its trial's last so many scores.
+        where: A condition such as "latency <= 25", or several. A result that fails has no score.
     """
 
     _per_trial: int | None = None
 
     def __init__(
         self,
-        metric: str | None = None,
-        mode: Mode | None = None,
+        metric: str | Sequence[str] | None = None,
+        mode: Mode | Sequence[Mode] | None = None,
         *,
         k: int | None = None,
         scope: Scope = "trial",
-        min_delta: float = 0.0,
+        min_delta: float | str = 0.0,
         warmup: int = 0,
         recovery_iterations: int | None = None,
         recovery_seconds: float | None = 600,
@@ -170,6 +222,8 @@ class KeepBestSettings(PolicySettings):
         repeats: int | None = None,
         max_bytes: int | str | None = None,
         per_trial: int | None = None,
+        smooth: int = 1,
+        where: str | Sequence[str] | None = None,
     ) -> None:
         given, name = dict(locals()), type(self).__name__
         self._k = None if k is None else arguments.whole(name, "k", k, 1)
@@ -178,6 +232,16 @@ class KeepBestSettings(PolicySettings):
         save = values.save_rules(name, min_delta, recovery_iterations, recovery_seconds)
         shared = {key: given[key] for key in _SHARED if key in given}
         super().__init__(save=save, **shared)
+        if self._others:
+            values.refuse_with_a_front(name, k=k is not None, per_trial=per_trial is not None)
+
+    def _arguments(self) -> dict[str, Any]:
+        every = [rule for rule in self._save if isinstance(rule, Every)]
+        return super()._arguments() | {
+            "min_delta": self._save[0].min_delta,
+            "recovery_iterations": next((r.iterations for r in every if r.iterations), None),
+            "recovery_seconds": next((r.seconds for r in every if r.seconds is not None), None),
+        }
 
     def _keep_rules(self, script: Script, objective: Objective) -> tuple[KeepRule, ...]:
         k = self._k or script.default_k(objective)

@@ -5,7 +5,7 @@ Tune pickles them with the experiment, so their module, names and state are a st
 
 import copy
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, TypeAlias
+from typing import Any, Literal, TypeAlias
 
 from ray.tune import Stopper
 
@@ -15,13 +15,13 @@ from tune_policies.plugins.pickles import Stored
 from tune_policies.ray_compat.controller import Tune, find_controller
 from tune_policies.rules import arguments
 from tune_policies.rules.arguments import Mode
-from tune_policies.rules.scores import Objective, as_number, find, iteration_of
-from tune_policies.rules.stop import Plateau, StopRule, Threshold, judge
+from tune_policies.rules.scores import Objective, as_number, find, iteration_of, shown
+from tune_policies.rules.stop import Patience, Plateau, StopRule, Threshold, judge
 from tune_policies.text import Once, log, show_log
 
 StopCondition: TypeAlias = Stopper | Mapping[str, float] | Callable[[str, dict[str, Any]], bool]
 
-_DEFAULTS = {"warmup": 0, "confirm": 1, "min_delta": 0}
+_DEFAULTS = {"warmup": 0, "confirm": 1, "min_delta": 0, "unit": "results"}
 
 
 class JoinableStopper(Stored, OwnStopper):
@@ -103,6 +103,8 @@ class _Global(JoinableStopper):
 
     def stop_all(self) -> bool:
         session = self._session()
+        if session is not None and (reason := getattr(self._rule, "reason", None)):
+            session.stopping.claim(self._name, reason)  # The end of a trial may have brought it.
         return session is not None and session.stopping.has_claim(self._name)
 
     def _act_alone(self, result: dict[str, Any], wins: bool, reason: str | None) -> None:
@@ -168,22 +170,82 @@ class GlobalPlateau(_Global):
 
     Args:
         metric: A key of the results. A result with NaN, None or no such key is passed over.
-        min_delta: The gain that restarts the count must be more than this. Small gains add up.
+        min_delta: The gain that restarts the count must be more than this, such as 0.001 or "1%".
+            Small gains add up.
+        unit: With "trials", `patience` counts the trials that end without having set a new best.
         warmup: Results up to this iteration do not count.
     """
 
     def __init__(
-        self, metric: str, *, mode: Mode, patience: int, min_delta: float = 0.0, warmup: int = 0
+        self,
+        metric: str,
+        *,
+        mode: Mode,
+        patience: int,
+        min_delta: float | str = 0.0,
+        warmup: int = 0,
+        unit: Literal["results", "trials"] = "results",
     ) -> None:
         name = "GlobalPlateau"
+        if unit not in ("results", "trials"):
+            arguments.refuse(name, "unit", "'results' or 'trials'", unit)
         rule = Plateau(
             _objective(name, metric, mode, warmup),
             arguments.whole(name, "patience", patience, 1),
-            arguments.number(name, "min_delta", min_delta, 0),
+            arguments.delta(name, min_delta),
+            by_trials=unit == "trials",
         )
         super().__init__(
-            _describe(name, rule.objective, patience=patience, min_delta=min_delta), rule
+            _describe(name, rule.objective, patience=patience, min_delta=rule.min_delta, unit=unit),
+            rule,
         )
+
+
+class TrialPatience(JoinableStopper):
+    """Stops one trial once `patience` of its scores in a row bring it no new best.
+
+    Example:
+        stop=TrialPatience("loss", mode="min", patience=5) | {"training_iteration": 100}
+
+    Args:
+        metric: A key of the results. A result with NaN, None or no such key is passed over.
+        min_delta: As in `GlobalPlateau`.
+        warmup: Results up to this iteration do not count.
+    """
+
+    def __init__(
+        self,
+        metric: str,
+        *,
+        mode: Mode,
+        patience: int = 5,
+        min_delta: float | str = 0.0,
+        warmup: int = 0,
+    ) -> None:
+        name = type(self).__name__
+        self._rule = rule = Patience(
+            _objective(name, metric, mode, warmup),
+            arguments.whole(name, "patience", patience, 1),
+            arguments.delta(name, min_delta),
+        )
+        self._name = _describe(name, rule.objective, patience=patience, min_delta=rule.min_delta)
+        self._run: str | None = None
+
+    def __repr__(self) -> str:
+        return self._name
+
+    def _join(self, session: Session) -> None:
+        if session.core.run.id != self._run:
+            self._run, self._rule.trials = session.core.run.id, {}
+        session.reporter.watch(type(self).__name__, self._rule.objective.metric)
+
+    def __call__(self, trial_id: str, result: dict[str, Any]) -> bool:
+        scored = session.stopping.scored(result) if (session := self._session()) else result
+        return self._rule.is_out(trial_id, iteration_of(result), scored)
+
+    def stop_all(self) -> bool:
+        self._session()
+        return False
 
 
 class AnyStopper(JoinableStopper):
@@ -252,7 +314,12 @@ def _objective(owner: str, metric: str, mode: Mode, warmup: int) -> Objective:
     )
 
 
-def _describe(name: str, objective: Objective, **settings: float) -> str:
+def _describe(name: str, objective: Objective, **settings: float | str) -> str:
     settings["warmup"] = objective.warmup
-    shown = [f"{k}={v:g}" for k, v in settings.items() if v != _DEFAULTS.get(k)]
-    return f"{name}({objective.metric!r}, mode={objective.mode!r}, {', '.join(shown)})"
+    given = {
+        k: repr(v) if isinstance(v, str) else shown(v)
+        for k, v in settings.items()
+        if v != _DEFAULTS.get(k)
+    }
+    words = ", ".join(f"{key}={value}" for key, value in given.items())
+    return f"{name}({objective.metric!r}, mode={objective.mode!r}, {words})"

@@ -7,8 +7,8 @@ from typing import Any
 from humanfriendly import InvalidSize, parse_size
 
 from tune_policies.rules import arguments
-from tune_policies.rules.arguments import Scope
-from tune_policies.rules.keep import KeepRule, Latest, TopK
+from tune_policies.rules.arguments import Mode, Scope
+from tune_policies.rules.keep import KeepRule, Latest, ParetoFront, TopK
 from tune_policies.rules.save import Every, OnImprovement, SaveRule
 from tune_policies.rules.scores import Objective
 
@@ -21,7 +21,7 @@ _SIZE = re.compile(
 def save_rules(
     owner: str, min_delta: object, iterations: object, seconds: object
 ) -> list[SaveRule]:
-    rules: list[SaveRule] = [OnImprovement(arguments.number(owner, "min_delta", min_delta, 0))]
+    rules: list[SaveRule] = [OnImprovement(arguments.delta(owner, min_delta))]
     if iterations is not None:
         rules.append(Every(iterations=arguments.whole(owner, "recovery_iterations", iterations, 1)))
     if seconds is not None:
@@ -34,8 +34,41 @@ def keep_rules(
 ) -> tuple[KeepRule, ...]:
     if objective.over is not None:
         return (TopK(k, "experiment"),)
-    top = TopK(k, scope, per_trial=most)
+    top: KeepRule = front(objective, scope) if objective.others else TopK(k, scope, per_trial=most)
     return (top, Latest(1)) if scope == "trial" else (top,)
+
+
+def front(objective: Objective, scope: Scope) -> ParetoFront:
+    return ParetoFront(dict([(objective.metric, objective.mode), *objective.others]), scope)
+
+
+def goals(
+    owner: str, metric: object, mode: object
+) -> tuple[str | None, Mode | None, tuple[tuple[str, Mode], ...]]:
+    """The first metric and its mode, and the others of a front."""
+    metrics, modes = (
+        v if isinstance(v, Sequence) and not isinstance(v, str) else [v] for v in (metric, mode)
+    )
+    if len(metrics) != len(modes) or len(set(map(str, metrics))) != len(metrics) or not metrics:
+        raise ValueError(
+            f"{owner}: give different metrics with a mode for each, as in "
+            f"(['accuracy', 'latency'], ['max', 'min']); got {metric!r} and {mode!r}."
+        )
+    if len(metrics) == 1 and modes[0] is None:
+        return None if metrics[0] is None else arguments.metric(owner, metrics[0]), None, ()
+    checked = [arguments.mode(owner, one) for one in modes]
+    (first, its_mode), *others = zip(
+        (arguments.metric(owner, m) for m in metrics), checked, strict=True
+    )
+    return first, its_mode, tuple(others)
+
+
+def refuse_with_a_front(owner: str, **is_given: bool) -> None:
+    for name in (name for name, given in is_given.items() if given):
+        raise ValueError(
+            f"{owner}: several metrics keep their whole Pareto front, so {name} does not apply. "
+            "Leave it out. To bound the front, use max_bytes or where."
+        )
 
 
 def covering(rules: tuple[KeepRule, ...], mirrored: int) -> tuple[KeepRule, ...]:

@@ -15,6 +15,7 @@ from tune_policies.records import codec, layout
 from tune_policies.records.types import Best, Entry, Kind, Manifest, Run, Top, ranked
 from tune_policies.rules.arguments import Mode
 from tune_policies.rules.groups import MEMBER, Member, Summary, rank_groups
+from tune_policies.rules.keep import ParetoFront
 from tune_policies.rules.scores import Objective
 from tune_policies.stores.store import Store, each
 
@@ -89,6 +90,10 @@ class Listing:
             entries = {entry.path: entry for entry in scored}
             chosen = [[entries[member.id] for member in group.members] for group in groups[:count]]
             return Top(self.objective, chosen, groups[0].mean if groups[0].full else None)
+        if (goal := self.objective).others:
+            rule = ParetoFront(dict([(goal.metric, goal.mode), *goal.others]), "experiment")
+            front = rule.keep([entry.candidate(goal) for entry in scored])
+            return Top(goal, [[entry] for entry in scored if entry.path in front])
         # Under `per_trial`, one that is kept for another reason may outscore one of the top k.
         top = [e for e in scored if any(why.endswith(" of the experiment") for why in e.reasons)]
         pool = ranked([*top, *gone], self.objective) if scored[0] in top else []

@@ -41,6 +41,7 @@ class SavedCheckpoint:
     config: Mapping[str, Any] = field(init=False)
     metrics: Mapping[str, Any] = field(init=False, repr=False)
     path: str = field(init=False)
+    mean: float | None = field(init=False, default=None, compare=False)
 
     def __post_init__(self, origin: Origin) -> None:
         self._locate: Callable[[], Origin] = lambda: origin
@@ -51,6 +52,8 @@ class SavedCheckpoint:
         self.trial_id, self.iteration = entry.trial_id, entry.iteration
         self.config, self.metrics = entry.config, entry.metrics
         self.path = origin.store.url(entry.path)
+        if origin.objective.smooth > 1:
+            self.mean = entry.standing(origin.objective)[0]
 
     @property
     def checkpoint(self) -> "Checkpoint":

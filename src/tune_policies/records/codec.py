@@ -12,7 +12,7 @@ from tune_policies.errors import RecordError
 from tune_policies.records import envelope, layout
 from tune_policies.records.envelope import typed
 from tune_policies.records.types import Best, Entry, File, Manifest, Marker, Page, Run
-from tune_policies.rules import arguments
+from tune_policies.rules import arguments, conditions
 from tune_policies.rules.identity import Fold, Identity
 from tune_policies.rules.scores import Objective
 from tune_policies.stores.store import Store, each
@@ -208,6 +208,7 @@ def _dump_entry(entry: Entry) -> Document:
         **_optional(
             folders=[file.name[:-1] for file in entry.files if file.is_folder],
             identity=_dump_identity(entry.identity),
+            windows=dict(entry.windows),
         ),
     }
 
@@ -242,6 +243,7 @@ def _entry(document: Mapping[str, Any]) -> Entry:
         reasons=tuple(document["reasons"]),
         files=tuple(sorted(files, key=lambda file: file.name)),
         identity=_identity(document),
+        windows={k: tuple(map(float, v)) for k, v in document.get("windows", {}).items()},
     )
 
 
@@ -255,7 +257,8 @@ def _dump_objective(objective: Objective) -> Document:
         content["tie_break"] = objective.tie_break
     if objective.over is not None:
         content.update(over=objective.over, repeats=objective.repeats)
-    return content
+    smooth, where = objective.smooth > 1 and objective.smooth, list(map(str, objective.where))
+    return content | _optional(smooth=smooth, where=where, front=objective.others)
 
 
 def _objective(document: Mapping[str, Any]) -> Objective:
@@ -266,6 +269,9 @@ def _objective(document: Mapping[str, Any]) -> Objective:
         arguments.tie_break("record", document.get("tie_break", "earliest")),
         typed(document.get("over"), str, type(None)),
         typed(document.get("repeats", 1), int),
+        typed(document.get("smooth", 1), int),
+        conditions.parse("record", document.get("where")),
+        tuple((typed(k, str), arguments.mode("record", v)) for k, v in document.get("front", ())),
     )
 
 

@@ -45,6 +45,8 @@ class Entry:
     reasons: tuple[str, ...] = ()
     files: tuple[File, ...] = ()
     identity: Identity | None = None  # Of its trial's config, in a run with groups.
+    # Under `smooth`, by metric: its trial's last scores, up to its own.
+    windows: Mapping[str, tuple[float, ...]] = field(default_factory=dict)
 
     @classmethod
     def label(
@@ -79,7 +81,13 @@ class Entry:
             return self.scores[objective.metric]
         return objective.score(self.result, self.iteration)
 
+    def standing(self, objective: Objective) -> tuple[float | None, bool]:
+        """What ranks it, and whether that is the mean of a window that is not full."""
+        window = self.windows.get(objective.metric, ())[-objective.smooth :]
+        return objective.standing(self.score(objective), window)
+
     def candidate(self, objective: Objective) -> Candidate:
+        score, is_partial = self.standing(objective)
         return Candidate(
             id=self.path,
             trial_id=self.trial_id,
@@ -87,7 +95,8 @@ class Entry:
             sequence=self.sequence,
             metric=objective.metric,
             mode=objective.mode,
-            score=self.score(objective),
+            score=score,
+            _partial=is_partial,
             metrics=self.metrics,
             config=self.config,
             tie=objective.tie(self.metrics, self.sequence),
@@ -122,11 +131,18 @@ class Saved(NamedTuple):
 def ranked(entries: Iterable[Entry], objective: Objective) -> list[Entry]:
     """The scored entries, best first."""
     keyed = [
-        (-merit(score, objective.mode), -objective.tie(e.metrics, e.sequence), e.sequence, e)
+        (
+            is_partial,
+            -merit(score, objective.mode),
+            -objective.tie(e.metrics, e.sequence),
+            e.sequence,
+            e,
+        )
         for e in entries
-        if (score := e.score(objective)) is not None
+        for score, is_partial in [e.standing(objective)]
+        if score is not None
     ]
-    return [key[3] for key in sorted(keyed, key=lambda key: key[:3])]
+    return [key[4] for key in sorted(keyed, key=lambda key: key[:4])]
 
 
 def oldest_first(entries: Iterable[Entry]) -> tuple[Entry, ...]:
@@ -206,7 +222,8 @@ class Top:
         return self.mean, *(entry.path for entry in self.entries)
 
     def head(self, places: int) -> "Top":
-        return replace(self, places=self.places[:places])
+        """A front is never cut."""
+        return self if self.objective.others else replace(self, places=self.places[:places])
 
 
 @dataclass(frozen=True)
@@ -229,7 +246,8 @@ class Best:
     @property
     def standing(self) -> float | None:
         """What two runs are compared by."""
-        return self.entry.score(self.objective) if self.objective.over is None else self.mean
+        score, is_partial = self.entry.standing(self.objective)
+        return self.mean if self.objective.over is not None else None if is_partial else score
 
 
 @dataclass(frozen=True)

@@ -42,7 +42,13 @@ class Comparison:
     writes_are_exact: bool  # Else at least so many happened.
 
 
-def compare(reader: Reader, plan: Plan, stop_at: float | None, curves: Curves | None) -> Comparison:
+def compare(
+    reader: Reader,
+    plan: Plan,
+    stop_at: float | None,
+    curves: Curves | None,
+    patience: int | None = None,
+) -> Comparison:
     store = reader.store
     if not snapshot.is_tunes(store):
         raise NoCheckpointError(messages.no_records(store))
@@ -59,7 +65,9 @@ def compare(reader: Reader, plan: Plan, stop_at: float | None, curves: Curves | 
 
     script = snapshot.read_script(store)
     on_write = curves.saved if curves else _ignore
-    run = Player(plan, stop_at, size or 0, on_write, script, saves_own=_saves_own(listing))
+    run = Player(
+        plan, stop_at, size or 0, on_write, script, saves_own=_saves_own(listing), patience=patience
+    )
     edited, edit = None, ""
     results, seen, best_score, first, last = 0, set[str](), None, 0.0, 0.0
     reported: Counter[str] = Counter()  # A function's checkpoints, by folder.
@@ -79,7 +87,12 @@ def compare(reader: Reader, plan: Plan, stop_at: float | None, curves: Curves | 
             curves.add(event.folder, iteration, score, after_stop=run.stop is not None)
         if results == 1 and (edit := _edit(result, script, _saves_own(listing))):
             edited = Player(
-                plan, stop_at, size or 0, _ignore, replace(script, frequency=0, at_end=False)
+                plan,
+                stop_at,
+                size or 0,
+                _ignore,
+                replace(script, frequency=0, at_end=False),
+                patience=patience,
             )
         for player in filter(None, (run, edited)):
             player.take(event)

@@ -13,9 +13,9 @@ from tune_policies.replay.events import Event
 from tune_policies.retention.held import Hold
 from tune_policies.retention.index import Change, CheckpointIndex
 from tune_policies.rules.plan import Plan
-from tune_policies.rules.scores import Result, iteration_of
+from tune_policies.rules.scores import Objective, Result, iteration_of
 from tune_policies.rules.script import Script
-from tune_policies.rules.stop import AllMarks, Threshold, judge
+from tune_policies.rules.stop import AllMarks, Patience, Threshold, judge
 
 _STOPPER = "--stop-at"
 
@@ -32,6 +32,7 @@ class Player:
         script: Script = Script(),  # noqa: B008
         *,
         saves_own: bool = False,
+        patience: int | None = None,
     ) -> None:
         """`saves_own`: a function has a checkpoint where the log has, and does not use `report`."""
         self.core = Core(Run(id="replay"), [plan], script, self, now=lambda: self._time)
@@ -39,12 +40,16 @@ class Player:
         self.most_kept = self._kept = 0
         self.stop: tuple[float, str] | None = None  # When, and why.
         self._size, self._on_write, self._time = size, on_write, 0.0
-        self._rules = [] if stop_at is None else [Threshold(plan.objective, stop_at, 1)]
+        goal = Objective(plan.objective.metric, plan.objective.mode, plan.objective.warmup)
+        self._rules = [] if stop_at is None else [Threshold(goal, stop_at, 1)]
+        self._patience = Patience(goal, patience, 0.0) if patience else None
         self._last: dict[str, float | None] = {}  # Each running trial's last score.
         self._paths: dict[str, str] = {}  # By the tokens of the holds.
 
     def take(self, event: Event) -> None:
-        if self.stop is not None:
+        if self.stop is not None or (
+            event.folder in self.core.trials and event.folder not in self._last
+        ):
             return
         core, folder, self._time = self.core, event.folder, event.time
         result: Result = event.result
@@ -65,7 +70,8 @@ class Player:
             self._report(folder, result) if core.trials[folder].is_function else (result, Notes())
         )
         reason = self._rules and judge(self._rules, trial_id, iteration, result).reason
-        script, is_last = self._script, event.is_last or bool(reason)
+        is_out = self._patience is not None and self._patience.is_out(folder, iteration, result)
+        script, is_last = self._script, event.is_last or is_out or bool(reason)
         is_due = not core.trials[folder].is_function and (
             (script.at_end and is_last)
             or bool(script.frequency and iteration % script.frequency == 0)
@@ -78,7 +84,7 @@ class Player:
         self._carry_out(result)
         if reason:
             self.stop = event.time, reason
-        if event.is_last:
+        if event.is_last or is_out:
             self._end(folder)
 
     def finish(self) -> None:

@@ -103,7 +103,7 @@ class HeldBests:
 def _by_score_alone(plan: Plan) -> Plan:
     """Being the newest does not keep a hold, and in a group each trial has only its own to beat."""
     rules: Iterable[KeepRule] = plan.keep
-    if plan.objective.over is not None or not plan.tops:
+    if plan.objective.over is not None or not (plan.tops or plan.fronts):
         rules = [TopK(1), *(rule for rule in plan.keep if not isinstance(rule, TopK))]
     keep = tuple(rule for rule in rules if not isinstance(rule, Latest))
     return replace(plan, objective=replace(plan.objective, over=None), keep=keep)

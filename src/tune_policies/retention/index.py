@@ -12,7 +12,7 @@ from tune_policies.retention.needs import Needs
 from tune_policies.retention.sizes import Reasons, SizeLimit
 from tune_policies.rules.identity import Identities
 from tune_policies.rules.keep import Candidate, KeepRule, Latest
-from tune_policies.rules.plan import Plan
+from tune_policies.rules.plan import Context, Plan
 from tune_policies.rules.scores import Bar, Objective, Result
 from tune_policies.rules.script import FREQUENCY, Script
 from tune_policies.rules.standings import Standings
@@ -64,6 +64,14 @@ class CheckpointIndex:
             if (bar := bars[at]) is None or self.limit.standings.is_lower(bar, floor):
                 bars[at] = floor
         return bars
+
+    def contexts(
+        self, folder: str, windows: Mapping[str, tuple[float, ...]]
+    ) -> tuple[Context, ...]:
+        pairs = zip(self.plans, self.held.standings or self.standings, strict=True)
+        return tuple(
+            Context(windows.get(p.objective.metric, ()), s.fronts(folder)) for p, s in pairs
+        )
 
     def entry(self, path: str) -> Entry | None:
         manifest = self.manifests.get(layout.folder_of(path))

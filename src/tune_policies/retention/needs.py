@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 
 from tune_policies.records import layout, reasons
 from tune_policies.records.types import Entry, Manifest, ranked
@@ -23,6 +24,7 @@ class Needs:
         self.spared: dict[str, list[tuple[str, str]]] = {}  # By folder: more paths, with reasons.
         self.judge = ((script and script.tunes_by) or objectives[0].bare) if objectives else None
         self._script, self._objectives = script, objectives
+        self._has_conditions = any(goal.where or goal.others for goal in objectives)
         self._leaders_rank: tuple[float, float] = (-math.inf, -math.inf)
 
     def last_score(self, result: Result) -> float | None:
@@ -83,7 +85,9 @@ class Needs:
             yield from ((entry.path, reasons.NO_SCORES) for entry in saved)
         leads = manifest.ended and manifest.folder == self.leader
         if saved and (leads or not manifest.ended):
-            for best in ranked(saved, self.judge)[:1]:
+            # Tune's results know nothing of a policy's conditions.
+            as_tunes = [replace(e, scores={}) for e in saved] if self._has_conditions else saved
+            for best in ranked(as_tunes, self.judge)[:1]:
                 yield best.path, reasons.LEADERS_BEST if leads else reasons.UNFINISHED_BEST
             if leads or saved[-1] is not manifest.entries[-1]:
                 yield saved[-1].path, reasons.LEADERS_LAST if leads else reasons.UNFINISHED_LAST

@@ -75,7 +75,7 @@ class SizeLimit:
     def _raise_floor(self, entry: Entry) -> None:
         checkpoint = entry.candidate(self._objective)
         if checkpoint.score is not None and self.standings.groups is None:
-            bar = Bar(checkpoint.score, checkpoint.tie)
+            bar = Bar(checkpoint.score, checkpoint.tie, checkpoint._partial)
             if self.floor is None or self.standings.is_lower(self.floor, bar):
                 self.floor = bar
 

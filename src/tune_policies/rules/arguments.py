@@ -1,6 +1,7 @@
 """Checks of the plain values that users pass."""
 
 import math
+import re
 from collections.abc import Sequence
 from numbers import Integral, Real
 from typing import Literal, NoReturn
@@ -25,6 +26,15 @@ def number(owner: str, name: str, value: object, minimum: float | None = None) -
     if minimum is not None and float(value) < minimum:
         refuse(owner, name, f"{minimum:g} or more", value)
     return float(value)
+
+
+def delta(owner: str, value: object) -> float | str:
+    """A gain: a number, or a share of the score to beat, such as "1%"."""
+    if not isinstance(value, str):
+        return number(owner, "min_delta", value, 0)
+    if (found := re.fullmatch(r"\s*(\d{1,9}\.?\d*|\.\d+)\s*%\s*", value)) is None:
+        refuse(owner, "min_delta", "a number, or a percentage such as '1%'", value)
+    return f"{float(found[1]):f}".rstrip("0").rstrip(".") + "%" if float(found[1]) else 0.0
 
 
 def metric(owner: str, value: object) -> str:

@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-from tune_policies.rules.plan import Plan
+from tune_policies.rules.plan import Context, Plan
 from tune_policies.rules.scores import Bar, Result, as_number, find, iteration_of, seconds_of
 from tune_policies.rules.stop import AllMarks
 
@@ -36,6 +36,7 @@ class Gate(NamedTuple):
     marks: tuple[AllMarks, ...] = ()
     pause: Pause | None = ALWAYS
     may_suspend: bool = False
+    contexts: tuple[Context, ...] = ()  # One for each bar.
 
     @property
     def hold_seconds(self) -> float:
@@ -58,7 +59,7 @@ class Gate(NamedTuple):
         if any(mark.reached(result, iteration) for mark in self.marks):
             return 0.0
         answers = (
-            plan.save_within(self.trial_id, iteration, result, bar, unsaved_s)
-            for plan, bar in self.bars
+            plan.save_within(self.trial_id, iteration, result, bar, unsaved_s, context)
+            for (plan, bar), context in zip(self.bars, self.contexts, strict=True)
         )
         return min((within for within in answers if within is not None), default=None)

@@ -9,7 +9,7 @@ from typing import Protocol
 from tune_policies.rules import arguments
 from tune_policies.rules.arguments import Mode, Scope
 from tune_policies.rules.identity import Fold
-from tune_policies.rules.scores import Result, merit
+from tune_policies.rules.scores import Objective, Result, iteration_of, merit
 from tune_policies.rules.union import Joinable
 
 
@@ -20,7 +20,7 @@ class Candidate:
     Attributes:
         id: Names the checkpoint in the rule's answer.
         sequence: Grows with each checkpoint of the experiment.
-        score: None where the checkpoint's result had no score.
+        score: None where the checkpoint's result had no score. With `smooth`, it is the mean.
         tie: Of two equal scores, the one with more of this ranks first. It follows `tie_break`.
     """
 
@@ -34,6 +34,7 @@ class Candidate:
     metrics: Result
     config: Result
     tie: float = 0.0
+    _partial: bool = field(default=False, repr=False)  # Under `smooth`: its window is not full.
     _fold: Fold | None = field(default=None, repr=False)  # Under `over`.
 
 
@@ -43,10 +44,11 @@ class KeepRule(Protocol):
     def keep(self, checkpoints: Sequence[Candidate], /) -> Mapping[str, str]: ...
 
 
-def rank(checkpoint: Candidate) -> tuple[float, float, int]:
+def rank(checkpoint: Candidate) -> tuple[bool, float, float, int]:
     """Sorts checkpoints best first, and the unscored last."""
     score = -math.inf if checkpoint.score is None else merit(checkpoint.score, checkpoint.mode)
-    return -score, -checkpoint.tie, checkpoint.sequence
+    is_late = checkpoint._partial or checkpoint.score is None
+    return is_late, -score, -checkpoint.tie, checkpoint.sequence
 
 
 def best_first(checkpoints: Iterable[Candidate]) -> list[Candidate]:
@@ -107,3 +109,69 @@ class Latest(Joinable):
     def keep(self, checkpoints: Sequence[Candidate]) -> dict[str, str]:
         reason = "last of the trial" if self.n == 1 else f"last {self.n} of the trial"
         return {c.id: reason for trial in _by_trial(checkpoints) for c in trial[-self.n :]}
+
+
+Point = tuple[float, ...]  # A result's scores, each turned so that more is better.
+
+
+@dataclass(frozen=True, init=False, repr=False)
+class ParetoFront(Joinable):
+    """Keep what nothing else of the trial, or of the experiment, equals or beats in every metric.
+
+    Of two equal results the earlier stays. One that lacks a metric, or has NaN, is not on it.
+
+    Example:
+        ParetoFront({"accuracy": "max", "latency": "min"}, scope="experiment")
+    """
+
+    _method = "keep"
+
+    goals: tuple[Objective, ...]
+    scope: Scope
+
+    def __init__(self, metrics: Mapping[str, Mode], scope: Scope = "trial") -> None:
+        name = type(self).__name__
+        if not isinstance(metrics, Mapping) or len(metrics) < 2:
+            expected = "two or more, as in {'accuracy': 'max', 'latency': 'min'}"
+            arguments.refuse(name, "metrics", expected, metrics)
+        goals = (
+            Objective(arguments.metric(name, k), arguments.mode(name, v))
+            for k, v in metrics.items()
+        )
+        object.__setattr__(self, "goals", tuple(goals))
+        object.__setattr__(self, "scope", arguments.scope(name, scope))
+
+    def __repr__(self) -> str:
+        metrics = {goal.metric: goal.mode for goal in self.goals}
+        return f"ParetoFront({metrics}, scope={self.scope!r})"
+
+    def point(self, result: Result) -> Point | None:
+        scores = [(goal.score(result, iteration_of(result)), goal.mode) for goal in self.goals]
+        point = tuple(merit(score, mode) for score, mode in scores if score is not None)
+        return point if len(point) == len(scores) else None
+
+    def point_of(self, checkpoint: Candidate) -> Point | None:
+        return self.point({**checkpoint.metrics, "config": checkpoint.config})
+
+    def keep(self, checkpoints: Sequence[Candidate]) -> dict[str, str]:
+        kept = {}
+        for group in _by_trial(checkpoints) if self.scope == "trial" else [checkpoints]:
+            found = [
+                (p, -c.sequence, c.id)
+                for c in group
+                if c.score is not None and (p := self.point_of(c))
+            ]
+            front: list[Point] = []
+            for point, _, id in sorted(found, reverse=True):  # Nothing is beaten by a later one.
+                if gain_on(front, point) > 0:
+                    front.append(point)
+                    kept[id] = f"on the front of the {self.scope}"
+        return kept
+
+
+def gain_on(front: Iterable[Point], point: Point) -> float:
+    """By how much, in some metric, the point beats every one of the front. It enters if above 0."""
+    gains = (
+        max(0.0 if a == b else a - b for a, b in zip(point, other, strict=True)) for other in front
+    )
+    return min(gains, default=math.inf)

@@ -2,10 +2,21 @@
 
 import math
 from dataclasses import dataclass
+from typing import NamedTuple
 
-from tune_policies.rules.keep import KeepRule, Latest, TopK
+from tune_policies.rules.keep import KeepRule, Latest, ParetoFront, Point, TopK, gain_on
 from tune_policies.rules.save import OnImprovement, SaveRule, Step
-from tune_policies.rules.scores import Bar, Objective, Result
+from tune_policies.rules.scores import Bar, Objective, Result, beats, merit
+
+# A front has no limit. A trial with more of it than this writes the oldest that it holds.
+_HELD_OF_A_FRONT = 4
+
+
+class Context(NamedTuple):
+    """What a trial's next result is judged by, beside the score to beat."""
+
+    window: tuple[float, ...] = ()  # The trial's last scores.
+    fronts: tuple[tuple[Point, ...], ...] = ()  # For each of the plan's.
 
 
 @dataclass(frozen=True)
@@ -22,28 +33,53 @@ class Plan:
         return [rule for rule in self.keep if isinstance(rule, TopK)]
 
     @property
+    def fronts(self) -> list[ParetoFront]:
+        return [rule for rule in self.keep if isinstance(rule, ParetoFront)]
+
+    @property
     def keeps_last(self) -> bool:
         return any(isinstance(rule, Latest) for rule in self.keep)
 
     @property
     def ranks_trials(self) -> bool:
-        return any(rule.scope == "trial" for rule in self.tops)
+        return any(rule.scope == "trial" for rule in self.tops) or any(
+            rule.scope == "trial" for rule in self.fronts
+        )
 
     @property
     def most_per_trial(self) -> int:
         """How many bests one trial can have at a time."""
         if self.objective.over is not None:
             return 1
-        return max((min(top.k, top.per_trial or top.k) for top in self.tops), default=1)
+        most = max((min(top.k, top.per_trial or top.k) for top in self.tops), default=1)
+        return max(most, _HELD_OF_A_FRONT) if self.fronts else most
 
     def save_within(
-        self, trial_id: str, iteration: int, result: Result, bar: Bar | None, unsaved_s: float
+        self,
+        trial_id: str,
+        iteration: int,
+        result: Result,
+        bar: Bar | None,
+        unsaved_s: float,
+        context: Context = Context(),  # noqa: B008
     ) -> float | None:
         """How many seconds this result's checkpoint may be held, or None if no rule wants one.
 
         The driver and the workers both ask here.
         """
-        score = self.objective.score(result, iteration)
+        goal, gain = self.objective, 0.0
+        score = goal.score(result, iteration)
+        score, is_partial = goal.standing(score, goal.window(context.window, score))
+        unbeatable = Bar(merit(math.inf, goal.mode), math.inf)
+        if bar is not None and is_partial != bar.partial:
+            bar = unbeatable if is_partial else None
+        if context.fronts and score is not None:
+            points = (rule.point(result) for rule in self.fronts)
+            gain = max(
+                gain_on(f, p) if p else 0.0 for f, p in zip(context.fronts, points, strict=True)
+            )
+            if not self.tops:  # Any bar is then a budget's, below which nothing fits.
+                gain, bar = gain if beats(score, bar and bar.score, goal.mode) else 0.0, unbeatable
         is_tie = bar is not None and score == bar.score
         step = Step(
             trial_id=trial_id,
@@ -53,6 +89,7 @@ class Plan:
             bar=None if bar is None else bar.score,
             seconds_since_save=unsaved_s,
             metrics=result,
+            _front_gain=gain,
             wins_tie=bar is not None and is_tie and self.objective.tie(result, math.inf) > bar.tie,
         )
         within = None

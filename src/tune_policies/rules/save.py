@@ -1,11 +1,11 @@
 """Save rules: which results get a checkpoint."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Protocol
 
 from tune_policies.rules import arguments
 from tune_policies.rules.arguments import Mode
-from tune_policies.rules.scores import Result, beats
+from tune_policies.rules.scores import Result, beats, margin
 from tune_policies.rules.union import Joinable
 
 
@@ -14,7 +14,8 @@ class Step:
     """One result of one trial, as a save rule sees it.
 
     Attributes:
-        score: None where the result has no score, and during the warm-up.
+        score: None where the result has no score, and during the warm-up. With `smooth`, it is
+            the mean.
         bar: The score to beat to be kept, or None while there is room. Only stored and held
             checkpoints set it.
         wins_tie: Whether the score equals the bar and `tie_break` prefers this result.
@@ -29,6 +30,7 @@ class Step:
     seconds_since_save: float
     metrics: Result
     wins_tie: bool = False
+    _front_gain: float = field(default=0.0, repr=False)  # Above 0 if it would enter a front.
 
 
 class SaveRule(Protocol):
@@ -39,19 +41,21 @@ class SaveRule(Protocol):
 
 @dataclass(frozen=True)
 class OnImprovement(Joinable):
-    """Save a result that beats the bar by more than `min_delta`.
+    """Save a result that beats the bar, or a `ParetoFront`, by more than `min_delta`, such as "1%".
 
     A NaN does not. A tie does only if `tie_break` prefers it and `min_delta` is 0.
     """
 
     _method = "wants"
-    min_delta: float = 0.0
+    min_delta: float | str = 0.0
 
     def __post_init__(self) -> None:
-        arguments.number("OnImprovement", "min_delta", self.min_delta, 0)
+        object.__setattr__(self, "min_delta", arguments.delta("OnImprovement", self.min_delta))
 
     def wants(self, step: Step) -> bool:
-        if step.wins_tie and not self.min_delta:
+        if (step.wins_tie and not self.min_delta) or step._front_gain > margin(
+            self.min_delta, step.score or 0
+        ):
             return True
         return step.score is not None and beats(step.score, step.bar, step.mode, self.min_delta)
 

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from typing import Any, Literal, NamedTuple
 
 from tune_policies.rules.arguments import Mode
+from tune_policies.rules.conditions import Condition
 
 Result = Mapping[str, Any]
 TieBreak = Literal["earliest", "latest"] | tuple[str, Mode]
@@ -95,8 +96,16 @@ def merit(score: float, mode: Mode) -> float:
     return score if mode == "max" else -score
 
 
-def beats(score: float, bar: float | None, mode: Mode, min_delta: float = 0.0) -> bool:
-    return bar is None or merit(score - bar, mode) > min_delta
+def margin(min_delta: float | str, reference: float) -> float:
+    return float(min_delta[:-1]) / 100 * abs(reference) if isinstance(min_delta, str) else min_delta
+
+
+def beats(score: float, bar: float | None, mode: Mode, min_delta: float | str = 0.0) -> bool:
+    return bar is None or merit(score - bar, mode) > margin(min_delta, bar)
+
+
+def shown(value: float | str) -> str:
+    return value if isinstance(value, str) else f"{value:g}"
 
 
 class Bar(NamedTuple):
@@ -104,6 +113,7 @@ class Bar(NamedTuple):
 
     score: float
     tie: float = 0.0
+    partial: bool = False  # It is the mean of a window that is not full.
 
 
 def is_repeated_evaluation(metric: str, config: object, iteration: int) -> bool:
@@ -125,9 +135,18 @@ class Objective:
     tie_break: TieBreak = "earliest"
     over: str | None = None  # The config key in which the trials of one group differ.
     repeats: int = 1
+    smooth: int = 1  # How many of a trial's last scores make the mean that ranks a result.
+    where: tuple[Condition, ...] = ()
+    others: tuple[tuple[str, Mode], ...] = ()  # The further metrics of a Pareto front.
 
     def __str__(self) -> str:
         return f"{self.metric} ({self.mode})"
+
+    @property
+    def qualifiers(self) -> str:
+        """Its smoothing and its conditions, in words that can follow its name."""
+        smoothed = f", by the mean of the last {self.smooth}" * (self.smooth > 1)
+        return smoothed + f", where {' and '.join(map(str, self.where))}" * bool(self.where)
 
     @property
     def bare(self) -> "Objective":
@@ -143,7 +162,24 @@ class Objective:
             return None
         if is_repeated_evaluation(self.metric, result.get("config"), iteration):
             return None
+        if self.where and self.unmet(result):
+            return None
+        if any(Objective(*other).score(result, iteration) is None for other in self.others):
+            return None
         return value
+
+    def unmet(self, result: Result) -> list[Condition]:
+        return [one for one in self.where if not one.holds(as_number(find(result, one.key)))]
+
+    def window(self, before: Sequence[float], score: float | None) -> tuple[float, ...]:
+        """A trial's last scores, after one more result."""
+        return tuple(before) if score is None else (*before, score)[-self.smooth :]
+
+    def standing(self, score: float | None, window: Sequence[float]) -> tuple[float | None, bool]:
+        """What ranks a result whose score ends this window, and whether that is not full."""
+        if score is None or self.smooth == 1:
+            return score, False
+        return mean(window or [score]), len(window) < self.smooth
 
     def tie(self, result: Result, sequence: float) -> float:
         """Of two equal scores, the one with more of this wins. If it is equal too, the earlier."""

@@ -4,7 +4,15 @@ from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
 
 from tune_policies.rules.groups import GroupRanking, TrialState
-from tune_policies.rules.keep import Candidate, KeepRule, Latest, TopK, best_first
+from tune_policies.rules.keep import (
+    Candidate,
+    KeepRule,
+    Latest,
+    ParetoFront,
+    Point,
+    TopK,
+    best_first,
+)
 from tune_policies.rules.plan import Plan
 from tune_policies.rules.scores import Bar, merit
 
@@ -33,10 +41,16 @@ class Standings:
             rules = [rule for rule in rules if not isinstance(rule, TopK)]
         self._rules = [_Picks(rule, self._homes, on_error) for rule in rules]
         self._tops = [picks for picks in self._rules if isinstance(picks.rule, TopK)]
+        self._fronts = [picks for picks in self._rules if isinstance(picks.rule, ParetoFront)]
         # The experiment's best is what `best()` answers, so it stays under any rules.
         per_trial = min((top.per_trial for top in plan.tops if top.per_trial), default=None)
-        overall = TopK(plan.mirrored, "experiment", per_trial=per_trial)
-        self._overall = _Picks(overall, self._homes, on_error)
+        goal, overall = plan.objective, TopK(plan.mirrored, "experiment", per_trial=per_trial)
+        front = (
+            ParetoFront(dict([(goal.metric, goal.mode), *goal.others]), "experiment")
+            if goal.others
+            else None
+        )
+        self._overall = _Picks(front or overall, self._homes, on_error)
 
     @property
     def has_own_rules(self) -> bool:
@@ -51,7 +65,7 @@ class Standings:
 
     def bar(self, folder: str) -> Bar | None:
         """The lowest score that a `TopK` holds on to, or with no `TopK` the trial's best."""
-        if not self._tops:
+        if not self._tops and not self._fronts:
             return next(map(_as_bar, best_first(self._folders.get(folder, ()))), None)
         lowest = None
         for picks in self._tops:
@@ -62,14 +76,18 @@ class Standings:
         return lowest
 
     def is_lower(self, one: Bar, other: Bar) -> bool:
-        return (merit(one.score, self._mode), one.tie) < (merit(other.score, self._mode), other.tie)
+        first, second = ((not b.partial, merit(b.score, self._mode), b.tie) for b in (one, other))
+        return first < second
+
+    def fronts(self, folder: str) -> tuple[tuple[Point, ...], ...]:
+        return tuple(picks.front(folder) for picks in self._fronts)
 
     def reasons(self, id: str) -> list[str]:
         return self._reasons(id, self._rules)
 
     def is_placed(self, id: str) -> bool:
         """Whether it stays for its score."""
-        return bool(self._reasons(id, self._tops))
+        return bool(self._reasons(id, [*self._tops, *self._fronts]))
 
     def update(self, folder: str, checkpoints: Sequence[Candidate], state: TrialState) -> set[str]:
         """Take a trial's checkpoints, oldest first. Returns the folders that it affects."""
@@ -109,16 +127,24 @@ class _Picks:
 
     def __init__(self, rule: KeepRule, homes: Homes, on_error: OnError) -> None:
         self.rule, self._homes, self._on_error = rule, homes, on_error
-        self.is_built_in = getattr(type(rule), "keep", None) in (TopK.keep, Latest.keep)
+        self.is_built_in = getattr(type(rule), "keep", None) in (
+            TopK.keep,
+            Latest.keep,
+            ParetoFront.keep,
+        )
         self._by_trial = self.is_built_in and getattr(rule, "scope", "trial") == "trial"
         self._picks: dict[str, dict[str, str]] = {}
         self._bars: dict[str, Bar] = {}
+        self._points: dict[str, tuple[Point, ...]] = {}
 
     def reason(self, folder: str, id: str) -> str | None:
         return self._picks.get(folder if self._by_trial else _WHOLE, {}).get(id)
 
     def bar(self, folder: str) -> Bar | None:
         return self._bars.get(folder) or self._bars.get(_WHOLE)
+
+    def front(self, folder: str) -> tuple[Point, ...]:
+        return self._points.get(folder if self._by_trial else _WHOLE, ())
 
     def of_experiment(self) -> list[Candidate]:
         return best_first(self._homes[id][1] for id in self._picks.get(_WHOLE, ()))
@@ -129,6 +155,10 @@ class _Picks:
         after = self._ask(checkpoints if self._by_trial else self._pool(before, checkpoints))
         if after:
             self._picks[key] = after
+        if isinstance(rule := self.rule, ParetoFront):
+            self._points[key] = tuple(
+                filter(None, (rule.point_of(self._homes[id][1]) for id in after))
+            )
         if isinstance(self.rule, TopK):
             if self._by_trial:
                 self._bars.pop(folder, None)
@@ -166,4 +196,4 @@ class _Picks:
 
 
 def _as_bar(checkpoint: Candidate) -> Bar:
-    return Bar(checkpoint.score or 0.0, checkpoint.tie)
+    return Bar(checkpoint.score or 0.0, checkpoint.tie, checkpoint._partial)

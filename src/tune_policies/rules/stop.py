@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple, Protocol
 
-from tune_policies.rules.scores import Objective, Result, beats, merit
+from tune_policies.rules.scores import Objective, Result, beats, merit, shown
 
 
 class Verdict(NamedTuple):
@@ -90,11 +90,13 @@ class Threshold:
 class Plateau:
     objective: Objective
     patience: int
-    min_delta: float
+    min_delta: float | str
     best: float | None = None
     # Moves only by more than `min_delta`, so that small gains can add up to one that counts.
     reference: float | None = None
     waited: int = 0
+    by_trials: bool = False
+    improving: frozenset[str] = frozenset()  # The running trials that have set a new best.
 
     def observe(self, trial_id: str, iteration: int, score: float) -> Verdict:
         wins = beats(score, self.best, self.objective.mode)
@@ -102,16 +104,48 @@ class Plateau:
             self.best = score
         if beats(score, self.reference, self.objective.mode, self.min_delta):
             self.reference, self.waited = score, 0
-        else:
+            self.improving |= {trial_id} if self.by_trials else set()
+        elif not self.by_trials:
             self.waited += 1
+        return Verdict(wins, self.reason)
+
+    def trial_ended(self, trial_id: str) -> None:
+        self.waited += (
+            self.by_trials and self.reference is not None and trial_id not in self.improving
+        )
+        self.improving -= {trial_id}
+
+    @property
+    def reason(self) -> str | None:
         if self.waited < self.patience:
-            return Verdict(wins)
-        margin = f" by more than {self.min_delta:g}" if self.min_delta else ""
-        return Verdict(
-            wins,
+            return None
+        margin = f" by more than {shown(self.min_delta)}" if self.min_delta else ""
+        return (
             f"{self.objective.metric} did not improve on {self.reference:.6g}{margin} "
-            f"in {self.waited} scores",
+            f"in {self.waited} {'trials' if self.by_trials else 'scores'}"
         )
 
     def mark(self) -> Mark:
         return Mark(self.objective, self.best, inclusive=False)
+
+
+@dataclass
+class Patience:
+    """A plateau for each trial."""
+
+    objective: Objective
+    patience: int
+    min_delta: float | str
+    # By trial: the score to beat, how long it has stood, and the last iteration that was counted.
+    trials: dict[str, tuple[float, int, int]] = field(default_factory=dict)
+
+    def is_out(self, trial_id: str, iteration: int, result: Result) -> bool:
+        """A step that a retry or a restore repeats is not held against the trial twice."""
+        if (score := self.objective.score(result, iteration)) is None:
+            return False
+        known = self.trials.get(trial_id)
+        if known is None or beats(score, known[0], self.objective.mode, self.min_delta):
+            self.trials[trial_id] = score, 0, iteration
+        elif iteration > known[2]:
+            self.trials[trial_id] = known[0], known[1] + 1, iteration
+        return self.trials[trial_id][1] >= self.patience

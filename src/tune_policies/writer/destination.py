@@ -85,7 +85,7 @@ def check_usable(
         )
     if promote == "better" and not is_comparable(current.objective, objective):
         there, here = (
-            f"{goal}{' over groups' if goal.over else ''}"
+            f"{goal}{' over groups' * bool(goal.over)}{goal.qualifiers}"
             for goal in (current.objective, objective)
         )
         raise ValueError(

@@ -21,7 +21,8 @@ _ABANDONED_S = 2 * 24 * 3600
 
 
 def is_comparable(one: Objective, other: Objective) -> bool:
-    return one.bare == other.bare and (one.over is None) == (other.over is None)
+    first, second = ((g.bare, g.over is None, g.smooth, set(g.where)) for g in (one, other))
+    return first == second
 
 
 def promote(store: Store, name: str, best: Best) -> None:
