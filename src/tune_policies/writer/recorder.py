@@ -164,6 +164,7 @@ class Recorder:
             record = layout.best_record(
                 None if objective == self._objectives[0] else objective.metric
             )
+            self._bests.pop(objective, None)  # A write that fails may still have taken effect.
             codec.write_best(self._store, record, best)
             codec.write_best(self._store, layout.of_run(self._run, record), best)
             self._bests[objective] = best
@@ -175,6 +176,7 @@ class Recorder:
             self._trial_bests[manifest.folder] = None
         if self._trial_bests.get(manifest.folder, False) == best:
             return
+        self._trial_bests.pop(manifest.folder, None)  # A write that fails may take effect.
         if best is not None:
             codec.write_best(
                 trial, layout.BEST, Best(self._run, "trial", manifest.objectives[0], best)
