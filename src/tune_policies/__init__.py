@@ -4,7 +4,7 @@ from importlib import import_module
 from typing import TYPE_CHECKING
 
 from tune_policies.errors import NoCheckpointError, StorageError, TrainableError
-from tune_policies.reader.saved import SavedCheckpoint
+from tune_policies.reader.saved import Group, SavedCheckpoint
 from tune_policies.results import best, groups, ranking, stop_reason, table, winner
 from tune_policies.rules.keep import Candidate, KeepRule, Latest, ParetoFront, TopK
 from tune_policies.rules.save import Every, OnImprovement, SaveRule, Step
@@ -18,6 +18,7 @@ __all__ = [
     "Every",
     "GlobalPlateau",
     "GlobalThreshold",
+    "Group",
     "KeepBest",
     "KeepRule",
     "Latest",
@@ -36,9 +37,13 @@ __all__ = [
     "best",
     "check",
     "groups",
+    "history",
+    "plot",
+    "promote",
     "ranking",
     "report",
     "should_save",
+    "status",
     "stop_reason",
     "table",
     "winner",
@@ -51,6 +56,8 @@ if TYPE_CHECKING:
     from tune_policies.plugins.stoppers import GlobalPlateau, GlobalThreshold, TrialPatience
     from tune_policies.plugins.suspenders import Deadline, OnRequest
     from tune_policies.preflight.check import check
+    from tune_policies.promoting import history, promote
+    from tune_policies.watching import plot, status
 else:
     # Most of these import Ray, which takes seconds and which reading a result does not need.
     _PLUGINS = {
@@ -58,6 +65,10 @@ else:
         "KeepBest": "plugins.callbacks",
         "Mirror": "plugins.mirrors",
         "check": "preflight.check",
+        "history": "promoting",
+        "promote": "promoting",
+        "plot": "watching",
+        "status": "watching",
         "report": "plugins.reporting",
         "should_save": "plugins.reporting",
         "GlobalPlateau": "plugins.stoppers",

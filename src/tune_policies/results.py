@@ -7,11 +7,12 @@ from typing import TYPE_CHECKING, Any, TypeAlias
 
 from tune_policies.errors import NoCheckpointError, StorageError
 from tune_policies.files.checksums import mismatches
+from tune_policies.plugins.mirrors import Mirror
 from tune_policies.ray_compat.snapshot import is_tunes
 from tune_policies.reader import messages
 from tune_policies.reader.listing import Listing, find, read_listing
 from tune_policies.reader.lookup import Reader
-from tune_policies.reader.origin import Origin
+from tune_policies.reader.origin import Origin, Provenance
 from tune_policies.reader.rows import rows_of
 from tune_policies.reader.saved import Group, SavedCheckpoint
 from tune_policies.records import layout
@@ -29,7 +30,7 @@ if TYPE_CHECKING:
     from pandas import DataFrame
     from ray.tune import ExperimentAnalysis, Result, ResultGrid
 
-Source: TypeAlias = "str | os.PathLike[str] | ResultGrid | ExperimentAnalysis | Result"
+Source: TypeAlias = "str | os.PathLike[str] | Mirror | ResultGrid | ExperimentAnalysis | Result"
 Options: TypeAlias = Mapping[str, Any] | None
 
 
@@ -45,7 +46,7 @@ def best(
     With `over`, it is the best member of the best group.
 
     Args:
-        source: Tune's results, or a path or URI. A path or URI needs no Ray.
+        source: Tune's results, a `Mirror`, or a path or URI. Only the first needs Ray.
         metric: Which policy to ask, where the run had several. By default, the first.
         mode: With `metric`, ranks by any reported value, also in a run of Tune or Train alone.
         storage_options: For a URI, as in `KeepBest`.
@@ -54,8 +55,8 @@ def best(
         NoCheckpointError: There is none; the message says why.
         StorageError: The source cannot be read, or is damaged.
     """
-    opened = _Opened(source, storage_options)
-    return opened.saved(find(opened.reader, metric, _checked(metric, mode))[0])
+    opened = Opened(source, storage_options)
+    return opened.saved(find(opened.reader, metric, checked_mode(metric, mode))[0])
 
 
 def ranking(
@@ -66,7 +67,7 @@ def ranking(
     storage_options: Options = None,
 ) -> list[SavedCheckpoint]:
     """Every kept checkpoint that has a score, best first. Arguments and errors are `best`'s."""
-    opened = _Opened(source, storage_options)
+    opened = Opened(source, storage_options)
     listing = opened.listing(metric, mode)
     return [opened.saved(listing.origin(entry)) for entry in listing.with_files(listing.ranked())]
 
@@ -79,7 +80,7 @@ def groups(
     storage_options: Options = None,
 ) -> list[Group]:
     """The kept groups of a run with `over`, best first. Arguments and errors are `best`'s."""
-    opened = _Opened(source, storage_options)
+    opened = Opened(source, storage_options)
     listing = opened.listing(metric, mode)
     if (over := listing.objective.over) is None:
         raise NoCheckpointError(
@@ -100,10 +101,10 @@ def table(
     mode: Mode | None = None,
     storage_options: Options = None,
 ) -> "DataFrame":
-    """A pandas frame with a row for each kept checkpoint, best first, and `config/...` columns."""
+    """A pandas frame with a row for each kept checkpoint, best first, with config and metrics."""
     from pandas import DataFrame
 
-    opened = _Opened(source, storage_options)
+    opened = Opened(source, storage_options)
     return DataFrame(rows_of(opened.listing(metric, mode), opened.config))
 
 
@@ -113,7 +114,7 @@ def winner(source: Source, *, storage_options: Options = None) -> SavedCheckpoin
     Raises:
         NoCheckpointError: No threshold or plateau ended the run, or its result has no checkpoint.
     """
-    opened = _Opened(source, storage_options)
+    opened = Opened(source, storage_options)
     run, store = opened.run(), opened.reader.store
     if run is None or run.stop_reason is None:
         raise NoCheckpointError(f"No stopper ended the run in {store.url()}, so it has no winner.")
@@ -126,7 +127,8 @@ def winner(source: Source, *, storage_options: Options = None) -> SavedCheckpoin
     goal, entry = found[0].bare, found[1]
     # The stopper's own score, which a policy's warm-up may not have counted.
     scores = {**entry.scores, goal.metric: goal.score(entry.metrics, entry.iteration)}
-    origin = Origin(store, goal, replace(entry, scores=scores))
+    made = Provenance(run.id, None if store.has(layout.PROMOTIONS) else store.split()[1])
+    origin = Origin(store, goal, replace(entry, scores=scores), None, made)
     if problems := mismatches(store, origin.entry.path, origin.entry.files):
         url = store.url(origin.entry.path)
         raise StorageError(f"The winner, {url}, is not as it was recorded: {problems[0]}.")
@@ -135,19 +137,22 @@ def winner(source: Source, *, storage_options: Options = None) -> SavedCheckpoin
 
 def stop_reason(source: Source, *, storage_options: Options = None) -> str | None:
     """Why a stopper or `time_budget_s` ended or suspended the experiment, or None if none did."""
-    run = _Opened(source, storage_options).run()
+    run = Opened(source, storage_options).run()
     return run.stop_reason if run else None
 
 
-def _checked(metric: str | None, mode: Mode | None) -> Mode | None:
+def checked_mode(metric: str | None, mode: Mode | None) -> Mode | None:
     if mode is not None and metric is None:
         raise ValueError(f"mode={mode!r} needs metric=, as in metric='accuracy'.")
     return None if mode is None else arguments.mode("best", mode)
 
 
-class _Opened:
+class Opened:
     def __init__(self, source: Source, options: Options) -> None:
         self._live: Callable[[Entry], Any] = lambda entry: None
+        if isinstance(source, Mirror):
+            self.reader = Reader(source._destination(options or {}).open())
+            return
         if isinstance(source, str | os.PathLike):
             self.reader = Reader(open_store(source, options))
             return
@@ -168,7 +173,7 @@ class _Opened:
         return saved
 
     def listing(self, metric: str | None, mode: Mode | None) -> Listing:
-        if _checked(metric, mode) is None:
+        if checked_mode(metric, mode) is None:
             self.reader.best_record(metric)  # Its error says why there is nothing to list.
         listing = read_listing(self.reader, metric, mode)
         if mode is not None:

@@ -2,6 +2,7 @@
 
 import logging
 import re
+from datetime import datetime, timezone
 
 # A password may hold slashes and @. Only "host:port/" is something else, and S3 has no ports.
 _PASSWORD = re.compile(
@@ -56,6 +57,10 @@ def cause(error: BaseException) -> str:
     if isinstance(error, OSError) and words:
         return words
     return f"{type(error).__name__}: {words}" if words else type(error).__name__
+
+
+def moment(unix_time: float | None) -> datetime | None:
+    return datetime.fromtimestamp(unix_time, timezone.utc) if unix_time else None
 
 
 def size(count: float) -> str:

@@ -150,28 +150,34 @@ def light(make_run, workers=2):
 
 
 def logs():
+    """By name, since Ray moves the logs of workers that have ended."""
     session = ray._private.worker._global_node.get_logs_dir_path()
-    return "".join(file.read_text(errors="replace") for file in Path(session).glob("worker-*.err"))
+    return {f.name: f.read_text(errors="replace") for f in Path(session).rglob("worker-*.err")}
+
+
+def tracebacks_since(before):
+    new = {name: text[len(before.get(name, "")) :] for name, text in logs().items()}
+    return [text for text in new.values() if "Traceback" in text]
 
 
 def test_asha_over_eight_trials_on_resources_for_two(run):
     from tune_policies.integrations.ray_train import run_config
 
-    before, curves = logs().count("Traceback"), [[9 - n] * 4 for n in range(8)]
+    before, curves = logs(), [[9 - n] * 4 for n in range(8)]
     scheduler = ASHAScheduler("training_iteration", "score", "max", 4, 1, 2)
     tuning = {"scheduler": scheduler, "max_concurrent_trials": 2}
     policy = KeepBest("score", "max", hold_seconds=60)
     results = run(curves, policy, trainable=light(run_config, workers=1), tuning=tuning)
     assert (results.num_errors, best(results).score) == (0, 9)
     assert sum(result.metrics["training_iteration"] for result in results) < 20
-    assert logs().count("Traceback") == before
+    assert tracebacks_since(before) == []
 
 
 @pytest.mark.parametrize("released", [False, True])
 def test_a_threshold_ends_the_workers_quietly(run, said, released):
     from tune_policies.integrations.ray_train import TuneReportCallback, run_config
 
-    before, stop = logs().count("Traceback"), GlobalThreshold("score", 9, mode="max")
+    before, stop = logs(), GlobalThreshold("score", 9, mode="max")
     make_run = (
         (lambda: ray.train.RunConfig(callbacks=[TuneReportCallback()])) if released else run_config
     )
@@ -182,7 +188,7 @@ def test_a_threshold_ends_the_workers_quietly(run, said, released):
         "rank-0": "9",
         "rank-1": "9",
     }
-    assert logs().count("Traceback") == before
+    assert tracebacks_since(before) == []
     assert [("has no name" in line, "num_to_keep=1" in line) for line in said()] == [
         (True, False),
         (False, True),
@@ -257,6 +263,7 @@ def test_lightning_and_transformers(run, tmp_path):
             num_train_epochs=4,
             learning_rate=3.0,
             use_cpu=True,
+            average_tokens_across_devices=False,  # It would double this model's eval_loss.
             report_to=[],
         )
         callbacks = [RayTrainReportCallback()]

@@ -46,7 +46,8 @@ def test_the_top_three_of_1440_real_results_cost_25_writes(tmp_path, trace, said
     assert not any(Path(result.path, "policies").exists() for result in losers)
     assert_sound(results)
 
-    opening, winner, totals, *_ = said(logging.INFO)
+    opening, *lines = said(logging.INFO)
+    (winner,), (totals,) = ([x for x in lines if x.startswith(s)] for s in ("Best", "Checkpoints"))
     assert "keeps the top 3 of the experiment" in opening
     saved = best(results)
     assert f"{saved.score}, trial {saved.trial_id}, iteration {saved.iteration}" in winner

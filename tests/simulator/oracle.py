@@ -7,6 +7,7 @@ from functools import lru_cache
 
 from tune_policies.errors import NoCheckpointError
 from tune_policies.maintenance.verify import verify
+from tune_policies.reader.history import read_promotions
 from tune_policies.reader.lookup import Reader
 
 from simulator.actor import files_of
@@ -26,6 +27,7 @@ class Oracle:
         self.written, self.unfinished, self.orphans = set(), set(), set()
         self.may_have_missed = self.has_ended_early = False
         self.users_files = 0
+        self.promotions = {}  # By id: each that has been seen in effect.
 
     # What the scripted Tune tells it
 
@@ -66,6 +68,7 @@ class Oracle:
         self.orphans |= {f"{f}/{name}" for f, m in manifests.items() for name in m["foreign"]}
         self.at_death = {path.partition("/")[0]: path for path in sorted(self.recorded())}
         self.this_life, self.has_ended_early = [], True
+        self.check_log()
         self.check()
         for store in filter(None, (self.store, self.scenario.mirror and self.mirror)):
             try:
@@ -138,10 +141,27 @@ class Oracle:
             assert best["score"] == self.results[best["metrics"]["id"]]["score"], "a wrong score"
             assert self.counts(self.results[best["metrics"]["id"]]), "the best does not count"
             score = self.standing(best)
+            if disk is not self.disk and best["promotion"]["id"] not in self.promotions:
+                self.check_promotion(best["promotion"])
             is_ranked = disk is self.disk and not ("over" in best and self.has_ended_early)
             if is_ranked or (disk is not self.disk and self.scenario.mirror["promote"] == "better"):
                 assert score >= self.floors.get(disk, -1), f"the best of {disk.name} has fallen"
                 self.floors[disk] = score
+
+    def check_promotion(self, new):
+        before = next(reversed(self.promotions.values()), None)
+        assert new["previous"] == (before and before["id"]), "a promotion has missed another"
+        self.promotions[new["id"]] = new
+        if new["by_hand"]:
+            self.floors.pop(self.mirror.disk, None)
+            assert new["note"] in ("replacing None", f"replacing {new['previous']}"), "replacing"
+        else:
+            assert not (before and before["pin"]), "a sweep has moved a pin"
+            assert self.scenario.mirror["promote"] != "never", "a sweep has promoted"
+
+    def check_log(self):
+        logged = {one.id for one in read_promotions(self.mirror)}
+        assert logged == self.promotions.keys(), "the log is not what took effect"
 
     def check_delay(self):
         """A result is on record once its hold is over, and the writing has had its time."""
@@ -184,6 +204,7 @@ class Oracle:
             self.check_mirror(parse(best.data))
 
     def check_mirror(self, best):
+        self.check_log()
         home = f"policies/runs/{best['run']}"
         own = parse(self.mirror.disk.find(f"{home}/best.json").data)
         named = {entry["path"] for entry in (own, *own.get("others", ()))}
@@ -197,7 +218,10 @@ class Oracle:
         there = {
             f"{home}/{n}" for n, node in self.mirror.disk.find(home).items() if type(node) is dict
         }
-        assert not {path for path in there - named if "/probe-" not in path}, "a generation is left"
+        left = {path for path in there - named if "/promoted-" not in path}
+        assert not left or self.scenario.people, "a generation is left"
+        if self.scenario.people or self.scenario.mirror["promote"] == "never":
+            promoted = own
         if "over" not in best and self.standing(best) >= 0:
             behind = min(map(self.standing, (own, promoted))) < self.standing(best)
             assert not behind, "the mirror is behind"

@@ -11,12 +11,18 @@ from unittest import mock
 from greenlet import getcurrent
 
 from tune_policies import runtime
+from tune_policies.errors import NoCheckpointError
+from tune_policies.reader.history import read_history
+from tune_policies.reader.lookup import Reader
+from tune_policies.reader.origin import Origin
 from tune_policies.records.types import Entry, Run, Top
 from tune_policies.stores.store import no_progress
 from tune_policies.text import log
+from tune_policies.writer.by_hand import promote_checkpoint
 from tune_policies.writer.destination import Destination
 from tune_policies.writer.file_cache import FileCache
 from tune_policies.writer.mirror import MirrorWriter
+from tune_policies.writer.promotion import Hand
 
 from simulator import scenario as scenarios
 from simulator.actor import files_of
@@ -68,6 +74,7 @@ def simulate(seed, chooses=True):
     scenario = scenarios.draw(world.chance)
     if chooses:
         scenarios.add_choosing(scenario, random.Random(f"choosing {seed}"))
+        scenarios.add_promoting(scenario, random.Random(f"promoting {seed}"))
     try:
         with _small(bugs := _Bugs(world)):
             crashes = _lives(world, scenario, bugs)
@@ -99,6 +106,8 @@ def _lives(world, scenario, bugs):
         tune = Tune(world, scenario, store, mirror, oracle, snapshots, results)
         if scenario.mirror and scenario.mirror["promote"] == "better" and chance.random() < 0.5:
             system.spawn("rival", lambda: _rival(world, scenario, mirror, oracle))
+        for _ in range(scenario.people):
+            system.spawn("person", lambda: _person(world, scenario, store, mirror, oracle))
         try:
             system.run(lambda tune=tune, life=life: tune.fit(is_restore=life > 0))
         except OSError as error:  # At the start, an error of the store's ends the script.
@@ -138,3 +147,16 @@ def _rival(world, scenario, mirror, oracle):
         top = Top(goal, [[entry]], goal.over and score)
         with suppress(OSError):
             writer.publish(FileCache(source), top, run, no_progress)
+
+
+def _person(world, scenario, store, mirror, oracle):
+    """Promotes by hand, from the experiment or from the mirror, while the sweep goes on."""
+    chance = world.chance
+    world.system.sleep(chance.random() * scenario.step_s * scenario.steps * 2 + 1)
+    with suppress(OSError, NoCheckpointError):
+        record = Reader(mirror).record()
+        current = record and Origin.of(mirror, record, promoted=True)
+        there = [Origin.of(mirror, best, promoted=False) for best in read_history(mirror)]
+        chosen = chance.choice([Reader(store).best(), *there])
+        hand = Hand(f"replacing {current and current.provenance.promotion}", chance.random() < 0.4)
+        promote_checkpoint(mirror, chosen, hand, {}, current, no_progress)

@@ -38,6 +38,7 @@ def draw(chance):
             0.4, {"promote": one("live", "better", "better", "final"), "k": one(1, 1, 2)}
         ),
         mirror_on_bucket=one(False, True),
+        people=0,
     )
     goal = Objective("score", "max")
     s.script = Script(
@@ -82,6 +83,13 @@ def add_choosing(s, chance):
         first.update(metric=["score", "loss"], mode=["max", "min"], tie_break="earliest")
         first.pop("per_trial", None)
         del first["k"]
+
+
+def add_promoting(s, chance):
+    if s.mirror and chance.random() < 0.5:
+        s.mirror["promote"] = chance.choice([s.mirror["promote"], "final_if_better", "never"])
+        s.mirror["keep_runs"] = chance.choice([None, 1])
+        s.people = chance.choice([0, 1, 2])
 
 
 def resolve(scenario):

@@ -49,7 +49,7 @@ class BareRun:
         store=None,
         **settings,
     ):
-        self.root, self.id = Path(root), run_id or layout.new_run_id()
+        self.root, self.id = Path(root), run_id or layout.new_id()
         self.store, self.run = store or LocalStore(root), Run(id=self.id, objectives=(objective,))
         plan = Plan(objective, (), keep, mirrored=settings.get("k", 1))
         stores = [open_store(place, options) for place in mirrors]

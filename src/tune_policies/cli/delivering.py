@@ -7,24 +7,32 @@ from tune_policies.cli import views
 from tune_policies.cli.terminal import Answer, progress_bar, table
 from tune_policies.errors import NoCheckpointError
 from tune_policies.reader import messages
-from tune_policies.reader.history import read_history, resolve_run
+from tune_policies.reader.history import (
+    origin_in_history,
+    read_history,
+    read_promotions,
+    resolve_run,
+)
 from tune_policies.reader.listing import find, read_listing
 from tune_policies.reader.lookup import Reader
 from tune_policies.reader.origin import Origin
 from tune_policies.records import codec, layout
 from tune_policies.records.envelope import unless_damaged
-from tune_policies.records.types import Best, Run, Top
+from tune_policies.records.types import Best, Named, Run, Top
+from tune_policies.rules import arguments
 from tune_policies.stores.locations import open_store
-from tune_policies.stores.store import attempts
+from tune_policies.stores.store import Store, attempts
+from tune_policies.writer.by_hand import promote_run
 from tune_policies.writer.destination import Destination, check_apart
 from tune_policies.writer.file_cache import FileCache
 from tune_policies.writer.mirror import MirrorWriter
-from tune_policies.writer.promotion import promote_run
+from tune_policies.writer.promotion import Hand
 
 
 def mirror(args: Namespace) -> Answer:
     store, target = open_store(args.source), open_store(args.destination)
     check_apart(target, store)
+    tags = arguments.tags("mirror", dict(args.tag))
     origin, run_id = find(Reader(store), args.metric, args.mode)
     run = Reader(store, run_id).run_record() or Run(id=run_id, state="finished")
     record = Reader(store).record()
@@ -35,7 +43,7 @@ def mirror(args: Namespace) -> Answer:
         and there.objective.metric != origin.objective.metric
     )
     copy = MirrorWriter(
-        Destination(target.url(), lambda: target, args.promote, keep_runs=args.keep_runs),
+        Destination(target.url(), lambda: target, args.promote, 1, args.keep_runs, tags),
         run_id,
         origin.objective,
         experiment=(record and record.experiment) or origin.store.split()[1],
@@ -60,9 +68,9 @@ def mirror(args: Namespace) -> Answer:
         **views.as_data(origin),
         "destination": target.url(),
         "run": run_id,
-        "promoted": copy.promoted,
+        "promoted": copy.refusal is None,
     }
-    note = "" if copy.promoted else f", as run {run_id}. It was not promoted."
+    note = f", as run {run_id}. It was not promoted. Reason: {copy.refusal}." * bool(copy.refusal)
     return Answer(data, [f"Mirrored {views.brief(origin)} to {target.url()}{note}"])
 
 
@@ -70,16 +78,18 @@ def history(args: Namespace) -> Answer:
     store = open_store(args.source)
     if not (bests := read_history(store)):
         raise NoCheckpointError(messages.no_records(store))
+    if args.log:
+        return _log(store)
     current = unless_damaged(codec.read_best, store, layout.BEST)
     data = [
         {
+            **views.as_data(origin_in_history(store, best, current)),
             "run": best.run,
             "promoted": current is not None and current.run == best.run,
             "time": best.time
             and datetime.fromtimestamp(best.time, timezone.utc).isoformat("T", "seconds"),
             "experiment": best.experiment,
             "mean": best.mean,
-            **views.as_data(Origin(store, best.objective, best.entry)),
         }
         for best in bests
     ]
@@ -87,31 +97,63 @@ def history(args: Namespace) -> Answer:
         (
             "*" if one["promoted"] else "",
             best.run,
-            f"{datetime.fromtimestamp(best.time).astimezone():%Y-%m-%d %H:%M:%S %Z}"
-            if best.time
-            else "-",
+            _when(best.time),
             best.experiment or "-",
             _score(best),
             best.entry.trial_id,
             best.entry.iteration,
+            views.tags(one["tags"]),
         )
         for best, one in zip(bests, data, strict=True)
     ]
-    lines = table(
-        [("", "run", "time", "experiment", "best", "trial", "iteration"), *rows], right=(6,)
-    )
-    return Answer(data, [*lines, "* is the promoted run." if current else "No run is promoted."])
+    heading = ("", "run", "time", "experiment", "best", "trial", "iteration")
+    lines = table([(*heading, "tags" * any(one["tags"] for one in data)), *rows], right=(6,))
+    lines.append("* is the promoted run." if current else "No run is promoted.")
+    if current and not any(best.entry.same_result(current.entry) for best in bests):
+        lines.append(f"Its promoted checkpoint is another one: {current.named}.")
+    if current and current.is_pinned:
+        lines.append("It is pinned: no sweep replaces it.")
+    return Answer(data, lines)
+
+
+def _log(store: Store) -> Answer:
+    def side(one: Named | None) -> str:
+        return f"{one.metric} {one.score:.6g} of {one.run}" if one else "-"
+
+    logged = read_promotions(store)[::-1]
+    rows = [
+        (
+            _when(one.time),
+            ("hand, pinned" if one.pin else "hand") if one.by_hand else "sweep",
+            side(one.old),
+            side(one.new),
+            one.note or "",
+        )
+        for one in logged
+    ]
+    data = [
+        {
+            **codec.dump_promotion(one),
+            "time": datetime.fromtimestamp(one.time, timezone.utc).isoformat(),
+        }
+        for one in logged
+    ]
+    lines = table([("time", "by", "from", "to", "note"), *rows])
+    return Answer(data, lines if logged else ["No promotion is logged."])
 
 
 def promote(args: Namespace) -> Answer:
-    store = open_store(args.source)
+    store, hand = open_store(args.source), Hand(arguments.note("promote", args.note), args.pin)
+    tags = arguments.tags("promote", dict(args.tag))
     with progress_bar("Checking") as progress:
-        best = promote_run(store, resolve_run(store, args.run), progress)
-    origin = Origin(store, best.objective, best.entry)
-    return Answer(
-        {**views.as_data(origin), "run": best.run},
-        [f"Promoted run {best.run}: {views.brief(origin)}"],
-    )
+        best = promote_run(store, resolve_run(store, args.run), hand, tags, progress)
+    origin = Origin.of(store, best, promoted=True)
+    verb = "Promoted and pinned" if args.pin else "Promoted"
+    return Answer(views.as_data(origin), [f"{verb} run {best.run}: {views.brief(origin)}"])
+
+
+def _when(time: float | None) -> str:
+    return f"{datetime.fromtimestamp(time).astimezone():%Y-%m-%d %H:%M:%S %Z}" if time else "-"
 
 
 def _score(best: Best) -> str:

@@ -1,15 +1,14 @@
 """The command line's output and exit status."""
 
 import io
-import json
 import logging
 import os
 import sys
 from collections.abc import Sequence
 
 from tune_policies.cli.parser import make_parser
+from tune_policies.cli.terminal import Answer, show
 from tune_policies.errors import NoCheckpointError
-from tune_policies.records.plain import to_json
 from tune_policies.text import cause, log, printable, redact
 
 _FAILURE, _WRONG_USE, _INTERRUPTED = 1, 2, 130
@@ -27,8 +26,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         log.addHandler(logging.StreamHandler())
     try:
         answer = args.action(args)
-        lines = [_json(answer.data)] if args.json else map(printable, answer.lines)
-        print(*lines, sep="\n", flush=True)
+        show(answer, as_json=args.json)
     except BrokenPipeError:  # As after `| head`. Python would complain again while exiting.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return 0
@@ -39,10 +37,6 @@ def main(argv: Sequence[str] | None = None) -> int:
         message = redact(str(error)) if explained else cause(error)
         print(f"tune-policies: {printable(message)}", file=sys.stderr)
         if args.json:
-            print(_json({"error": message}))
+            show(Answer({"error": message}, []), as_json=True)
         return _WRONG_USE if type(error) is ValueError else _FAILURE
     return 0 if answer.ok else _FAILURE
-
-
-def _json(data: object) -> str:
-    return json.dumps(to_json(data), indent=2, allow_nan=False)

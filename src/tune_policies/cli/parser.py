@@ -1,11 +1,12 @@
 """The command line's arguments."""
 
 import argparse
+import math
 from collections.abc import Callable
 from typing import Any, NoReturn
 
 import tune_policies
-from tune_policies.cli import delivering, flags, launching, managing, reading, replaying
+from tune_policies.cli import delivering, flags, launching, managing, reading, replaying, watching
 from tune_policies.cli.terminal import Answer
 from tune_policies.rules.promote import PROMOTE
 from tune_policies.text import printable, redact
@@ -14,6 +15,7 @@ _RAW = argparse.RawDescriptionHelpFormatter
 _HERE, _MIRROR = "~/ray_results/digits", "s3://models/digits"
 _STOCK = "~/ray_results/old --metric loss --mode min"
 _ONE_RUN = "an earlier run under the same name, by the id that `ls` shows"
+_PLOT = "draw it, as .png, .svg or .pdf"
 _SOURCES = {
     "SOURCE": "an experiment, a trial or a mirror",
     "EXPERIMENT": "an experiment",
@@ -37,6 +39,22 @@ def _positive(text: str) -> int:
     if not text.isdecimal() or int(text) < 1:
         raise argparse.ArgumentTypeError(f"expected a whole number, 1 or more, got {text!r}")
     return int(text)
+
+
+def _seconds(text: str) -> float:
+    if not 0 < (value := float(text)) < math.inf:
+        raise ValueError(text)
+    return value
+
+
+_seconds.__name__ = "positive number of seconds"  # For argparse's message.
+
+
+def _tag(text: str) -> tuple[str, str]:
+    name, equals, value = text.partition("=")
+    if not (name and equals):
+        raise argparse.ArgumentTypeError(f"expected NAME=VALUE, got {text!r}")
+    return name, value
 
 
 def _place(text: str) -> str:
@@ -112,9 +130,7 @@ def _add_for_trying(commands: Any) -> None:
     )
     flags.add_flags(replay, delivery=False)
     replay.add_argument("--run", help=_ONE_RUN)
-    replay.add_argument(
-        "--plot", metavar="FILE", type=_place, help="draw it, as .png, .svg or .pdf"
-    )
+    replay.add_argument("--plot", metavar="FILE", type=_place, help=_PLOT)
 
 
 def _add_for_reading(commands: Any) -> None:
@@ -125,11 +141,21 @@ def _add_for_reading(commands: Any) -> None:
     ls.add_argument("--csv", action="store_true", help="print CSV, with the config in columns")
 
     ls.add_argument("--run", help=_ONE_RUN)
-    examples = f"{_MIRROR} ./model", f"{_MIRROR} ./second --rank 2"
-    fetch = _add(commands, reading.fetch, "download the best checkpoint and check it", *examples)
+    purpose = "show whether a run is alive, and how far it has come"
+    status = _add(commands, watching.status, purpose, f"{_HERE} --watch", source="EXPERIMENT")
+    status.add_argument("--watch", action="store_true", help="show it again while the run goes")
+    status.add_argument("--plot", metavar="FILE", type=_place, help=_PLOT)
+    examples = f"{_MIRROR} ./model --atomic --every 60", f"{_MIRROR} ./second --rank 2"
+    fetch = _add(commands, watching.fetch, "download the best checkpoint and check it", *examples)
     fetch.add_argument("folder", metavar="FOLDER", type=_place, help="where the files go")
     fetch.add_argument("--run", help="a run from `history`, in place of the promoted one")
     fetch.add_argument("--rank", metavar="N", type=_positive, default=1, help="the Nth best")
+    fetch.add_argument(
+        "--atomic", action="store_true", help="make FOLDER a link that moves in one step"
+    )
+    fetch.add_argument(
+        "--every", metavar="SECONDS", type=_seconds, help="keep the link on the best, until ended"
+    )
     _add(commands, reading.verify, "check every record and checksum", _HERE, ranks=False)
 
 
@@ -142,13 +168,13 @@ def _add_for_mirrors(commands: Any) -> None:
         "--promote",
         choices=PROMOTE,
         default="live",
-        help="move best.json at once (the default), if the run has finished, or if it is better",
+        help="when best.json moves to this run, as in Mirror; by default at once",
     )
     mirror.add_argument(
         "--k", type=_positive, help="how many to send; by default as many as it has of this run"
     )
     mirror.add_argument("--keep-runs", metavar="N", type=_positive, help="how many runs stay there")
-    _add(
+    history = _add(
         commands,
         delivering.history,
         "list each run's best in a mirror",
@@ -156,12 +182,28 @@ def _add_for_mirrors(commands: Any) -> None:
         source="MIRROR",
         ranks=False,
     )
+    history.add_argument("--log", action="store_true", help="list every promotion, newest first")
     purpose, example = (
         "make one run's best the mirror's best, or roll back",
         f"{_MIRROR} 20260301-02",
     )
     promote = _add(commands, delivering.promote, purpose, example, source="MIRROR", ranks=False)
-    promote.add_argument("run", metavar="RUN", help="an id from `history`, or its start or end")
+    promote.add_argument(
+        "run", metavar="RUN", help="an experiment's name, an id from `history`, or its start or end"
+    )
+    promote.add_argument(
+        "--pin", action="store_true", help="no sweep replaces it until the next promote"
+    )
+    promote.add_argument("--note", help="why, for the log")
+    for command in (mirror, promote):
+        command.add_argument(
+            "--tag",
+            metavar="NAME=VALUE",
+            type=_tag,
+            action="append",
+            default=[],
+            help="text to record with it; may be repeated",
+        )
 
 
 def _add_for_managing(commands: Any) -> None:

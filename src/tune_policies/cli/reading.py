@@ -1,4 +1,4 @@
-"""The commands that change nothing at their source: best, ls, fetch and verify."""
+"""The commands that change nothing at their source: best, ls and verify."""
 
 from argparse import Namespace
 from contextlib import suppress
@@ -7,7 +7,6 @@ from typing import Any
 from tune_policies.cli import views
 from tune_policies.cli.terminal import Answer, as_csv, progress_bar, table
 from tune_policies.maintenance import verify as verifying
-from tune_policies.reader.download import download
 from tune_policies.reader.history import reader_of
 from tune_policies.reader.listing import Listing, find, other_runs, read_listing
 from tune_policies.reader.lookup import Reader
@@ -15,6 +14,7 @@ from tune_policies.reader.origin import Origin
 from tune_policies.reader.pbt import read_schedule
 from tune_policies.reader.result_log import best_logged
 from tune_policies.reader.rows import flattened, row_of, rows_of
+from tune_policies.reader.status import read_held
 from tune_policies.records import layout
 from tune_policies.records.types import Run
 from tune_policies.rules.groups import deviation
@@ -36,6 +36,7 @@ def best(args: Namespace) -> Answer:
         ("iteration", data["iteration"]),
         ("config", views.config_text(data["config"])),
         ("path", data["path"]),
+        *([("tags", views.tags(data["tags"]))] if data["tags"] else []),
         *([("stopped", _stopped(run))] if run else []),
     ]
     if origin.objective.over is not None:
@@ -43,6 +44,9 @@ def best(args: Namespace) -> Answer:
             data["group"] = group
             rows.insert(1, ("group", f"mean {group['mean']:.6g}, {_fill(group)}"))
     lines = table([*rows, *_schedule(origin, data)])
+    if held := read_held(store, run, origin):
+        data["held"] = held._asdict()
+        lines += views.held(held)
     if run is None or not run.objectives:
         lines += _missed(store, origin, data)
     return Answer(data, lines)
@@ -71,6 +75,8 @@ def ls(args: Namespace) -> Answer:
     if args.csv:
         return Answer(None, as_csv([row for one in (listing, *others) for row in rows_of(one)]))
     data, lines = _listed(listing, _size_of_copy(listing) if args.run is None else 0)
+    first = next(map(listing.origin, listing.ranked()), None)
+    lines += views.held(read_held(listing.store, listing.run, first))
     for other in others:
         its_data, its_lines = _listed(other, 0)
         data += its_data
@@ -92,18 +98,6 @@ def _listed(listing: Listing, copy: int) -> tuple[list[dict[str, Any]], list[str
     with_copy = f" with the copy in {layout.BEST_DIR}/" if copy else ""
     lines.append(f"{views.count(entries)}, {total}{with_copy}, in {listing.store.url()}")
     return [row_of(listing, entry) for entry in entries], lines
-
-
-def fetch(args: Namespace) -> Answer:
-    reader = reader_of(open_store(args.source), args.run)
-    origin, _ = find(reader, args.metric, args.mode, args.rank)
-    with progress_bar("Fetching", origin.entry.size) as progress:
-        origin = download(origin, args.folder, progress)
-    folder = open_store(args.folder).url()
-    return Answer(
-        {**views.as_data(origin), "folder": folder},
-        [f"Fetched {views.brief(origin)} into {folder}"],
-    )
 
 
 def verify(args: Namespace) -> Answer:

@@ -37,7 +37,7 @@ def replay(args: Namespace) -> Answer:
     )
     actual, replayed = found.actual, found.replayed
     if curves is not None:
-        curves.draw(args.plot, replayed.kept)
+        curves.draw(replayed.kept).savefig(args.plot, dpi=120)
 
     def column(outcome: Figures, about: str) -> list[str]:
         return [

@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 
 from tqdm import tqdm
 
+from tune_policies.records.plain import to_json
 from tune_policies.stores.store import Progress
 from tune_policies.text import printable
 
@@ -22,6 +23,13 @@ class Answer(NamedTuple):
     data: Any
     lines: list[str]
     ok: bool = True
+
+
+def show(answer: Answer, *, as_json: bool) -> None:
+    if as_json:
+        print(json.dumps(to_json(answer.data), indent=2, allow_nan=False), flush=True)
+    else:
+        print(*map(printable, answer.lines), sep="\n", flush=True)
 
 
 def _width(text: str) -> int:

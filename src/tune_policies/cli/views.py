@@ -9,7 +9,7 @@ from tune_policies.reader.listing import Listing
 from tune_policies.reader.origin import Origin
 from tune_policies.reader.saved import SavedCheckpoint
 from tune_policies.records import layout
-from tune_policies.records.types import Entry
+from tune_policies.records.types import Entry, Named
 from tune_policies.rules.scores import Objective
 from tune_policies.text import plural, size
 
@@ -18,7 +18,16 @@ _CONFIG_WIDTH = 400  # A framework's config, such as RLlib's, would fill several
 
 def as_data(origin: Origin) -> dict[str, Any]:
     saved = SavedCheckpoint(origin)
-    return {field.name: getattr(saved, field.name) for field in fields(saved)}
+    data = {field.name: getattr(saved, field.name) for field in fields(saved)}
+    return {**data, "time": saved.time and saved.time.isoformat()}
+
+
+def held(one: Named | None) -> list[str]:
+    return [f"A better checkpoint is held, and not yet written: {one}."] if one else []
+
+
+def tags(given: Mapping[str, str]) -> str:
+    return ", ".join(f"{name}={text}" for name, text in given.items())
 
 
 def brief(origin: Origin) -> str:

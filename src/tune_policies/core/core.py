@@ -15,10 +15,11 @@ from tune_policies.core.winners import Winners
 from tune_policies.observers.save_cost import SaveCost
 from tune_policies.observers.warnings import MissWatch
 from tune_policies.records import layout, reasons
-from tune_policies.records.types import Entry, Run, Saved
+from tune_policies.records.types import Entry, Heartbeat, Run, Saved
 from tune_policies.retention.index import CheckpointIndex
 from tune_policies.rules.gate import ALWAYS, Gate, Pause
 from tune_policies.rules.plan import Plan
+from tune_policies.rules.sample import Sample
 from tune_policies.rules.scores import Objective, Result, iteration_of, seconds_of
 from tune_policies.rules.script import Script
 from tune_policies.rules.stop import AllMarks
@@ -28,6 +29,7 @@ from tune_policies.text import Once, cause
 _UNSEEN_SAVES = 2
 # Where a folder that was there before cannot be listed, its numbers are assumed to end below this.
 _UNSEEN_HISTORY = 100_000
+_SAMPLED_SAVES = 200
 
 
 class Core:
@@ -49,6 +51,7 @@ class Core:
         self._own_before: int = run.counts.get("own", 0)
         self.finished = False  # Whether no trial is left, as opposed to an interruption.
         self.winners, self.misses, self.cost = Winners(), MissWatch(), SaveCost()
+        self.saves = Sample(_SAMPLED_SAVES)
         self._commands: list[commands.Command] = []
         self.send = send = self._commands.append
         self.holds = Holds(self.index, send, self._written_late, now)
@@ -67,6 +70,13 @@ class Core:
         own = self.cost.own + self._own_before
         counts = {"results": self.results, "written": self.written, "skipped": skipped}
         return counts | ({"own": own} if own else {})
+
+    def carry_on(self, earlier: Heartbeat) -> None:
+        """After a kill, the heartbeat has later counts than the run's record."""
+        self.saves = Sample(_SAMPLED_SAVES, earlier.saves)
+        if (counts := earlier.counts)["results"] > self.results:
+            self.results, self.written = counts["results"], counts["written"]
+            self._own_before = counts.get("own", 0)
 
     def first_free(self, folder: str) -> int:
         """The first checkpoint number that nothing has or may be writing."""
@@ -250,6 +260,8 @@ class Core:
         """For `best()`'s error: by metric, why no checkpoint has a score."""
         lacking = [goal for goal in self.index.objectives if self.index.best(goal) is None]
         found = {g.metric: self.misses.hint(g) or self.run.hints.get(g.metric) for g in lacking}
+        if self.holds.wanted():  # It is not missed, only not written yet.
+            return {}
         return {metric: hint for metric, hint in found.items() if hint}
 
     def _open(self, trial: TrialRecord) -> None:
@@ -366,3 +378,5 @@ class Core:
             self.written += 1
             trial.saved_at_s = max(trial.saved_at_s, seconds_of(entry.metrics))
             self.holds.drop_displaced()
+            for goal in self.index.objectives[:1]:
+                self.saves.add(goal.point(entry.result))

@@ -50,7 +50,7 @@ def identify(
                 store.url(),
                 current.id,
             )
-        return Run(id=layout.new_run_id(), objectives=objectives), resumed
+        return Run(id=layout.new_id(), objectives=objectives), resumed
     earlier = unless_damaged(codec.read_run, store, layout.of_run(run_id, layout.RUN))
     if earlier is None:
         earlier = current if current and current.id == run_id else Run(id=run_id)

@@ -16,7 +16,7 @@ from tune_policies.text import Once, size
 from tune_policies.writer.background import Task
 from tune_policies.writer.writer import Writer
 
-_HEARTBEAT_S = 10.0
+_REFRESH_S = 10.0
 
 
 class Reporter:
@@ -31,7 +31,7 @@ class Reporter:
         self._written_before = core.written
         self._board = TensorBoardRun(staging_path)
         self._watches: dict[str, MetricWatch | GroupWatch] = {}
-        self._heartbeat = runtime.now()
+        self._refreshed = runtime.now()
         self._once = Once()
         for policy in policies:
             goal = policy.plan.objective
@@ -71,14 +71,15 @@ class Reporter:
     def on_step(self, change: Change | None, running: set[Trial]) -> None:
         if change is not None and change.dropped:
             self._core.cost.dropped(change.dropped, {trial.trial_id for trial in running})
-        if runtime.now() - self._heartbeat >= _HEARTBEAT_S:
-            self._heartbeat = runtime.now()
-            self._core.record(hints=self._core.hints())
+        if runtime.now() - self._refreshed >= _REFRESH_S:
+            self._refreshed = runtime.now()
+            if (hints := self._core.hints()) != self._core.run.hints:
+                self._core.record(hints=hints)
         elif change is None or not any(manifest.entries for manifest in change.manifests):
             return
         self._plot()
 
-    def close(self, why: str, given_up: Sequence[Task]) -> None:
+    def close(self, why: str, given_up: Sequence[Task], failed: Sequence[str]) -> None:
         core, index, store = self._core, self._index, self._writer.store
         self._plot(why)
         self._board.close(None if given_up else store)
@@ -92,6 +93,7 @@ class Reporter:
             elif self._watches[f"over {goal.over}"].appeared:
                 summary.groups(goal, standings.groups.head(len(index.manifests) + 1), core.finished)
             summary.best(goal, entry, store.url(entry.path if entry else ""))
+            summary.ties(goal, core.misses.ties(goal, entry))
         leader = core.trials.get(index.needs.leader or "")
         if leader is not None and leader.ending is not None and leader.skipped_last:
             manifest = index.manifests.get(leader.folder)
@@ -103,6 +105,7 @@ class Reporter:
             summary.closing(core.counts, index.count(), why)
         elif core.run.stop_reason is not None:
             summary.stopped(why)
+        summary.failed(failed)
         if index.plans:
             core.cost.advise(core.written - self._written_before, is_holding=index.may_hold)
         self._report_deliveries(given_up)
@@ -123,8 +126,8 @@ class Reporter:
                 store.url(), store.url(entry.path), mirror.url, options, task.error
             )
         for mirror in mirrors.values():
-            if mirror.arrived and mirror.destination.promote != "live":
-                summary.promotion(mirror.url, self._core.run.id, promoted=mirror.promoted)
+            if mirror.arrived and (mirror.refusal or mirror.destination.promote != "live"):
+                summary.promotion(mirror.url, self._core.run.id, mirror.refusal)
 
     def _plot(self, why: str | None = None) -> None:
         index, counts, scalars = self._index, self._core.counts, dict[str, float]()

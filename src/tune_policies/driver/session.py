@@ -16,6 +16,7 @@ from tune_policies.core.core import Core
 from tune_policies.core.messages import WORKERS, take_notes
 from tune_policies.core.restore import Restore
 from tune_policies.driver import at_exit, checks
+from tune_policies.driver.progress import Progress
 from tune_policies.driver.reporter import Reporter
 from tune_policies.driver.saves_in_flight import result_of
 from tune_policies.driver.stopping import OwnStopper, Stopping
@@ -88,6 +89,7 @@ class Session(Callback):
             self.on_trial_start(0, [], trial)
         for stopper in self.stopping.own_stoppers:
             stopper._join(self)
+        self._progress = Progress(tune, core, writer, self.stopping, self.suspension)
         at_exit.watch(settings.path, self._on_exit)
         if settings.resumed and tune.is_finished():
             self._finish()
@@ -116,6 +118,7 @@ class Session(Callback):
         core, stop, folder = self.core, self.stopping, folder_of(trial)
         wins, scored = stop.take_wins(), stop.scored(result)
         self.reporter.on_result(result)
+        self._progress.on_result(scored)
         if not self.tune.owns(trial):  # Only its winner is looked after.
             result["should_checkpoint"] = result.get("should_checkpoint") or bool(wins)
             return
@@ -258,6 +261,7 @@ class Session(Callback):
             change = self.core.reviews.review()
         self._trials.carry_out()
         self.reporter.on_step(change, self.tune.running)
+        self._progress.on_step()
 
     def _take_loans(self) -> None:
         if self._scheduler.lends:
@@ -321,7 +325,10 @@ class Session(Callback):
 
     def _close(self, unreported: list[str]) -> None:
         self.core.close(unreported, failed=self.tune.fails_fast)
-        self.reporter.close(self._why(), self._writer.close())
+        given_up = self._writer.close()
+        self._progress.close(wait=not given_up)
+        failed = [trial.trial_id for trial in self.tune.trials if trial.status == Trial.ERROR]
+        self.reporter.close(self._why(), given_up, failed)
 
     def _why(self) -> str:
         if self.core.run.stop_reason is not None:

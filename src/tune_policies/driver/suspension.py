@@ -27,6 +27,10 @@ class Suspension:
         self._saved: set[Trial] = set()
 
     @property
+    def deadline(self) -> float | None:
+        return self._deadline[0] if self._deadline[0] < math.inf else None
+
+    @property
     def is_possible(self) -> bool:
         return self._requests is not None or self._deadline[0] < math.inf
 

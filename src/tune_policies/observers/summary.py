@@ -123,13 +123,47 @@ def stopped(why: str) -> None:
     log.info("Stopped because %s.", why)
 
 
-def promotion(mirror: str, run: str, *, promoted: bool) -> None:
-    if promoted:
+def new_best(goal: Objective, entry: Entry, *, held: bool) -> None:
+    log.info(
+        "New best %s: %s, trial %s, iteration %d%s.",
+        goal.metric,
+        score_of(goal, entry),
+        entry.trial_id,
+        entry.iteration,
+        " (held, not yet written)" * held,
+    )
+
+
+def ties(goal: Objective, count: int) -> None:
+    if count:
+        by = goal.tie_break
+        log.info(
+            "%s had the same %s as the best. Of those, tie_break chose the %s.",
+            plural(count, "other result"),
+            goal.metric,
+            by if isinstance(by, str) else f"{by[1]} {by[0]}",
+        )
+
+
+def failed(trial_ids: Sequence[str]) -> None:
+    if trial_ids:
+        log.info(
+            "%s failed: %s%s. See error.txt in a trial's folder.",
+            plural(len(trial_ids), "trial"),
+            ", ".join(trial_ids[:10]),
+            ", ..." * (len(trial_ids) > 10),
+        )
+
+
+def promotion(mirror: str, run: str, refusal: str | None) -> None:
+    if refusal is None:
         log.info("This run's best is now the best of %s.", mirror)
     else:
-        command = shlex.join(["tune-policies", "promote", mirror, run])
         log.info(
-            "This run's best is in %s, and was not promoted. To promote it: %s", mirror, command
+            "This run's best is in %s, and was not promoted, because %s. To promote it: %s",
+            mirror,
+            refusal,
+            shlex.join(["tune-policies", "promote", mirror, run]),
         )
 
 

@@ -19,16 +19,20 @@ class Mirror(Stored):
     """A place that gets a copy of each run's best, and whose `best.json` names one of them.
 
     Example:
-        KeepBest("accuracy", "max", mirror=Mirror("s3://models/digits", promote="better"))
+        KeepBest("accuracy", "max", mirror=Mirror("s3://models/digits", promote="final_if_better"))
 
     Args:
         location: A path or URI.
         promote: When `best.json` moves to this run's best. "live": at once. "final": when the run
             ends normally or by a stopper. "better": whenever it beats the mirror's current best.
+            "final_if_better": at such an end, if it does. "never": only `promote()` moves it.
         k: How many of the run's top checkpoints, or groups, are copied.
         keep_runs: How many runs stay in the mirror. The promoted one always does.
+        tags: Text to record with the run's best, such as a commit.
         storage_options: For this mirror's client, on top of the policy's.
     """
+
+    _tags: Mapping[str, str] = {}  # Older pickles have none.
 
     def __init__(
         self,
@@ -37,10 +41,13 @@ class Mirror(Stored):
         promote: Promote = "live",
         k: int = 1,
         keep_runs: int | None = None,
+        tags: Mapping[str, str | float] | None = None,
         storage_options: Mapping[str, Any] | None = None,
     ) -> None:
         if promote not in PROMOTE:
-            arguments.refuse("Mirror", "promote", "'live', 'final' or 'better'", promote)
+            arguments.refuse(
+                "Mirror", "promote", f"one of {', '.join(map(repr, PROMOTE))}", promote
+            )
         if not isinstance(storage_options, Mapping | None):
             arguments.refuse("Mirror", "storage_options", "a dict", type(storage_options))
         self._location, self._promote = _absolute("Mirror", "location", location), promote
@@ -49,6 +56,7 @@ class Mirror(Stored):
             None if keep_runs is None else arguments.whole("Mirror", "keep_runs", keep_runs, 1)
         )
         self._storage_options = as_dict(storage_options or {})
+        self._tags = arguments.tags("Mirror", tags)
 
     def __repr__(self) -> str:
         return (
@@ -67,7 +75,7 @@ class Mirror(Stored):
         opener = partial(open_store, self._location, {**shared_options, **self._storage_options})
         is_lazy = scheme_of(self._location) in (None, "file", "local", "s3", "s3a")
         url = opener().url() if is_lazy else redact(self._location)
-        return Destination(url, opener, self._promote, self._k, self._keep_runs)
+        return Destination(url, opener, self._promote, self._k, self._keep_runs, self._tags)
 
     def _stored_state(self) -> dict[str, Any]:
         return {

@@ -1,6 +1,7 @@
 """Finding the experiment behind one of Tune's result objects."""
 
 from collections.abc import Callable
+from contextlib import suppress
 from typing import Any
 
 from ray.tune import ExperimentAnalysis, Result, ResultGrid
@@ -27,11 +28,10 @@ def locate(source: object) -> tuple[Any, str, str | None, Callable[[Entry], Any]
 
         # Results with no stamp had no plugin, so any records beside them are another run's.
         return source._fs, source.experiment_path, stamp_of(source.trials) or "none", live_config
-    if type(source).__module__.startswith("ray.train.") and hasattr(source, "best_checkpoints"):
-        result: Any = source  # Of Ray Train, whose `config` raises.
-        return result.filesystem, str(result.path), None, lambda entry: None
     if isinstance(source, Result):
-        config = source.config
+        config = None
+        with suppress(DeprecationWarning):  # Ray Train's raises it.
+            config = source.config
         return source.filesystem, str(source.path), None, lambda entry: config
     raise TypeError(
         "Expected a ResultGrid, an ExperimentAnalysis, or the path or URI of an experiment, "

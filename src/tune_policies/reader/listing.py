@@ -3,13 +3,14 @@
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 
 from tune_policies.errors import NoCheckpointError
 from tune_policies.files.checksums import list_files
 from tune_policies.ray_compat import snapshot
 from tune_policies.reader import messages
 from tune_policies.reader.lookup import Reader, read_manifests
-from tune_policies.reader.origin import Origin
+from tune_policies.reader.origin import Origin, Provenance, experiment_of
 from tune_policies.reader.plain_tune import read_plain_train, read_plain_tune
 from tune_policies.records import codec, layout
 from tune_policies.records.types import Best, Entry, Kind, Manifest, Run, Top, ranked
@@ -30,6 +31,7 @@ class Listing:
     is_stock: bool = False
     copies: list[Entry] = field(default_factory=list)  # Those that are left only in a `best/`.
     unrecorded: list[str] = field(default_factory=list)  # Folders named like a checkpoint.
+    mirrored: Origin | None = None  # In a mirror: the best that its record names.
 
     @property
     def entries(self) -> list[Entry]:
@@ -76,7 +78,22 @@ class Listing:
 
     def origin(self, entry: Entry) -> Origin:
         scores = {**entry.scores, self.objective.metric: entry.score(self.objective)}
-        return Origin(self.store, self.objective, replace(entry, scores=scores))
+        if self.mirrored is None:
+            kind = "experiment" if self.is_stock and "/" in entry.path else self.kind
+            made = Provenance(self.run.id if self.run else None, experiment_of(self.store, kind))
+        elif entry.path == self.mirrored.entry.path:
+            made = self.mirrored.provenance
+        else:
+            made = self.mirrored.provenance._replace(promoted=False, promotion=None)
+        _, group = self.group_of.get(entry.path, (None, None))
+        made = made._replace(mean=group.mean if group and group.full else None)
+        return Origin(self.store, self.objective, replace(entry, scores=scores), None, made)
+
+    @cached_property
+    def group_of(self) -> dict[str, tuple[int, Summary]]:
+        """By a member's path: its group's rank, and its group."""
+        ranks = enumerate(self.groups(), 1)
+        return {member.id: (rank, group) for rank, group in ranks for member in group.members}
 
     def top(self, places: int | None, mirrored: Sequence[Entry]) -> Top:
         """What a mirror is to hold. What it has already counts, so by default it never shrinks."""
@@ -114,7 +131,9 @@ def read_listing(reader: Reader, metric: str | None = None, mode: Mode | None = 
         others = run.objectives if run and best.kind != "mirror" else ()
         objective = _choose(store, (best.objective, *others), metric, mode)
         if best.kind == "mirror":
-            return Listing(store, "mirror", objective, [_mirrors_manifest(best)], run)
+            first = Origin.of(store, best, promoted=reader.is_own(best))
+            manifests = [_mirrors_manifest(best)]
+            return Listing(store, "mirror", objective, manifests, run, mirrored=first)
         return _from_records(reader, best.kind, best.run, objective, run, best.entry)
     if run is not None and run.objectives and codec.read_run(store, layout.RUN):
         objective = _choose(store, run.objectives, metric, mode)

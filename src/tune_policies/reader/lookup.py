@@ -32,7 +32,7 @@ class Reader:
 
         def reread() -> Origin:
             best = self.best_record(metric)
-            return Origin(self.store, best.objective, best.entry, reread)
+            return Origin.of(self.store, best, promoted=self.is_own(best))._replace(reread=reread)
 
         origin = reread()
         for _ in range(ATTEMPTS):
@@ -48,6 +48,10 @@ class Reader:
             f"The best checkpoint, {self.store.url(origin.entry.path)}, is not as it was recorded: "
             f"{found[0]}. `tune-policies ls` shows what else is kept."
         )
+
+    def is_own(self, best: Best) -> bool:
+        """Whether a record that this has read is the source's own, rather than a run's copy."""
+        return self.run is None or best.promotion is not None
 
     def best_record(self, metric: str | None) -> Best:
         first = self.record()

@@ -22,6 +22,12 @@ def no_best(store: Store, metric: str | None, run: Run | None, first: Best | Non
         return f"{store.url()} is ranked by {', '.join(map(repr, names))}, not by {metric!r}."
     metric = metric or names[0]
     hint = run.hints.get(metric, "") if run else ""
+    beat = codec.read_heartbeat(store, run.id) if run and run.state == "running" else None
+    if beat is not None and beat.held is not None and beat.held.metric == metric:
+        hint = (
+            f"At its last heartbeat the run held one on a node: {beat.held}. It is written within "
+            "hold_seconds. `tune-policies status` shows whether the run is alive."
+        )
     words = f"{store.url()} holds no checkpoint with a score for {metric!r}."
     return " ".join(filter(None, [words, failures(store), hint]))
 

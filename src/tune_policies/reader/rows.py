@@ -4,7 +4,9 @@ from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 from tune_policies.reader.listing import Listing
+from tune_policies.records import layout
 from tune_policies.records.types import Entry
+from tune_policies.rules.groups import deviation
 
 
 def row_of(listing: Listing, entry: Entry) -> dict[str, Any]:
@@ -23,12 +25,16 @@ def row_of(listing: Listing, entry: Entry) -> dict[str, Any]:
 def rows_of(
     listing: Listing, config: Callable[[Entry], Mapping[str, Any]] = lambda entry: entry.config
 ) -> list[dict[str, Any]]:
-    """Best first, with a column for each setting, named as in Tune's own frames."""
+    """Best first, with a column for each setting and metric, named as in Tune's own frames."""
+    states = {one.folder: one.state for one in listing.manifests if listing.kind != "mirror"}
     return [
         {
             **row_of(listing, entry),
             "reasons": ", ".join(entry.reasons),
             **dict(flattened(config(entry), "config/")),
+            "trial_state": states.get(layout.folder_of(entry.path)),
+            **_means(listing, entry),
+            **dict(flattened(entry.metrics, "metrics/")),
         }
         for entry in listing.with_files(listing.best_first())
     ]
@@ -40,3 +46,11 @@ def flattened(config: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str
             yield from flattened(value, f"{prefix}{key}/")
         else:
             yield f"{prefix}{key}", value
+
+
+def _means(listing: Listing, entry: Entry) -> dict[str, Any]:
+    if entry.path in listing.group_of:
+        rank, group = listing.group_of[entry.path]
+        return {"group": rank, "mean": group.mean, "std": deviation(group.scores)}
+    goal = listing.objective
+    return {"mean": entry.standing(goal)[0]} if goal.smooth > 1 and not goal.over else {}

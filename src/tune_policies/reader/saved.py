@@ -3,23 +3,25 @@
 import os
 from collections.abc import Callable, Mapping
 from dataclasses import InitVar, dataclass, field
+from datetime import datetime
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
+from urllib.parse import quote
 
 from tune_policies.errors import NoCheckpointError
-from tune_policies.reader.download import download
-from tune_policies.reader.origin import Origin
+from tune_policies.reader.download import download, link
+from tune_policies.reader.origin import Origin, Provenance
 from tune_policies.records import codec
 from tune_policies.records.types import Best
 from tune_policies.rules.arguments import Mode
+from tune_policies.rules.scores import timestamp_of
 from tune_policies.stores.local import LocalStore
 from tune_policies.stores.locations import open_store, without_secrets
 from tune_policies.stores.store import no_progress
+from tune_policies.text import moment, plural
 
 if TYPE_CHECKING:
     from ray.tune import Checkpoint
-
-_FIELDS = ("score", "metric", "mode", "trial_id", "iteration", "config", "metrics", "path")
 
 
 @dataclass
@@ -30,6 +32,12 @@ class SavedCheckpoint:
     Read from a path or URI, a value that JSON cannot hold is a short description.
 
     It can be pickled. The copy names this one checkpoint, and finds credentials in its environment.
+
+    Attributes:
+        mean: Of its group under `over`, else of its window under `smooth`, else None.
+        run: The id of the run that made it. None for a run of Tune alone.
+        time: When its result was reported, in UTC.
+        promoted: Whether it was read from a mirror whose best it was.
     """
 
     origin: InitVar[Origin]
@@ -41,7 +49,13 @@ class SavedCheckpoint:
     config: Mapping[str, Any] = field(init=False)
     metrics: Mapping[str, Any] = field(init=False, repr=False)
     path: str = field(init=False)
+    # Older pickles lack these.
     mean: float | None = field(init=False, default=None, compare=False)
+    run: str | None = field(init=False, default=None, compare=False)
+    experiment: str | None = field(init=False, default=None, compare=False)
+    time: datetime | None = field(init=False, default=None, compare=False)
+    tags: Mapping[str, str] = field(init=False, default_factory=dict, compare=False)
+    promoted: bool = field(init=False, default=False, compare=False)
 
     def __post_init__(self, origin: Origin) -> None:
         self._locate: Callable[[], Origin] = lambda: origin
@@ -52,8 +66,17 @@ class SavedCheckpoint:
         self.trial_id, self.iteration = entry.trial_id, entry.iteration
         self.config, self.metrics = entry.config, entry.metrics
         self.path = origin.store.url(entry.path)
-        if origin.objective.smooth > 1:
-            self.mean = entry.standing(origin.objective)[0]
+        goal, made = origin.objective, origin.provenance
+        is_smoothed = goal.smooth > 1 and goal.over is None
+        self.mean = entry.standing(goal)[0] if is_smoothed else made.mean
+        self.run, self.experiment, self.promoted = made.run, made.experiment, made.promoted
+        self.time, self.tags = moment(timestamp_of(entry.metrics)), dict(made.tags)
+
+    def __repr__(self) -> str:
+        return (
+            f"SavedCheckpoint(metric={self.metric!r}, score={self.score:.6g}, "
+            f"trial_id={self.trial_id!r}, iteration={self.iteration}, path={self.path!r})"
+        )
 
     @property
     def checkpoint(self) -> "Checkpoint":
@@ -64,16 +87,24 @@ class SavedCheckpoint:
         filesystem, path = origin.store.arrow(origin.entry.path)
         return Checkpoint(path, filesystem)
 
-    def download(self, folder: str | os.PathLike[str]) -> Path:
+    def download(
+        self, folder: str | os.PathLike[str], *, atomic: bool = False, exact: bool = False
+    ) -> Path:
         """Put the files directly in `folder`, once all are checked, and return it.
 
         Files of an earlier download into the same folder are removed, and all others stay.
 
         If this came from `best()` and a better checkpoint replaces it meanwhile, the download
         starts again and this object changes with it: afterwards it describes the files.
+
+        Args:
+            folder: A local path.
+            atomic: `folder` is a symbolic link, which moves to a whole new folder in one step.
+                The previous one stays until the next move.
+            exact: Fetch this very checkpoint or raise, and never a newer best.
         """
-        asked = self._locate()
-        if (fetched := download(asked, folder, no_progress)) is not asked:
+        asked = self._locate()._replace(reread=None) if exact else self._locate()
+        if (fetched := (link if atomic else download)(asked, folder, no_progress)) is not asked:
             self.__post_init__(fetched)
         return LocalStore(folder).local
 
@@ -87,11 +118,12 @@ class SavedCheckpoint:
 
     def __reduce__(self) -> tuple[Any, ...]:
         """The pickle is a stored format: plain data, under the class's public name."""
-        store, objective, entry, _ = self._locate()
+        store, objective, entry, _, provenance = self._locate()
         scores = {**entry.scores, objective.metric: self.score}
         record = codec.dump_best(Best("pickled", "experiment", objective, entry))
         state = {
-            "fields": {name: getattr(self, name) for name in _FIELDS},
+            "fields": {name: value for name, value in vars(self).items() if name != "_locate"},
+            "provenance": {**provenance._asdict(), "tags": dict(provenance.tags)},
             "record": {**record, "scores": scores},
             "location": store.url(),
             "options": without_secrets(store.options),
@@ -104,14 +136,15 @@ class SavedCheckpoint:
         def locate() -> Origin:
             best = codec.parse_best(state["record"])
             if state["arrow"] is None:
-                return Origin(
-                    open_store(state["location"], state["options"]), best.objective, best.entry
-                )
-            from tune_policies.stores.arrow import from_arrow
+                store = open_store(state["location"], state["options"])
+            else:
+                from tune_policies.stores.arrow import from_arrow
 
-            return Origin(from_arrow(*state["arrow"]), best.objective, best.entry)
+                store = from_arrow(*state["arrow"])
+            provenance = Provenance(**state.get("provenance", {}))
+            return Origin(store, best.objective, best.entry, None, provenance)
 
-        vars(self).update(state["fields"], _locate=locate)
+        vars(self).update({"tags": {}, **state["fields"]}, _locate=locate)
 
 
 SavedCheckpoint.__module__ = "tune_policies"
@@ -134,3 +167,14 @@ class Group:
     std: float
     members: list[SavedCheckpoint]
     full: bool
+
+    def download(self, folder: str | os.PathLike[str]) -> list[Path]:
+        """Put each member in a folder of its own there, named by its trial. Returns those."""
+        return [
+            one.download(os.path.join(folder, f"trial-{quote(one.trial_id, safe='')}"), exact=True)
+            for one in self.members
+        ]
+
+    def __repr__(self) -> str:
+        members = plural(len(self.members), "member")
+        return f"Group(mean={self.mean:.6g}, std={self.std:.3g}, {members}, full={self.full})"

@@ -5,13 +5,24 @@ Keys that the first release lacked are left out where they have nothing to say.
 
 import re
 from collections.abc import Mapping
-from dataclasses import replace
+from dataclasses import fields, replace
 from typing import Any
 
 from tune_policies.errors import RecordError
 from tune_policies.records import envelope, layout
 from tune_policies.records.envelope import typed
-from tune_policies.records.types import Best, Entry, File, Manifest, Marker, Page, Run
+from tune_policies.records.types import (
+    Best,
+    Entry,
+    File,
+    Heartbeat,
+    Manifest,
+    Marker,
+    Named,
+    Page,
+    Promotion,
+    Run,
+)
 from tune_policies.rules import arguments, conditions
 from tune_policies.rules.identity import Fold, Identity
 from tune_policies.rules.scores import Objective
@@ -35,6 +46,8 @@ def dump_best(best: Best) -> Document:
             experiment=best.experiment,
             time=best.time,
             running=best.running,
+            tags=dict(best.tags),
+            promotion=best.promotion and dump_promotion(best.promotion),
         ),
     }
 
@@ -52,7 +65,40 @@ def parse_best(document: Document) -> Best:
         experiment=document.get("experiment"),
         time=typed(document.get("time"), float, int, type(None)),
         running=document.get("running", False),
+        tags=typed(document.get("tags", {}), dict),
+        promotion=parse_promotion(document["promotion"]) if "promotion" in document else None,
     )
+
+
+def dump_promotion(promotion: Promotion) -> Document:
+    old = promotion.old and promotion.old._asdict()
+    return {**vars(promotion), "new": promotion.new._asdict(), "old": old}
+
+
+def parse_promotion(document: Document) -> Promotion:
+    values = {field.name: document[field.name] for field in fields(Promotion)}
+    values.update(id=_run_id(values["id"]), new=_named(values["new"]), old=_named(values["old"]))
+    return Promotion(**values)
+
+
+def write_heartbeat(store: Store, beat: Heartbeat) -> None:
+    envelope.write(store, layout.STATUS, {**vars(beat), "held": beat.held and beat.held._asdict()})
+
+
+def read_heartbeat(store: Store, run: str) -> Heartbeat | None:
+    """None if it is another run's."""
+
+    def parse(document: Document) -> Heartbeat:
+        values = {field.name: document[field.name] for field in fields(Heartbeat)}
+        values.update(held=_named(values["held"]), saves=list(map(tuple, values["saves"])))
+        return Heartbeat(**values)
+
+    beat = envelope.unless_damaged(envelope.read, store, layout.STATUS, parse)
+    return beat if beat is not None and beat.run == run else None
+
+
+def _named(document: Document | None) -> Named | None:
+    return None if document is None else Named(*(document[name] for name in Named._fields))
 
 
 def write_best(store: Store, path: str, best: Best) -> None:

@@ -15,6 +15,8 @@ BEST_DIR_MARKER = f"{RECORDS}/best-dir.json"
 RUN = f"{RECORDS}/run.json"
 RUNS = f"{RECORDS}/runs"
 LOCK = f"{RECORDS}/lock"
+STATUS = f"{RECORDS}/status.json"
+PROMOTIONS = f"{RECORDS}/promotions"
 STOP_REQUEST = f"{RECORDS}/stop.json"
 USER_FILES = "user-files"
 
@@ -22,7 +24,7 @@ RUN_ID = re.compile(r"[0-9a-z-]+")
 CHECKPOINT = re.compile(r"checkpoint_(\d{6,})")
 
 
-def new_run_id() -> str:
+def new_id() -> str:
     """Ids sort by the time at which they were made."""
     now = datetime.fromtimestamp(runtime.unix_time(), timezone.utc)
     return f"{now:%Y%m%d-%H%M%S%f}-{runtime.token(2)}"

@@ -226,6 +226,39 @@ class Top:
         return self if self.objective.others else replace(self, places=self.places[:places])
 
 
+class Named(NamedTuple):
+    """Enough of a checkpoint to tell people which one is meant."""
+
+    run: str
+    metric: str
+    score: float
+    trial_id: str
+    iteration: int
+
+    @classmethod
+    def of(cls, run: str, objective: Objective, entry: Entry) -> "Named":
+        score = entry.score(objective) or 0.0
+        return cls(run, objective.metric, score, entry.trial_id, entry.iteration)
+
+    def __str__(self) -> str:
+        return f"{self.metric} {self.score:.6g} (trial {self.trial_id}, iteration {self.iteration})"
+
+
+@dataclass(frozen=True, kw_only=True)
+class Promotion:
+    """One move of a mirror's record of a best."""
+
+    id: str
+    time: float
+    by_hand: bool
+    new: Named
+    old: Named | None = None
+    previous: str | None = None  # The id of the promotion that was in effect.
+    note: str | None = None
+    pin: bool = False
+    tags: Mapping[str, str] = field(default_factory=dict)
+
+
 @dataclass(frozen=True)
 class Best:
     run: str
@@ -238,6 +271,16 @@ class Best:
     experiment: str | None = None
     time: float | None = None
     running: bool = False
+    tags: Mapping[str, str] = field(default_factory=dict)
+    promotion: Promotion | None = None  # Only in a mirror's own record, not in a run's.
+
+    @property
+    def named(self) -> Named:
+        return Named.of(self.run, self.objective, self.entry)
+
+    @property
+    def is_pinned(self) -> bool:
+        return self.promotion is not None and self.promotion.pin
 
     @property
     def entries(self) -> tuple[Entry, ...]:
@@ -276,3 +319,20 @@ class Run:
     def succeeded(self) -> bool:
         """Whether it has ended normally, by a stopper or by its time budget."""
         return self.state == "finished" and not self.failed
+
+
+@dataclass(frozen=True, kw_only=True)
+class Heartbeat:
+    """What a run says of itself while it goes. Times are Unix times."""
+
+    run: str
+    time: float
+    counts: Mapping[str, int]
+    trials: Mapping[str, int]  # By Tune's state.
+    held: Named | None = None  # A checkpoint on a node that beats the stored best.
+    last_result: float | None = None
+    last_best: float | None = None
+    deadline: float | None = None
+    thresholds: Mapping[str, float] = field(default_factory=dict)  # By metric: the distance left.
+    mirror_lag: Mapping[str, float] = field(default_factory=dict)
+    saves: Sequence[tuple[float, float]] = ()  # A sample, for the plot.

@@ -78,13 +78,13 @@ def compare(
         first = first or event.time
         read_tensors(result, goal)
         reported[event.folder] += bool(result.get("checkpoint_dir_name"))
-        score = goal.score(result, iteration := iteration_of(result))
+        score = goal.score(result, iteration_of(result))
         if score is None and results <= _SAMPLED_ROWS:
             seen.update(keys(result))
         elif score is not None and beats(score, best_score, goal.mode):
             best_score = score
-        if curves is not None and score is not None:
-            curves.add(event.folder, iteration, score, after_stop=run.stop is not None)
+        if curves is not None:
+            curves.add(event.folder, result, after_stop=run.stop is not None)
         if results == 1 and (edit := _edit(result, script, _saves_own(listing))):
             edited = Player(
                 plan,

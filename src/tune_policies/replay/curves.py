@@ -1,77 +1,102 @@
-"""A picture of a replay: the trials' scores, the saved and kept checkpoints, and the stop."""
+"""A picture of a run or a replay: the scores, the saved and kept checkpoints, and the stop."""
 
 import math
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
+from typing import TYPE_CHECKING
 
-from tune_policies.errors import needs_extra
+from tune_policies.errors import NoCheckpointError, needs_extra
+from tune_policies.reader.listing import read_listing
+from tune_policies.reader.lookup import Reader
+from tune_policies.records import codec
 from tune_policies.records.reasons import WINNER
 from tune_policies.records.types import Entry
-from tune_policies.rules.scores import Objective
+from tune_policies.replay.events import read_events, read_tensors
+from tune_policies.rules.arguments import Mode
+from tune_policies.rules.sample import Point, Sample
+from tune_policies.rules.scores import Objective, Result
 from tune_policies.text import printable
 
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
+
 _MOST_IN_A_CURVE, _MOST_SAVES = 400, 4000
-
-
-class _Sample:
-    """Evenly spaced points, however many are added."""
-
-    def __init__(self, limit: int = _MOST_IN_A_CURVE) -> None:
-        self.points: list[tuple[int, float]] = []
-        self._limit, self._stride, self._count = limit, 1, 0
-
-    def add(self, iteration: int, score: float) -> None:
-        if self._count % self._stride == 0:
-            self.points.append((iteration, score))
-        self._count += 1
-        if len(self.points) > self._limit:
-            self.points, self._stride = self.points[::2], self._stride * 2
+_CROWD = 30  # From so many trials or marks on, each is drawn fainter or smaller.
 
 
 class Curves:
     def __init__(self, objective: Objective) -> None:
-        with needs_extra("plot", "--plot"):
+        with needs_extra("plot", "A plot"):
             from matplotlib.figure import Figure
 
         self._figure, self._objective = Figure(figsize=(9, 5), layout="constrained"), objective
-        self._curves: dict[tuple[bool, str], _Sample] = defaultdict(_Sample)
-        self._saved = _Sample(_MOST_SAVES)
+        self._curves: dict[tuple[bool, str], Sample] = defaultdict(lambda: Sample(_MOST_IN_A_CURVE))
+        self.saves = Sample(_MOST_SAVES)
 
-    def add(self, trial: str, iteration: int, score: float, *, after_stop: bool) -> None:
-        self._curves[after_stop, trial].add(iteration, _drawable(score))
+    def add(self, trial: str, result: Result, *, after_stop: bool = False) -> None:
+        if (point := self._objective.point(result)) is not None:
+            self._curves[after_stop, trial].add(point)
 
     def saved(self, entry: Entry) -> None:
-        if (score := entry.score(self._objective)) is not None:
-            self._saved.add(entry.iteration, _drawable(score))
+        self.saves.add(self._objective.point(entry.result))
 
-    def draw(self, file: str, kept: Sequence[Entry]) -> None:
-        axes, labelled = self._figure.subplots(), set()
+    def draw(self, kept: Sequence[Entry]) -> "Figure":
+        """`kept` is best first."""
+        goal, axes, labelled = self._objective, self._figure.subplots(), set()
+        alpha = max(min(math.sqrt(_CROWD / max(len(self._curves), 1)), 1), 0.1)
         for (after_stop, _), curve in sorted(self._curves.items(), key=lambda item: not item[0][0]):
             label = "not run: after the stop" if after_stop else "trials"
-            style, color = (":", "0.8") if after_stop else ("-", "0.6")
-            shown = None if label in labelled else label
+            style, color = (":", "0.8") if after_stop else ("-", "0.55")
             axes.plot(
-                *zip(*curve.points, strict=True), style, color=color, linewidth=0.9, label=shown
+                *_columns(curve.points),
+                "." if goal.others or len(curve.points) == 1 else style,
+                color=color,
+                linewidth=0.9,
+                markersize=4,
+                alpha=alpha,
+                label=None if label in labelled else label,
             )
             labelled.add(label)
-        scored = [
-            (e, _drawable(score)) for e in kept if (score := e.score(self._objective)) is not None
-        ]
-        won = [(e.iteration, s) for e, s in scored if any(r.startswith(WINNER) for r in e.reasons)]
-        for label, points, marker, size, color in (
-            ("saved", self._saved.points, "o", 14, "tab:blue"),
-            ("kept", [(entry.iteration, score) for entry, score in scored], "D", 45, "tab:orange"),
+        placed = [(e, point) for e in kept if (point := goal.point(e.result)) is not None]
+        points = [point for _, point in placed]
+        won = [point for e, point in placed if any(r.startswith(WINNER) for r in e.reasons)]
+        for label, some, marker, size, color in (
+            ("saved", self.saves.points, "o", 14, "tab:blue"),
+            ("kept", points, "D", 45, "tab:orange"),
+            ("best", points[:1], "*", 220, "tab:green"),
             ("stop", won, "x", 160, "tab:red"),
         ):
-            if points:
-                x, y = zip(*points, strict=True)
-                axes.scatter(x, y, s=size, c=color, marker=marker, label=label, zorder=3)
-        axes.set_xlabel("iteration")
-        axes.set_ylabel(printable(self._objective.metric), parse_math=False)
-        axes.legend()
-        self._figure.savefig(file, dpi=120)
+            if some:
+                shrunk = max(size * min(_CROWD / len(some), 1), 5)
+                axes.scatter(*_columns(some), shrunk, color, marker=marker, label=label, zorder=3)
+        across = goal.others[0][0] if goal.others else "iteration"
+        axes.set_xlabel(printable(across), parse_math=False)
+        axes.set_ylabel(printable(goal.metric), parse_math=False)
+        for handle in self._figure.legend(loc="outside upper center", ncols=6).legend_handles:
+            if handle is not None:
+                handle.set_alpha(1)
+        return self._figure
 
 
-def _drawable(score: float) -> float:
-    """Matplotlib overflows in working out the ticks of an axis that is any longer."""
-    return math.copysign(min(abs(score), 1e300), score)
+def draw_run(reader: Reader, metric: str | None, mode: Mode | None) -> "Figure":
+    """The run that happened."""
+    listing, store = read_listing(reader, metric, mode), reader.store
+    if listing.kind != "experiment":
+        raise NoCheckpointError(f"A plot takes an experiment's folder, not a {listing.kind}'s.")
+    goal, run = listing.objective, None if listing.is_stock else listing.run
+    curves, beat = Curves(goal), run and codec.read_heartbeat(store, run.id)
+    is_sampled = run is not None and beat is not None and run.objectives[:1] == (goal,)
+    for point in beat.saves if beat and is_sampled else ():
+        curves.saves.add(point)
+    for event in read_events(store, run.id if run else None):
+        read_tensors(event.result, goal)
+        curves.add(event.folder, event.result)
+        if not is_sampled and event.result.get("checkpoint_dir_name"):
+            curves.saves.add(goal.point(event.result))
+    return curves.draw(listing.ranked())
+
+
+def _columns(points: Iterable[Point]) -> tuple[list[float], list[float]]:
+    """Matplotlib overflows in working out the ticks of an axis that is longer than 1e300."""
+    xs, ys = ([max(min(v, 1e300), -1e300) for v in column] for column in zip(*points, strict=True))
+    return xs, ys

@@ -69,7 +69,7 @@ def read_events(store: Store, run: str | None) -> Iterator[Event]:
 def read_tensors(result: dict[str, Any], goal: Objective) -> None:
     """Tune logs a tensor as its rounded text, where a live run is given the number."""
     second = () if isinstance(goal.tie_break, str) else goal.tie_break[:1]
-    for metric in (goal.metric, *second, *(one[0] for one in (*goal.others, *goal.where))):
+    for metric in (goal.metric, *second, *dict(goal.others), *(one.key for one in goal.where)):
         if isinstance(value := find(result, metric), str) and (found := _TENSOR.match(value)):
             result[metric] = float(found[1])
 

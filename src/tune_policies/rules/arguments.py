@@ -2,12 +2,15 @@
 
 import math
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from numbers import Integral, Real
 from typing import Literal, NoReturn
 
 Mode = Literal["max", "min"]
 Scope = Literal["trial", "experiment"]
+
+
+_LONGEST_TEXT, _MOST_TAGS = 4000, 100
 
 
 def refuse(owner: str, name: str, expected: str, value: object) -> NoReturn:
@@ -62,3 +65,24 @@ def tie_break(owner: str, value: object) -> Literal["earliest", "latest"] | tupl
         return metric(owner, value[0]), mode(owner, value[1])
     expected = "'earliest', 'latest', or a metric and mode such as ('val_loss', 'min')"
     refuse(owner, "tie_break", expected, value)
+
+
+def note(owner: str, value: object) -> str | None:
+    if value is not None and (not isinstance(value, str) or len(value) > _LONGEST_TEXT):
+        given = f"{len(value)} characters" if isinstance(value, str) else type(value)
+        refuse(owner, "note", f"text of at most {_LONGEST_TEXT} characters", given)
+    return value or None
+
+
+def tags(owner: str, value: object) -> dict[str, str]:
+    """Numbers become text."""
+    value = {} if value is None else value
+    if not isinstance(value, Mapping) or len(value) > _MOST_TAGS:
+        given = f"{len(value)} entries" if isinstance(value, Mapping) else type(value)
+        refuse(owner, "tags", f"a dict of at most {_MOST_TAGS}, as in {{'commit': 'a1b2'}}", given)
+    for name, text in value.items():
+        if not (isinstance(name, str) and name and isinstance(text, str | int | float)):
+            refuse(owner, "each tag", "a name with text or a number", (name, type(text)))
+        if (length := len(name) + len(str(text))) > _LONGEST_TEXT:
+            refuse(owner, f"the tag {name[:40]!r}", f"at most {_LONGEST_TEXT} characters", length)
+    return {name: str(text) for name, text in value.items()}

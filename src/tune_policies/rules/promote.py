@@ -4,15 +4,31 @@ from collections.abc import Collection, Sequence
 from typing import Literal
 
 from tune_policies.rules.arguments import Mode
-from tune_policies.rules.scores import beats
+from tune_policies.rules.scores import Objective, beats
 
-Promote = Literal["live", "final", "better"]
+Promote = Literal["live", "final", "better", "final_if_better", "never"]
 
-PROMOTE: tuple[Promote, ...] = ("live", "final", "better")
+PROMOTE: tuple[Promote, ...] = ("live", "final", "better", "final_if_better", "never")
+
+
+def compares(promote: Promote) -> bool:
+    return promote in ("better", "final_if_better")
+
+
+def why_not_due(promote: Promote, *, succeeded: bool) -> str | None:
+    if promote == "never":
+        return "promote is 'never'"
+    waits = promote in ("final", "final_if_better") and not succeeded
+    return "the run has not ended normally" if waits else None
+
+
+def is_comparable(one: Objective, other: Objective) -> bool:
+    first, second = ((g.bare, g.over is None, g.smooth, set(g.where)) for g in (one, other))
+    return first == second
 
 
 def replaces(score: float | None, current: float | None, mode: Mode, *, same_run: bool) -> bool:
-    """Under "better". A score is None for an unfinished group, which beats nothing."""
+    """Where the two are compared. A score is None for an unfinished group, which beats nothing."""
     if score is None:
         return False
     return beats(score, current, mode) or (same_run and score == current)

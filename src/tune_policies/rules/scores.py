@@ -168,6 +168,12 @@ class Objective:
             return None
         return value
 
+    def point(self, result: Result) -> tuple[float, float] | None:
+        """Where a plot shows it: its score over its iteration, or over a front's second metric."""
+        score = self.score(result, iteration := iteration_of(result))
+        across = Objective(*self.others[0]).score(result, iteration) if self.others else iteration
+        return None if score is None or across is None else (across, score)
+
     def unmet(self, result: Result) -> list[Condition]:
         return [one for one in self.where if not one.holds(as_number(find(result, one.key)))]
 

@@ -5,7 +5,7 @@ from contextlib import suppress
 from functools import partial
 
 from tune_policies.files.checksums import mismatches
-from tune_policies.reader.origin import Origin
+from tune_policies.reader.origin import Origin, Provenance
 from tune_policies.reader.saved import SavedCheckpoint
 from tune_policies.records import layout
 from tune_policies.records.types import Run, Top
@@ -141,7 +141,9 @@ class Deliveries:
 
     def _call(self, call: OnBest, top: Top, task: Task) -> None:
         try:
-            origin = Origin(self._files.store, top.objective, self._files.listed(top.best))
+            store, entry = self._files.store, self._files.listed(top.best)
+            made = Provenance(self.run.id, store.split()[1], mean=top.mean)
+            origin = Origin(store, top.objective, entry, None, made)
             call(SavedCheckpoint(origin), self._final)
         except BaseException as error:  # Even sys.exit, or asyncio's CancelledError.
             self._once.warn(

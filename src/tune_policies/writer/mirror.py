@@ -2,13 +2,14 @@
 
 import math
 from dataclasses import replace
-from functools import cached_property
+from functools import cached_property, partial
 
 from tune_policies import runtime
 from tune_policies.files.checksums import is_copy
 from tune_policies.records import codec, layout
 from tune_policies.records.envelope import unless_damaged
 from tune_policies.records.types import Best, Entry, Run, Top
+from tune_policies.rules.promote import why_not_due
 from tune_policies.rules.scores import Objective, merit
 from tune_policies.stores.store import Progress, Store
 from tune_policies.writer import promotion
@@ -32,7 +33,7 @@ class MirrorWriter:
     ) -> None:
         self.destination, self.objective, self.url = destination, objective, destination.url
         self.arrived: list[Entry] = []  # The sources of what the run's record names.
-        self.promoted = False
+        self.refusal: str | None = None  # Why what has arrived is not promoted.
         self._run, self._experiment = run, experiment
         self._name = layout.best_record(None if first else objective.metric)
         self._plain_folder = first and plain_folder
@@ -84,13 +85,14 @@ class MirrorWriter:
         self.prepare()
         running = run.state == "running"
         better = self._inherited if self._has_better(top) else None
-        best = replace(better or self._upload(source, top, progress), running=running)
+        tags = {**(self._recorded.tags if self._recorded else {}), **self.destination.tags}
+        best = replace(better or self._upload(source, top, progress), running=running, tags=tags)
         if best != self._recorded:
             codec.write_best(self.store, layout.of_run(self._run, self._name), best)
             self._recorded = best
         self.arrived = [] if better else list(map(source.listed, top.entries))
         with self.store.lock(layout.LOCK):
-            self._promote(replace(best, running=False), run.succeeded)
+            self._promote(replace(best, running=False), run)
         self._publish_run(run)
         self._tidy(progress, alone=alone, last=not running)
 
@@ -160,16 +162,18 @@ class MirrorWriter:
             time=before.time if before and same and before.time else runtime.unix_time(),
         )
 
-    def _promote(self, best: Best, final: bool) -> None:
-        promote = self.destination.promote
-        if best == self._offered or (promote == "final" and not final):
-            return
-        if promote == "better":
-            self.promoted = promotion.promote_if_better(self.store, self._name, best)
-        else:
-            promotion.promote(self.store, self._name, best)
-            self.promoted = True
-        self._offered = best
+    def _promote(self, best: Best, run: Run) -> None:
+        """Each record is offered once, so a rollback by hand holds until the run's next best."""
+        store, promote = self.store, self.destination.promote
+        if reason := why_not_due(promote, succeeded=run.succeeded):
+            self.refusal = reason
+        elif best != self._offered:
+            veto = partial(promotion.sweeps_veto, store, promote, best)
+            self.refusal, self._offered = promotion.move(store, self._name, best, veto), best
+        elif run.state != "running" and self.refusal is None:
+            current = unless_damaged(codec.read_best, store, self._name)
+            if current is not None and current.entry.path != best.entry.path:
+                self.refusal = f"a checkpoint of run {current.run} has taken its place"
 
     def _has_better(self, top: Top) -> bool:
         """A restart that has lost its best does not replace the mirror's copy with a worse one."""

@@ -1,89 +1,107 @@
-"""Pointing a mirror's `best.json` at one run's best, while other writers may do the same."""
+"""Moving a mirror's `best.json`, while other writers may do the same."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
+from contextlib import suppress
 from dataclasses import replace
+from typing import NamedTuple
 
 from tune_policies import runtime
-from tune_policies.errors import NoCheckpointError, StorageError
+from tune_policies.errors import RecordError, StorageError
 from tune_policies.files.checksums import mismatches
-from tune_policies.reader.history import read_history
+from tune_policies.reader.history import read_history, read_promotion
 from tune_policies.records import codec, envelope, layout
 from tune_policies.records.envelope import unless_damaged
-from tune_policies.records.types import Best
-from tune_policies.rules.promote import replaces, surplus_runs
-from tune_policies.rules.scores import Objective
+from tune_policies.records.types import Best, Promotion
+from tune_policies.rules.promote import Promote, compares, is_comparable, replaces, surplus_runs
 from tune_policies.stores.store import Progress, Store, attempts
-from tune_policies.text import log
 from tune_policies.writer import best_dir
 
 # A run that was killed looks as if it were still running. After this long it counts as ended.
 _ABANDONED_S = 2 * 24 * 3600
+_UNDER_WAY_S = 3600  # For so long, a promotion with no outcome may still take effect.
+_BY_HAND = "-hand"
 
 
-def is_comparable(one: Objective, other: Objective) -> bool:
-    first, second = ((g.bare, g.over is None, g.smooth, set(g.where)) for g in (one, other))
-    return first == second
+class Hand(NamedTuple):
+    """What a person adds to a promotion."""
+
+    note: str | None = None
+    pin: bool = False
 
 
-def promote(store: Store, name: str, best: Best) -> None:
-    """Call with the store's lock held."""
-    codec.write_best(store, name, replace(best, running=False))
+def move(
+    store: Store,
+    name: str,
+    best: Best,
+    veto: Callable[[Best | None], str | None],
+    hand: Hand | None = None,
+) -> str | None:
+    """Make the record `name` that of `best`, unless `veto` gives a reason, which is returned.
 
-
-def promote_if_better(store: Store, name: str, best: Best) -> bool:
-    """Call with the store's lock held. Where there is none, the write is conditional."""
-    data = envelope.encode(codec.dump_best(replace(best, running=False)))
+    Every promotion comes through here. Call with the store's lock held. Where there is none, the
+    write is conditional. The log's entry goes first, so the log has each one that took effect.
+    """
+    best, promotion = replace(best, running=False), None
     for _ in attempts(f"{store.url(name)} refused a conditional write"):
-        version, current = store.version(name), codec.read_best(store, name)
-        if current is not None and mismatches(store, current.entry.path, current.entry.files):
-            current = None
-        if current is not None and not is_comparable(current.objective, best.objective):
-            log.warning(
-                "%s is now ranked by %s, so this run is not promoted.",
-                store.url(),
-                str(current.objective),
-            )
-            return False
-        same_run = current is not None and current.run == best.run
-        standing = current.standing if current else None
-        if not replaces(best.standing, standing, best.objective.mode, same_run=same_run):
-            return False
-        if store.write_if(name, data, version):
+        version, current = store.version(name), None
+        with suppress(RecordError):
+            current = codec.read_best(store, name)
+        in_effect = current.promotion if current else None
+        if promotion and in_effect and in_effect.id == promotion.id:
+            break  # The client has repeated a request that had succeeded.
+        if (reason := veto(current)) is not None:
+            return reason
+        if hand is None and current and current.entry.path == best.entry.path:
+            promotion, record = None, replace(best, promotion=in_effect)  # Only its top k differ.
+        else:
+            promotion = _log(store, best, current, hand)
+            record = replace(best, promotion=promotion)
+        if record == current:
             break
-    return True
+        if store.write_if(name, envelope.encode(codec.dump_best(record)), version):
+            break
+    if promotion is not None:
+        with suppress(OSError):  # The record says the same, and the next promotion will.
+            store.write(f"{layout.PROMOTIONS}/{promotion.id}.done", b"")
+    return None
 
 
-def promote_run(store: Store, run: str, progress: Progress) -> Best:
-    """Check a run's files and promote it, whatever its score. This is the rollback."""
-    home = f"{layout.RUNS}/{run}"
+def sweeps_veto(store: Store, promote: Promote, best: Best, current: Best | None) -> str | None:
+    if current is not None and current.is_pinned:
+        return f"the mirror is pinned to run {current.run}"
+    if not compares(promote):
+        return None
+    if current is not None and mismatches(store, current.entry.path, current.entry.files):
+        current = None
+    if current is not None and not is_comparable(current.objective, best.objective):
+        return f"the mirror is now ranked by {current.objective}{current.objective.qualifiers}"
+    score, bar = best.standing, current.standing if current else None
+    if replaces(
+        score, bar, best.objective.mode, same_run=bool(current and current.run == best.run)
+    ):
+        return None
+    if score is None or current is None:
+        return f"its {'group' if best.objective.over else 'window of scores'} is not full"
+    return f"its {best.objective.metric}, {score:.6g}, does not beat {bar:.6g} of run {current.run}"
 
-    def read() -> dict[str, Best]:
-        names = [f"{layout.RECORDS}/{name}" for name in layout.best_records(store, home)]
-        return {n: best for n in names if (best := codec.read_best(store, layout.of_run(run, n)))}
 
-    with store.lock(layout.LOCK):
-        records = read()
-        for _ in attempts(f"The run {run} changed while it was checked"):
-            if layout.BEST not in records:
-                raise NoCheckpointError(f"The run {run} has no best in {store.url()}.")
-            if records[layout.BEST].kind != "mirror":
-                raise ValueError(f"promote takes a mirror, and {store.url()} is an experiment.")
-            problems = [
-                f"{store.url(entry.path)}: {problem}"
-                for best in records.values()
-                for entry in best.entries
-                for problem in mismatches(store, entry.path, entry.files, progress)
-            ]
-            for name, best in () if problems else records.items():
-                promote(store, name, best)
-            # A run that is still going may have replaced its files meanwhile.
-            checked, records = records, read()
-            if checked == records:
-                break
-        if problems:
-            raise StorageError(f"The run {run} was not promoted. {problems[0]}.")
-        refresh_best_dir(store, progress, create=False, check=True)
-    return records[layout.BEST]
+def _log(store: Store, best: Best, current: Best | None, hand: Hand | None) -> Promotion:
+    promotion = Promotion(
+        id=layout.new_id() + _BY_HAND * (hand is not None),
+        time=runtime.unix_time(),
+        by_hand=hand is not None,
+        new=best.named,
+        old=current.named if current else None,
+        previous=current.promotion.id if current and current.promotion else None,
+        tags=dict(best.tags),
+        **(hand or Hand())._asdict(),
+    )
+    path = f"{layout.PROMOTIONS}/{promotion.id}.json"
+    envelope.write(store, path, codec.dump_promotion(promotion))
+    # `remove_old_runs` removes this record and then reads the log, so one of us sees the other.
+    if hand and not layout.best_records(store, f"{layout.RUNS}/{best.run}"):
+        raise StorageError(f"The run {best.run} was not promoted: keep_runs has just removed it.")
+    return promotion
 
 
 def refresh_best_dir(store: Store, progress: Progress, *, create: bool, check: bool) -> None:
@@ -101,12 +119,25 @@ def records_in(store: Store, folder: str) -> Iterable[Best]:
 
 def remove_old_runs(store: Store, own: str, limit: int) -> None:
     """Call with the store's lock held."""
-    history = read_history(store)
-    spared = {own, *(best.run for best in records_in(store, layout.RECORDS))}
-    spared |= {
-        b.run for b in history if b.running and runtime.unix_time() - (b.time or 0) < _ABANDONED_S
-    }
-    for run in surplus_runs([best.run for best in history], spared, limit):
+    history = {best.run: best for best in read_history(store)}
+    now, spared = runtime.unix_time(), {own, *_promoted_runs(store)}
+    spared |= {b.run for b in history.values() if b.running and now - (b.time or 0) < _ABANDONED_S}
+    for run in surplus_runs(list(history), spared, limit):
         # Its record goes first, so that `history` never lists a run whose files are going.
-        store.remove(layout.of_run(run, layout.BEST))
-        store.remove_folder(f"{layout.RUNS}/{run}")
+        store.remove(record := layout.of_run(run, layout.BEST))
+        if run in _promoted_runs(store):
+            codec.write_best(store, record, history[run])
+        else:
+            store.remove_folder(f"{layout.RUNS}/{run}")
+
+
+def _promoted_runs(store: Store) -> set[str]:
+    """With those that someone is promoting now."""
+    names = {item.name for item in store.children(layout.PROMOTIONS)}
+    begun = [
+        read_promotion(store, name)
+        for name in sorted(names)
+        if name.endswith(f"{_BY_HAND}.json") and name.replace(".json", ".done") not in names
+    ]
+    runs = {one.new.run for one in begun if one and runtime.unix_time() - one.time < _UNDER_WAY_S}
+    return runs | {best.run for best in records_in(store, layout.RECORDS)}

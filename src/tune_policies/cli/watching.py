@@ -1,0 +1,114 @@
+"""The commands that can go on until they are ended: status and fetch."""
+
+import signal
+import time
+from argparse import Namespace
+from collections.abc import Callable
+from contextlib import suppress
+from datetime import datetime, timedelta, timezone
+
+from tune_policies.cli import views
+from tune_policies.cli.terminal import Answer, progress_bar, show, table
+from tune_policies.errors import NoCheckpointError
+from tune_policies.reader.download import check_link, download, link, linked
+from tune_policies.reader.history import reader_of
+from tune_policies.reader.listing import find
+from tune_policies.reader.lookup import Reader
+from tune_policies.reader.status import Status, read_status
+from tune_policies.replay.curves import draw_run
+from tune_policies.stores.locations import open_store
+from tune_policies.text import cause, log
+
+_WATCH_S = 10.0
+
+
+def status(args: Namespace) -> Answer:
+    reader = Reader(open_store(args.source))
+    while True:
+        found = read_status(reader)
+        if args.plot:
+            draw_run(reader, args.metric, args.mode).savefig(args.plot, dpi=120)
+        data = {
+            **vars(found),
+            "best": found.best and views.as_data(found.best._locate()),
+            "held": found.held and found.held._asdict(),
+            **{k: v.isoformat() for k, v in vars(found).items() if isinstance(v, datetime)},
+        }
+        answer = Answer(data, table(row for row in _rows(found) if row[1]))
+        if not args.watch or found.state != "running":
+            return answer
+        show(answer._replace(lines=[*answer.lines, ""]), as_json=args.json)
+        time.sleep(_WATCH_S)
+
+
+def _rows(found: Status) -> list[tuple[str, object]]:
+    def span(moment: datetime) -> timedelta:
+        return timedelta(seconds=round(abs((datetime.now(timezone.utc) - moment).total_seconds())))
+
+    best, is_going = found.best, found.state == "running"
+    why = "no heartbeat: it was probably killed" if found.state == "silent" else found.stop_reason
+    times = {"last seen": found.last_seen, "last result": found.last_result}
+    return [
+        ("state", f"{found.state} ({why})" if why else found.state),
+        ("trials", ", ".join(f"{count} {state}" for state, count in sorted(found.trials.items()))),
+        ("best", views.brief(best._locate()) if best else "none is stored"),
+        ("held", found.held),
+        *(
+            (name, moment and f"{span(moment)} ago")
+            for name, moment in {**times, "last new best": found.last_best}.items()
+        ),
+        *(("threshold", f"{m} is {gap:.6g} away") for m, gap in found.thresholds.items() if gap),
+        ("deadline", is_going and found.deadline and f"in {span(found.deadline)}"),
+        *(
+            ("mirror", f"{url} is {f'{lag:.0f} s behind' if lag else 'up to date'}")
+            for url, lag in found.mirror_lag.items()
+        ),
+        ("checkpoints", f"{found.written} written, {found.skipped} skipped"),
+    ]
+
+
+def fetch(args: Namespace) -> Answer:
+    def once() -> Answer:
+        reader = reader_of(open_store(args.source), args.run)
+        origin, _ = find(reader, args.metric, args.mode, args.rank)
+        with progress_bar("Fetching", origin.entry.size) as progress:
+            origin = (link if args.atomic else download)(origin, args.folder, progress)
+        folder = open_store(args.folder).url()
+        return Answer(
+            {**views.as_data(origin), "folder": folder},
+            [f"Fetched {views.brief(origin)} into {folder}"],
+        )
+
+    if args.every is None:
+        return once()
+    if not args.atomic:
+        raise ValueError("--every needs --atomic, or a reader could see a mix of two checkpoints.")
+    check_link(args.folder)
+    before = signal.signal(signal.SIGTERM, signal.default_int_handler)
+    with suppress(KeyboardInterrupt):
+        try:
+            _follow(once, args)
+        finally:
+            signal.signal(signal.SIGTERM, before)
+    return Answer({"stopped": True}, ["Stopped. The link stays."])
+
+
+def _follow(once: Callable[[], Answer], args: Namespace) -> None:
+    shown, is_failing = None, False
+    while True:
+        try:
+            answer = once()
+        except Exception as error:  # A store's client raises errors of its own.
+            if type(error) is ValueError or isinstance(error, ImportError):
+                raise
+            if not is_failing:
+                why = str(error).rstrip(".") if type(error) is NoCheckpointError else cause(error)
+                log.warning("%s. The link stays as it is, and this is retried.", why)
+            is_failing = True
+        else:
+            if is_failing:
+                log.warning("%s can be read again.", args.source)
+            if shown != (shown := linked(args.folder)):
+                show(answer, as_json=args.json)
+            is_failing = False
+        time.sleep(args.every)

@@ -1,0 +1,88 @@
+"""What a run shows of itself while it goes: its heartbeat, and a line at a new best."""
+
+import math
+from collections import Counter
+
+from tune_policies import runtime
+from tune_policies.core.core import Core
+from tune_policies.driver.stopping import Stopping
+from tune_policies.driver.suspension import Suspension
+from tune_policies.observers import summary
+from tune_policies.ray_compat.controller import Tune
+from tune_policies.records import codec
+from tune_policies.records.types import Entry, Heartbeat, Named, ranked
+from tune_policies.rules.scores import Objective, Result, iteration_of, merit, timestamp_of
+from tune_policies.rules.stop import Threshold
+from tune_policies.writer.heartbeat import HeartbeatWriter
+from tune_policies.writer.writer import Writer
+
+_LOOK_EVERY_S, _LOG_EVERY_S = 1.0, 10.0
+
+
+class Progress:
+    def __init__(
+        self, tune: Tune, core: Core, writer: Writer, stopping: Stopping, suspension: Suspension
+    ) -> None:
+        self._tune, self._core, self._writer = tune, core, writer
+        self._stopping, self._suspension = stopping, suspension
+        self._looked_at, self._logged_at = runtime.now(), -math.inf
+        self._distances: dict[str, float] = {}
+        earlier = codec.read_heartbeat(writer.store, core.run.id) if tune.settings.resumed else None
+        self._last_result = earlier.last_result if earlier else None
+        if earlier is not None:
+            core.carry_on(earlier)
+        self._logged = self._leader()[0]
+        self._heart = HeartbeatWriter(writer.store, self._beat(), lambda: writer.tasks.closing)
+
+    def on_result(self, result: Result) -> None:
+        self._last_result = runtime.unix_time()
+        for rules in self._stopping.rules.values():
+            for rule in (rule for rule in rules if isinstance(rule, Threshold)):
+                goal = rule.objective
+                if (score := goal.score(result, iteration_of(result))) is not None:
+                    left = max(merit(rule.threshold - score, goal.mode), 0)
+                    self._distances[goal.metric] = min(left, self._distances.get(goal.metric, left))
+
+    def on_step(self) -> None:
+        if (now := runtime.now()) - self._looked_at < _LOOK_EVERY_S:
+            return
+        self._looked_at, self._heart.beat = now, self._beat()
+        leader, is_held = self._leader()
+        is_new = leader and not (self._logged and self._logged.same_result(leader))
+        if leader and is_new and now - self._logged_at >= _LOG_EVERY_S:
+            self._logged, self._logged_at = leader, now
+            summary.new_best(self._goal, leader, held=is_held)
+
+    def close(self, *, wait: bool) -> None:
+        self._heart.beat = self._beat()
+        self._heart.close(wait=wait)
+
+    @property
+    def _goal(self) -> Objective:
+        return self._core.index.objectives[0]
+
+    def _leader(self) -> tuple[Entry | None, bool]:
+        """The best of the experiment, and whether it is only held. A group's never is."""
+        if not self._core.index.plans:
+            return None, False
+        stored = self._core.index.best(self._goal)
+        held = [] if self._goal.over else [hold.entry for hold in self._core.holds.wanted()]
+        leader = next(iter(ranked(filter(None, [stored, *held]), self._goal)), None)
+        return leader, leader is not None and leader is not stored
+
+    def _beat(self) -> Heartbeat:
+        core, (leader, is_held) = self._core, self._leader()
+        mirrors = self._writer.deliveries.mirrors
+        return Heartbeat(
+            run=core.run.id,
+            time=runtime.unix_time(),
+            counts=core.counts,
+            trials=dict(Counter(trial.status.lower() for trial in self._tune.trials)),
+            held=Named.of(core.run.id, self._goal, leader) if leader and is_held else None,
+            last_result=self._last_result,
+            last_best=timestamp_of(leader.metrics) if leader else None,
+            deadline=self._suspension.deadline,
+            thresholds=dict(self._distances),
+            mirror_lag={mirror.url: each.lag_s for mirror, each in mirrors.items()},
+            saves=list(core.saves.points),
+        )

@@ -1,0 +1,140 @@
+"""Promoting what a person, or a check of theirs, has chosen: a checkpoint, or a run's best."""
+
+from collections.abc import Mapping
+from dataclasses import replace
+from functools import partial
+
+from tune_policies import runtime
+from tune_policies.errors import NoCheckpointError, StorageError
+from tune_policies.files.checksums import mismatches
+from tune_policies.reader.origin import Origin
+from tune_policies.records import codec, layout
+from tune_policies.records.envelope import unless_damaged
+from tune_policies.records.types import Best
+from tune_policies.stores.store import Progress, Store, attempts
+from tune_policies.writer import promotion
+from tune_policies.writer.destination import check_is_mirror, probe
+from tune_policies.writer.file_cache import FileCache
+from tune_policies.writer.promotion import Hand
+from tune_policies.writer.upload import Uploader
+
+
+def promote_checkpoint(
+    store: Store,
+    origin: Origin,
+    hand: Hand,
+    tags: Mapping[str, str],
+    replacing: Origin | None,
+    progress: Progress,
+) -> Best:
+    """Upload it unless it is there, check it, and promote it, whatever its score."""
+    check_is_mirror(store, unless_damaged(codec.read_best, store, layout.BEST))
+    probe(store, must_exclude=hand.pin or replacing is not None)
+    name = layout.best_record(origin.objective.metric)
+    name = name if store.has(name) else layout.BEST  # A later policy's metric has its own.
+
+    def check(current: Best | None) -> None:
+        if replacing is not None and not _is_still(replacing, current):
+            now = f"run {current.run}, with {current.named.score:.6g}" if current else "none"
+            raise StorageError(
+                f"Nothing was promoted: the best of {store.url()} is no longer the one to "
+                f"replace. It is now {now}. Read it again, and compare."
+            )
+
+    check(current := unless_damaged(codec.read_best, store, name))  # Before a long upload.
+    best = _bring(store, origin, name, current, progress)
+    best = replace(best, tags={**best.tags, **tags})
+    with store.lock(layout.LOCK):
+        if found := mismatches(store, best.entry.path, best.entry.files):
+            raise StorageError(f"Nothing was promoted. {store.url(best.entry.path)}: {found[0]}.")
+        promotion.move(store, name, best, check, hand)
+        best = codec.read_best(store, name) or best
+        promotion.refresh_best_dir(store, progress, create=current is None, check=True)
+    return best
+
+
+def _is_still(replacing: Origin, current: Best | None) -> bool:
+    made = replacing.provenance
+    return (
+        current is not None
+        and current.entry.same_result(replacing.entry)
+        and made.run in (None, current.run)
+        and (not made.promoted or made.promotion == (current.promotion and current.promotion.id))
+    )
+
+
+def _bring(
+    store: Store, origin: Origin, name: str, current: Best | None, progress: Progress
+) -> Best:
+    """A record of a checked copy in the mirror, in its run's folder there."""
+    made, entry = origin.provenance, origin.entry
+    run = made.run or layout.stand_in_run_id(origin.store)
+    own = unless_damaged(codec.read_best, store, layout.of_run(run, name))
+    # A run that is going deletes its generations as it finds better ones.
+    known = [b for b in (own, current) if b and b.run == run and not (own and own.running)]
+    whole = [
+        copy
+        for best in known
+        for copy in filter(entry.same_result, best.entries)
+        if not mismatches(store, copy.path, copy.files, progress)
+    ]
+    if own is not None and own.entry in whole and own.objective == origin.objective:
+        return own
+    if not whole and (found := mismatches(origin.store, entry.path, entry.files, progress)):
+        raise StorageError(f"Nothing was promoted. {origin.store.url(entry.path)}: {found[0]}.")
+    files = FileCache(origin.store)
+    files.learn(entry)
+    uploader = Uploader(store, f"{layout.RUNS}/{run}/promoted-")
+    (copy,) = uploader.upload(files, [entry], whole, progress)
+    if not whole and (found := mismatches(store, copy.path, copy.files, progress)):
+        raise StorageError(f"Nothing was promoted. {store.url(copy.path)}: {found[0]}.")
+    best = Best(
+        run,
+        "mirror",
+        origin.objective,
+        replace(copy, scores=entry.scores, reasons=()),
+        made.mean,
+        experiment=made.experiment,
+        time=runtime.unix_time(),
+        tags={**made.tags, **(own.tags if own else {})},
+    )
+    if own is None:
+        codec.write_best(store, layout.of_run(run, name), best)
+    return best
+
+
+def promote_run(
+    store: Store, run: str, hand: Hand, tags: Mapping[str, str], progress: Progress
+) -> Best:
+    """Check a run's files and promote its best by each metric. This is the rollback."""
+
+    def read() -> dict[str, Best]:
+        found = layout.best_records(store, f"{layout.RUNS}/{run}")
+        names = [f"{layout.RECORDS}/{name}" for name in found]
+        return {n: best for n in names if (best := codec.read_best(store, layout.of_run(run, n)))}
+
+    with store.lock(layout.LOCK):
+        records, is_first = read(), not store.has(layout.BEST)
+        if layout.BEST in records and records[layout.BEST].kind != "mirror":
+            raise ValueError(f"promote takes a mirror, and {store.url()} is an experiment.")
+        probe(store, must_exclude=hand.pin)
+        for _ in attempts(f"The run {run} changed while it was checked"):
+            if layout.BEST not in records:
+                raise NoCheckpointError(f"The run {run} has no best in {store.url()}.")
+            problems = [
+                f"{store.url(entry.path)}: {problem}"
+                for best in records.values()
+                for entry in best.entries
+                for problem in mismatches(store, entry.path, entry.files, progress)
+            ]
+            move = partial(promotion.move, store, veto=lambda current: None, hand=hand)
+            for name, best in () if problems else records.items():
+                move(name, replace(best, tags={**best.tags, **tags}))
+            # A run that is still going may have replaced its files meanwhile.
+            checked, records = records, read()
+            if checked == records:
+                break
+        if problems:
+            raise StorageError(f"The run {run} was not promoted. {problems[0]}.")
+        promotion.refresh_best_dir(store, progress, create=is_first, check=True)
+    return replace(records[layout.BEST], tags={**records[layout.BEST].tags, **tags})
