@@ -25,7 +25,6 @@ class Trainable(tune.Trainable):
 """
 FRAMEWORKS = """
 import os, tempfile, lightning, numpy, torch, transformers, xgboost
-from ray.train.v2.api.data_parallel_trainer import DataParallelTrainer
 from tune_policies import KeepBest, best
 
 model = torch.nn.Linear(1, 1)
@@ -38,10 +37,6 @@ class Data(xgboost.DMatrix):
     def __init__(self): super().__init__(numpy.eye(3), label=numpy.arange(3))
     def __reduce__(self): return Data, ()
 data = Data()
-
-def train_loop():
-    with tempfile.TemporaryDirectory() as folder:
-        ray.train.report({"loss": 1}, ray.train.Checkpoint.from_directory(folder))
 
 rows = [{"input_ids": torch.tensor([1]), "labels": 0}]
 tiny = transformers.BertConfig(
@@ -88,7 +83,7 @@ def test_a_pages_snippets_run_in_order(ray_cluster, bucket, tmp_path, page):
         *blocks(page, "python"),
     ]
     (tmp_path / "page.py").write_text(
-        "\n".join([*script, EXPERIMENTS * (page.stem in ("README", "command-line"))])
+        "\n".join([*script, EXPERIMENTS * (page.stem in ("README", "command-line", "watching"))])
     )
     script = (
         "tune.Tuner(Trainable, run_config=tune.RunConfig(stop={'training_iteration': 3})).fit()"

@@ -38,7 +38,7 @@ def assert_scores_again(output):
         "hold",
         *(
             pytest.param(name, marks=pytest.mark.release)
-            for name in ("asha_optuna", "k_fold", "averaging")
+            for name in ("asha_optuna", "k_fold", "averaging", "distributed")
         ),
     ],
 )

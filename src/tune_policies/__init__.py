@@ -9,7 +9,7 @@ from tune_policies.results import best, groups, ranking, stop_reason, table, win
 from tune_policies.rules.keep import Candidate, KeepRule, Latest, ParetoFront, TopK
 from tune_policies.rules.save import Every, OnImprovement, SaveRule, Step
 
-__version__ = "0.2.0"
+__version__ = "0.3.0"
 
 __all__ = [
     "Candidate",
