@@ -59,7 +59,10 @@ def test_every_command_during_a_run_and_after_it(ray_cluster, tmp_path, cli, req
 
     def has_recovery_point():
         rows = cli("ls", source, "--json")
-        return any(row["iteration"] >= 10 and "resume point" in row["reasons"] for row in rows)
+        points = [
+            (r["trial_id"][-1], r["iteration"]) for r in rows if "resume point" in r["reasons"]
+        ]
+        return len(points) == 1 and points[0][0] == "2" and points[0][1] >= 10
 
     with driver(tmp_path, storage=storage, policy={"scope": "trial"}, **settings) as process:
         until((tmp_path / "held-2").exists)

@@ -317,7 +317,8 @@ def test_the_front_of_a_search_on_two_metrics(tmp_path, trace, cli):
     def train(config):
         size = config["size"]
         curve = [
-            {"score": size * n % 7, "latency": math.nan if n == 2 else size + n} for n in (1, 2, 3)
+            {"score": size * n % 7 + size / 2, "latency": math.nan if n == 2 else size + n}
+            for n in (1, 2, 3)
         ]
         replay_gated({**config, "curve": curve})
 

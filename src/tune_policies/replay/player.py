@@ -1,7 +1,6 @@
 """Plays logged results to the core of a live run. Its checkpoints exist only as entries."""
 
 from collections.abc import Callable, Iterable
-from dataclasses import replace
 
 from tune_policies.core import commands
 from tune_policies.core.core import Core
@@ -149,7 +148,7 @@ class Player:
         self._kept += 1
         self.most_kept = max(self.most_kept, self._kept)
         if (entry := self.core.index.entry(path)) is not None:
-            self._on_write(replace(entry, metrics={}))
+            self._on_write(entry)
 
     # As the core's storage
 

@@ -18,9 +18,9 @@ class Script:
 
     num_to_keep: int | None = None
     frequency: int = 0
-    at_end: bool = False  # Whether a class is saved at its last step.
     keeps_by: Objective | None = None
     tunes_by: Objective | None = None
+    at_end: bool = False  # Whether a class is saved at its last step.
 
     @classmethod
     def of(cls, checkpoint_config: Any, metric: object, mode: object) -> "Script":
