@@ -75,12 +75,10 @@ def commands(page):
 def test_a_pages_snippets_run_in_order(ray_cluster, bucket, tmp_path, page):
     import ray
 
-    if "models" not in [found["Name"] for found in bucket.client.list_buckets()["Buckets"]]:
-        bucket.client.create_bucket(Bucket="models")
     script = [
         PRELUDE * (page.stem != "getting-started"),
         FRAMEWORKS * (page.stem == "frameworks"),
-        *blocks(page, "python"),
+        *(text.replace("s3://models", bucket.uri) for text in blocks(page, "python")),
     ]
     (tmp_path / "page.py").write_text(
         "\n".join([*script, EXPERIMENTS * (page.stem in ("README", "command-line", "watching"))])
@@ -96,7 +94,8 @@ def test_a_pages_snippets_run_in_order(ray_cluster, bucket, tmp_path, page):
         "PATH": f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}",
         "RAY_ADDRESS": ray.get_runtime_context().gcs_address,
     }
-    for command in ["python page.py", *commands(page)]:
+    for typed in ["python page.py", *commands(page)]:
+        command = typed.replace("s3://models", bucket.uri)
         done = subprocess.run(
             command, shell=True, cwd=tmp_path, env=environment, capture_output=True, text=True
         )

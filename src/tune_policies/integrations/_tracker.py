@@ -8,6 +8,7 @@ from typing import Any
 from tune_policies.plugins.pickles import Stored
 from tune_policies.reader.saved import SavedCheckpoint
 from tune_policies.stores.locations import without_secrets
+from tune_policies.text import redact
 
 
 class Tracker(Stored, ABC):
@@ -16,6 +17,11 @@ class Tracker(Stored, ABC):
     def __init__(self, every_best: bool, **settings: Any) -> None:
         self._every_best, self._settings = every_best, settings
         self._uploaded: str | None = None
+
+    def __repr__(self) -> str:
+        given = {**without_secrets(self._settings), "every_best": self._every_best}
+        shown = ", ".join(f"{name}={value!r}" for name, value in given.items() if value)
+        return redact(f"{type(self).__name__}({shown})")
 
     def __call__(self, saved: SavedCheckpoint, final: bool) -> None:
         if (final or self._every_best) and saved.path != self._uploaded:

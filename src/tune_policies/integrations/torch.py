@@ -60,6 +60,9 @@ class State:
         self._objects = objects
         self._offset = 0  # In a Train worker: the reports behind its state, less Train's count.
 
+    def __repr__(self) -> str:
+        return f"State({', '.join(f'{n}=<{type(o).__name__}>' for n, o in self._objects.items())})"
+
     def save(self, folder: str | os.PathLike[str]) -> None:
         plain, sharded = self._parts()
         for name, shards in sharded.items():

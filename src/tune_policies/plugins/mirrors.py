@@ -61,7 +61,7 @@ class Mirror(Stored):
     def __repr__(self) -> str:
         return (
             f"Mirror({redact(self._location)!r}, promote={self._promote!r}, k={self._k}, "
-            f"keep_runs={self._keep_runs})"
+            f"keep_runs={self._keep_runs}{f', tags={self._tags}' * bool(self._tags)})"
         )
 
     def __deepcopy__(self, memo: object) -> "Mirror":
