@@ -6,6 +6,8 @@ from pathlib import Path
 
 import pytest
 
+from tune_policies import best
+
 pytestmark = pytest.mark.slow
 
 EXAMPLES = Path(__file__).parents[1] / "examples"
@@ -55,6 +57,20 @@ def test_hydra_builds_the_plugins(run, tmp_path):
     output = run("hydra_sweep.py", "samples=2", f"run.callbacks.0.mirror=[{tmp_path}/mirror]")
     assert output.count("Kept accuracy") == 2
     assert (tmp_path / "mirror/best/model.pt").exists()
+
+
+@pytest.mark.release
+@pytest.mark.parametrize("name", ["pbt_function", "custom_func_checkpointing", "xgboost_example"])
+def test_rays_own_example_runs_unedited_with_holding(tmp_path, name):
+    smoke = ["--smoke-test"] * (name == "pbt_function")
+    script = [sys.executable, "-m", f"ray.tune.examples.{name}", *smoke]
+    command = [sys.executable, "-m", "tune_policies", "run", "--hold-seconds=60", "--", *script]
+    environment = {**os.environ, "HOME": str(tmp_path), "RAY_ADDRESS": "local"}
+    done = subprocess.run(command, cwd=tmp_path, env=environment, capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr[-3000:]
+    assert "Trials did not complete" not in done.stderr, done.stderr[-3000:]
+    (experiment,) = (tmp_path / "ray_results").iterdir()
+    assert list(best(experiment).download(tmp_path / "model").iterdir())
 
 
 @pytest.mark.release
