@@ -10,7 +10,7 @@ from tune_policies.files.checksums import mismatches
 from tune_policies.reader.origin import Origin
 from tune_policies.records import codec, layout
 from tune_policies.records.envelope import unless_damaged
-from tune_policies.records.types import Best
+from tune_policies.records.types import Best, Entry
 from tune_policies.stores.store import Progress, Store, attempts
 from tune_policies.writer import promotion
 from tune_policies.writer.destination import check_is_mirror, probe
@@ -42,15 +42,22 @@ def promote_checkpoint(
             )
 
     check(current := unless_damaged(codec.read_best, store, name))  # Before a long upload.
-    best = _bring(store, origin, name, current, progress)
-    best = replace(best, tags={**best.tags, **tags})
-    with store.lock(layout.LOCK):
-        if found := mismatches(store, best.entry.path, best.entry.files):
-            raise StorageError(f"Nothing was promoted. {store.url(best.entry.path)}: {found[0]}.")
-        promotion.move(store, name, best, check, hand)
-        best = codec.read_best(store, name) or best
-        promotion.refresh_best_dir(store, progress, create=current is None, check=True)
-    return best
+    run = origin.provenance.run or layout.stand_in_run_id(origin.store)
+    with promotion.claimed(store, run):
+        best = _bring(store, origin, run, name, current, progress)
+        best, entry = replace(best, tags={**best.tags, **tags}), best.entry
+        with store.lock(layout.LOCK):
+            _require_whole(store, entry, None)
+            promotion.move(store, name, best, check, hand)
+            moved = codec.read_best(store, name)
+            promotion.refresh_best_dir(store, progress, create=current is None, check=True)
+    return moved if moved and moved.entry.path == entry.path else best
+
+
+def _require_whole(store: Store, entry: Entry, progress: Progress | None) -> None:
+    """Given `progress`, by its checksums too."""
+    if found := mismatches(store, entry.path, entry.files, progress):
+        raise StorageError(f"Nothing was promoted. {store.url(entry.path)}: {found[0]}.")
 
 
 def _is_still(replacing: Origin, current: Best | None) -> bool:
@@ -64,30 +71,28 @@ def _is_still(replacing: Origin, current: Best | None) -> bool:
 
 
 def _bring(
-    store: Store, origin: Origin, name: str, current: Best | None, progress: Progress
+    store: Store, origin: Origin, run: str, name: str, current: Best | None, progress: Progress
 ) -> Best:
     """A record of a checked copy in the mirror, in its run's folder there."""
     made, entry = origin.provenance, origin.entry
-    run = made.run or layout.stand_in_run_id(origin.store)
+    prefix = f"{layout.RUNS}/{run}/promoted-"  # The run itself deletes none of these.
     own = unless_damaged(codec.read_best, store, layout.of_run(run, name))
-    # A run that is going deletes its generations as it finds better ones.
-    known = [b for b in (own, current) if b and b.run == run and not (own and own.running)]
+    known = [own, current if current and current.entry.path.startswith(prefix) else None]
     whole = [
         copy
-        for best in known
+        for best in filter(None, known)
         for copy in filter(entry.same_result, best.entries)
         if not mismatches(store, copy.path, copy.files, progress)
     ]
     if own is not None and own.entry in whole and own.objective == origin.objective:
         return own
-    if not whole and (found := mismatches(origin.store, entry.path, entry.files, progress)):
-        raise StorageError(f"Nothing was promoted. {origin.store.url(entry.path)}: {found[0]}.")
+    if not whole:
+        _require_whole(origin.store, entry, progress)
     files = FileCache(origin.store)
     files.learn(entry)
-    uploader = Uploader(store, f"{layout.RUNS}/{run}/promoted-")
-    (copy,) = uploader.upload(files, [entry], whole, progress)
-    if not whole and (found := mismatches(store, copy.path, copy.files, progress)):
-        raise StorageError(f"Nothing was promoted. {store.url(copy.path)}: {found[0]}.")
+    (copy,) = Uploader(store, prefix).upload(files, [entry], whole, progress)
+    if not whole:
+        _require_whole(store, copy, progress)
     best = Best(
         run,
         "mirror",
@@ -113,11 +118,11 @@ def promote_run(
         names = [f"{layout.RECORDS}/{name}" for name in found]
         return {n: best for n in names if (best := codec.read_best(store, layout.of_run(run, n)))}
 
-    with store.lock(layout.LOCK):
+    if any(best.kind != "mirror" for best in read().values()):
+        raise ValueError(f"promote takes a mirror, and {store.url()} is an experiment.")
+    probe(store, must_exclude=hand.pin)
+    with promotion.claimed(store, run), store.lock(layout.LOCK):
         records, is_first = read(), not store.has(layout.BEST)
-        if layout.BEST in records and records[layout.BEST].kind != "mirror":
-            raise ValueError(f"promote takes a mirror, and {store.url()} is an experiment.")
-        probe(store, must_exclude=hand.pin)
         for _ in attempts(f"The run {run} changed while it was checked"):
             if layout.BEST not in records:
                 raise NoCheckpointError(f"The run {run} has no best in {store.url()}.")

@@ -113,8 +113,10 @@ class MirrorWriter:
     def _tidy(self, progress: Progress, *, alone: bool, last: bool) -> None:
         """Refresh `best/`, and delete this run's generations that no record names."""
         store, prefix, home = self.store, self._uploader.prefix, f"{layout.RUNS}/{self._run}"
-        if alone:
-            paths = [f"{home}/{item.name}" for item in store.children(home) if item.is_folder]
+        if promotion.has_claim(items := store.children(home)):
+            paths = []
+        elif alone:
+            paths = [f"{home}/{item.name}" for item in items if item.is_folder]
         else:
             paths = [entry.path for entry in self._inherited.entries] if self._inherited else []
         with store.lock(layout.LOCK):

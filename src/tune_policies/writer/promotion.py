@@ -1,25 +1,25 @@
 """Moving a mirror's `best.json`, while other writers may do the same."""
 
-from collections.abc import Callable, Iterable
-from contextlib import suppress
+import re
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager, suppress
 from dataclasses import replace
 from typing import NamedTuple
 
 from tune_policies import runtime
-from tune_policies.errors import RecordError, StorageError
+from tune_policies.errors import RecordError
 from tune_policies.files.checksums import mismatches
-from tune_policies.reader.history import read_history, read_promotion
+from tune_policies.reader.history import read_history
 from tune_policies.records import codec, envelope, layout
 from tune_policies.records.envelope import unless_damaged
 from tune_policies.records.types import Best, Promotion
 from tune_policies.rules.promote import Promote, compares, is_comparable, replaces, surplus_runs
-from tune_policies.stores.store import Progress, Store, attempts
+from tune_policies.stores.store import Item, Progress, Store, attempts
 from tune_policies.writer import best_dir
 
 # A run that was killed looks as if it were still running. After this long it counts as ended.
 _ABANDONED_S = 2 * 24 * 3600
-_UNDER_WAY_S = 3600  # For so long, a promotion with no outcome may still take effect.
-_BY_HAND = "-hand"
+_CLAIM = "promoting-"
 
 
 class Hand(NamedTuple):
@@ -87,7 +87,7 @@ def sweeps_veto(store: Store, promote: Promote, best: Best, current: Best | None
 
 def _log(store: Store, best: Best, current: Best | None, hand: Hand | None) -> Promotion:
     promotion = Promotion(
-        id=layout.new_id() + _BY_HAND * (hand is not None),
+        id=layout.new_id(),
         time=runtime.unix_time(),
         by_hand=hand is not None,
         new=best.named,
@@ -98,10 +98,29 @@ def _log(store: Store, best: Best, current: Best | None, hand: Hand | None) -> P
     )
     path = f"{layout.PROMOTIONS}/{promotion.id}.json"
     envelope.write(store, path, codec.dump_promotion(promotion))
-    # `remove_old_runs` removes this record and then reads the log, so one of us sees the other.
-    if hand and not layout.best_records(store, f"{layout.RUNS}/{best.run}"):
-        raise StorageError(f"The run {best.run} was not promoted: keep_runs has just removed it.")
     return promotion
+
+
+@contextmanager
+def claimed(store: Store, run: str) -> Iterator[None]:
+    """Keep a run's files from being deleted while one of them is promoted, with or without a lock.
+
+    Read the run's record only after this. Whoever deletes changes that record first, then looks
+    for a claim, and then reads the mirror's own record. So one of the two sees the other.
+    """
+    claim = f"{layout.RUNS}/{run}/{_CLAIM}{runtime.unix_time():.0f}-{runtime.token(4)}"
+    store.write(claim, b"")
+    try:
+        yield
+    finally:
+        with suppress(OSError):
+            store.remove(claim)
+
+
+def has_claim(items: Iterable[Item]) -> bool:
+    """Among what is in a run's folder. One that a kill has left lapses."""
+    times = (re.match(rf"{_CLAIM}(\d+)-", item.name) for item in items)
+    return any(time and runtime.unix_time() - int(time[1]) < _ABANDONED_S for time in times)
 
 
 def refresh_best_dir(store: Store, progress: Progress, *, create: bool, check: bool) -> None:
@@ -120,24 +139,16 @@ def records_in(store: Store, folder: str) -> Iterable[Best]:
 def remove_old_runs(store: Store, own: str, limit: int) -> None:
     """Call with the store's lock held."""
     history = {best.run: best for best in read_history(store)}
-    now, spared = runtime.unix_time(), {own, *_promoted_runs(store)}
+    now, spared = runtime.unix_time(), {own, *_promoted(store)}
     spared |= {b.run for b in history.values() if b.running and now - (b.time or 0) < _ABANDONED_S}
     for run in surplus_runs(list(history), spared, limit):
         # Its record goes first, so that `history` never lists a run whose files are going.
         store.remove(record := layout.of_run(run, layout.BEST))
-        if run in _promoted_runs(store):
+        if has_claim(store.children(f"{layout.RUNS}/{run}")) or run in _promoted(store):
             codec.write_best(store, record, history[run])
         else:
             store.remove_folder(f"{layout.RUNS}/{run}")
 
 
-def _promoted_runs(store: Store) -> set[str]:
-    """With those that someone is promoting now."""
-    names = {item.name for item in store.children(layout.PROMOTIONS)}
-    begun = [
-        read_promotion(store, name)
-        for name in sorted(names)
-        if name.endswith(f"{_BY_HAND}.json") and name.replace(".json", ".done") not in names
-    ]
-    runs = {one.new.run for one in begun if one and runtime.unix_time() - one.time < _UNDER_WAY_S}
-    return runs | {best.run for best in records_in(store, layout.RECORDS)}
+def _promoted(store: Store) -> set[str]:
+    return {best.run for best in records_in(store, layout.RECORDS)}
