@@ -327,6 +327,7 @@ class Core:
         if notes.by_train:  # One that was copied to the trial is counted when it is entered.
             self.cost.by_train += 1
             self.written += not (name or notes.token)
+        self.cost.by_trainer += trial.is_trainer and bool(name)
         if is_own := bool(name or notes.token) and not notes.asked:
             self.cost.made_by_script(wanted=wanted, held=bool(notes.token))
         if notes.token:

@@ -24,6 +24,7 @@ class TrialRecord:
     is_function: bool = False
     can_save: bool = True
     has_snapshot: bool = False  # For a class.
+    is_trainer: bool = False  # Of Train V1. Its workers store its checkpoints, and ask no gate.
     saved_at_s: float = 0.0  # Its training time at its newest checkpoint.
     gate: Gate | None = None  # The last that it was sent.
     requested: tuple[int, float] | None = None  # The iteration of a save in flight, and since when.

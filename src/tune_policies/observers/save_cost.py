@@ -15,6 +15,7 @@ class SaveCost:
     def __init__(self) -> None:
         self.own = 0  # The checkpoints that a function made by itself, for `tune.report`.
         self.by_train = 0  # Those that Train's workers wrote into Train's own folders.
+        self.by_trainer = 0  # Those that the workers of a Train V1 Trainer stored.
         self.periodic = 0  # Those that `checkpoint_frequency` made.
         self._own_wanted = self._own_held = self._held_on_disk = 0
         self._trials_s = self._saving_s = 0.0
@@ -54,6 +55,12 @@ class SaveCost:
                 "ones were copied from there. With ray_train.run_config() and "
                 "tune_policies.report in the workers, only the wanted ones are written, once.",
                 self.by_train,
+            )
+        elif self.by_trainer:
+            log.info(
+                "The Trainer's workers stored all %d of their checkpoints: under Train V1 a policy "
+                "neither skips nor holds one. Under Train V2, ray_train.run_config() does both.",
+                self.by_trainer,
             )
         elif self.own and not is_holding and self._needless:
             log.info(

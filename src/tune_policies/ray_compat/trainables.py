@@ -33,6 +33,10 @@ class Trainables:
     def has_snapshot(self, name: str) -> bool:
         return hasattr(self._class(name), "snapshot_checkpoint")
 
+    def is_trainer(self, name: str) -> bool:
+        """Whether it is a Trainer of Train V1, which Tune runs as a function."""
+        return hasattr(self._class(name), "base_scaling_config")
+
     def _class(self, name: str) -> Any:
         if name not in self._classes:
             self._classes[name] = get_trainable_cls(name)
