@@ -18,7 +18,7 @@ from tune_policies.rules.script import Script
 
 
 def many_trials(scratch, settings):
-    """1,000 trials of three steps, and then `tune-policies best` on what they leave."""
+    """1,000 trials of three steps, and then `best` and `status` on what they leave."""
     count = 10 if settings.small else 1000
     curves = [CURVES[n % 48][n % 27 :][:3] for n in range(count)]
 
@@ -46,11 +46,13 @@ def many_trials(scratch, settings):
             subprocess.run([sys.executable, *arguments], check=True, capture_output=True)
         return found["seconds"]
 
-    answer = statistics.median(
-        command("-m", "tune_policies", "best", scratch / "sweep") for _ in range(5)
-    )
     python = statistics.median(command("-c", "") for _ in range(5))
-    print(f"\n`tune-policies best`: {answer:.2f} s, of which Python's own start is {python:.2f} s.")
+    print(f"\nPython's own start: {python:.2f} s.")
+    for name in ("best", "status"):
+        answer = statistics.median(
+            command("-m", "tune_policies", name, scratch / "sweep") for _ in range(5)
+        )
+        print(f"`tune-policies {name}`: {answer:.2f} s.")
 
 
 class Probe(tune.Callback):
