@@ -43,12 +43,12 @@ def make_model(fill=0.0, width=3):
     return model
 
 
-@pytest.mark.parametrize("fits", [True, False])
-def test_a_snapshot_is_what_a_save_would_have_been(tmp_path, monkeypatch, fits):
+@pytest.mark.parametrize("fits,width", [(True, 4), (False, 3), (True, 1100)])
+def test_a_snapshot_is_what_a_save_would_have_been(tmp_path, monkeypatch, fits, width):
     if not fits:
         monkeypatch.setattr("tune_policies.integrations._buffers._SMALL", 0)
         monkeypatch.setattr("tune_policies.ray_compat.worker.free_memory", lambda: 0)
-    model = make_model(1, width=3 + fits)
+    model = make_model(1, width=width)
     state = ours.State(model=model, optimizer=torch.optim.Adam(model.parameters()))
     expected, write = (
         {key: value.clone() for key, value in model.state_dict().items()},

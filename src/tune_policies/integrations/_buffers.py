@@ -7,11 +7,14 @@ import weakref
 from collections import defaultdict
 from typing import Any
 
+import numpy
 import torch
 
 # A new copy may take at most this share of the free memory.
 _SHARE_OF_FREE = 0.5
 _SMALL = 16_000_000
+# From this size NumPy, unlike PyTorch, asks Linux for huge pages, which fill twice as fast.
+_HUGE_PAGES_FROM = 4 * 2**20
 
 _Kind = tuple[int, bool]  # A size in bytes, and whether it is pinned.
 
@@ -100,13 +103,17 @@ def _take(kinds: list[_Kind]) -> list[torch.Tensor]:
     require_room(missing)
     try:
         return [
-            torch.empty(size, dtype=torch.uint8, device="cpu", pin_memory=pinned)
-            if buffer is None
-            else buffer
-            for (size, pinned), buffer in zip(kinds, found, strict=True)
+            _allocate(*kind) if buffer is None else buffer
+            for kind, buffer in zip(kinds, found, strict=True)
         ]
     except RuntimeError as error:  # How PyTorch's allocators refuse.
         raise MemoryError from error
+
+
+def _allocate(size: int, pinned: bool) -> torch.Tensor:
+    if pinned or size < _HUGE_PAGES_FROM:
+        return torch.empty(size, dtype=torch.uint8, device="cpu", pin_memory=pinned)
+    return torch.from_numpy(numpy.empty(size, numpy.uint8))
 
 
 def _give_back(kinds: list[_Kind], buffers: list[torch.Tensor]) -> None:
