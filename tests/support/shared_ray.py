@@ -1,8 +1,10 @@
 """The one Ray that the tests share."""
 
 import os
+import shutil
 import subprocess
 import sys
+import time
 from contextlib import contextmanager
 from pathlib import Path
 
@@ -59,3 +61,15 @@ def settle():
     except AssertionError:
         _stop()
         _start()
+    for folder in _staged("*"):
+        shutil.rmtree(folder, ignore_errors=True)
+
+
+def wait_for_own_staging():
+    """Tune stages files by name and second, so two runs that share both get each other's trials."""
+    until(lambda: not _staged(time.strftime("%Y-%m-%d_%H-%M-%S")))
+
+
+def _staged(second):
+    sessions = [Path(cluster.head_node.get_session_dir_path()) for cluster in _clusters]
+    return [path for one in sessions for path in one.glob(f"artifacts/{second}/*/driver_artifacts")]

@@ -11,6 +11,7 @@ from tune_policies.reader.lookup import Reader
 from tune_policies.records import layout
 from tune_policies.stores.local import LocalStore
 
+from support.shared_ray import wait_for_own_staging
 from support.trainables import Replay, read_model
 
 
@@ -32,6 +33,7 @@ def sweep(
 ):
     """One trial for each curve, one at a time on one actor unless `tuning` says otherwise."""
     space = {"curve": tune.grid_search(curves)} if curves else {}
+    wait_for_own_staging()
     return tune.Tuner(
         trainable,
         param_space={**space, **(config or {})},
