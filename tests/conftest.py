@@ -11,6 +11,7 @@ from hypothesis import settings
 from support import loopback, s3, shared_ray
 
 loopback.isolate()
+os.environ["KERAS_BACKEND"] = "torch"  # Before Ray starts, so that its workers have it too.
 settings.register_profile("quick", derandomize=True, max_examples=150, deadline=None, database=None)
 settings.load_profile("quick")
 

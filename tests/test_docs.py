@@ -30,7 +30,6 @@ from tune_policies import KeepBest, best
 model = torch.nn.Linear(1, 1)
 optimizer = torch.optim.SGD(model.parameters())
 def train_one_epoch(model): return 0.5
-os.environ["KERAS_BACKEND"] = "torch"
 x = y = numpy.ones((2, 1))
 
 class Data(xgboost.DMatrix):

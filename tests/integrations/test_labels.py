@@ -1,7 +1,6 @@
 """Each integration takes the arguments of Ray's, and labels the weights that earned the score."""
 
 import inspect
-import os
 from importlib import import_module
 from pathlib import Path
 
@@ -194,12 +193,10 @@ def test_xgboosts_closing_report_confirms_nothing(tmp_path):
     )
 
 
-def test_keras(tmp_path, monkeypatch):
-    monkeypatch.setenv("KERAS_BACKEND", "torch")
+def test_keras(tmp_path):
     x = X
 
     def train(config):
-        os.environ["KERAS_BACKEND"] = "torch"
         import keras
 
         from tune_policies.integrations.keras import TuneReportCheckpointCallback

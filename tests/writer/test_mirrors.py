@@ -47,7 +47,7 @@ def test_a_multipart_file_and_over_a_thousand_files(tmp_path, bucket):
     files = {"big": os.urandom(17_000_000), **{f"shards/{n}": b"%d" % n for n in range(1005)}}
     run = BareRun(tmp_path / "run", bucket.uri)
     source = run.save("a", 1, files)
-    until(lambda: all(mirror.promoted for mirror in run.writer.deliveries.mirrors), timeout=200)
+    until(lambda: bucket.listing("policies/best.json"), timeout=200)
     assert tree(best(bucket.uri).download(tmp_path / "model")) == tree(source)
     [big] = [key for key in bucket.listing() if key.endswith("/big")]
     assert "-" in bucket.client.head_object(Bucket=bucket.name, Key=big)["ETag"]
