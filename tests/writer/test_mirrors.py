@@ -54,7 +54,7 @@ def test_a_multipart_file_and_over_a_thousand_files(tmp_path, bucket):
 
     run.save("a", 2)
     assert run.close() == []
-    assert len(bucket.listing()) == 4
+    assert len([key for key in bucket.listing() if "/promotions/" not in key]) == 4
 
 
 def test_a_burst_of_bests_with_many_files_is_copied_once(tmp_path, monkeypatch):
