@@ -260,7 +260,7 @@ class Oracle:
         script = scenario.script
         saves_alone = scenario.kind == "class" and not (script.frequency or scenario.scheduler)
         is_plain = len(scenario.policies) == 1 and not (scenario.mirror or self.has_ended_early)
-        if saves_alone and is_plain and policy["scope"] == "experiment":
+        if saves_alone and is_plain and policy["scope"] == "experiment" and "k" in policy:
             spare = bool(scenario.stopper) + sum(trial.status == "ERROR" for trial in tune.trials)
             assert len(kept) <= policy["k"] + spare, "more is kept than the rules ask for"
         return None
