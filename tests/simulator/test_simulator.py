@@ -15,7 +15,21 @@ from simulator.store import SimulatedStore
 from support.bare_run import BareRun
 
 SEEDS = 300
-FAILED_ONCE = [5587, 11403, 13432, 15539, 16349, 19939, 24408, 28674, 29253, 34195, 34450, 41223]
+FAILED_ONCE = [
+    5587,
+    11403,
+    13432,
+    15539,
+    16349,
+    19939,
+    24408,
+    28674,
+    29253,
+    34195,
+    34450,
+    41223,
+    76335,
+]
 
 
 @pytest.mark.parametrize("first", range(0, SEEDS, 100))

@@ -21,6 +21,15 @@ from tune_policies import (
     promote,
     ranking,
 )
+from tune_policies.reader.lookup import Reader
+from tune_policies.records.types import Run, Top
+from tune_policies.stores.locations import open_store
+from tune_policies.stores.store import no_progress
+from tune_policies.writer.by_hand import promote_checkpoint
+from tune_policies.writer.destination import Destination
+from tune_policies.writer.file_cache import FileCache
+from tune_policies.writer.mirror import MirrorWriter
+from tune_policies.writer.promotion import Hand
 
 from support.bare_run import BareRun, assert_whole, tree
 from support.waiting import until
@@ -96,6 +105,23 @@ def test_a_runs_own_cleaning_spares_what_was_promoted_from_it(night, mirror, tmp
     assert_whole(best(mirror), tmp_path / "served")
     assert promote(history(mirror)[0], mirror).path == history(mirror)[0].path
     assert len({saved.path for saved in (best(run.root), best(mirror))}) == 2
+
+
+def test_a_slow_promotion_leaves_the_record_that_its_run_wrote_meanwhile(night, mirror):
+    run = night("mon", [1], succeeded=None)
+    first, store, sweeps = Reader(open_store(str(run.root))).best(), open_store(mirror), []
+
+    def progress(*_):
+        if not sweeps:
+            sweeps.append(MirrorWriter(Destination(mirror, lambda: store, "never"), run.id, goal))
+            run.save("a", 2)
+            run.close()
+            top = Top(goal, [[Reader(first.store).best().entry]], None)
+            sweeps[0].publish(FileCache(first.store), top, Run(id=run.id), no_progress)
+
+    goal = first.objective
+    promote_checkpoint(store, first, Hand(), {}, None, progress)
+    assert (best(mirror).score, history(mirror)[0].score) == (1, 2)
 
 
 def test_an_edited_checkpoint_is_not_promoted(night, mirror):

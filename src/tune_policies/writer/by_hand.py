@@ -8,7 +8,7 @@ from tune_policies import runtime
 from tune_policies.errors import NoCheckpointError, StorageError
 from tune_policies.files.checksums import mismatches
 from tune_policies.reader.origin import Origin
-from tune_policies.records import codec, layout
+from tune_policies.records import codec, envelope, layout
 from tune_policies.records.envelope import unless_damaged
 from tune_policies.records.types import Best, Entry
 from tune_policies.stores.store import Progress, Store, attempts
@@ -104,7 +104,9 @@ def _bring(
         tags={**made.tags, **(own.tags if own else {})},
     )
     if own is None:
-        codec.write_best(store, layout.of_run(run, name), best)
+        with store.lock(layout.LOCK):  # The run may have written its record during the upload.
+            if not store.has(record := layout.of_run(run, name)):
+                store.write_if(record, envelope.encode(codec.dump_best(best)), None)
     return best
 
 

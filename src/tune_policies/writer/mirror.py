@@ -1,6 +1,7 @@
 """One run's part of a mirror: upload, record, promote, and then delete what no record names."""
 
 import math
+from contextlib import nullcontext
 from dataclasses import replace
 from functools import cached_property, partial
 
@@ -88,7 +89,9 @@ class MirrorWriter:
         tags = {**(self._recorded.tags if self._recorded else {}), **self.destination.tags}
         best = replace(better or self._upload(source, top, progress), running=running, tags=tags)
         if best != self._recorded:
-            codec.write_best(self.store, layout.of_run(self._run, self._name), best)
+            # A promotion by hand writes this record too, where it finds none.
+            with nullcontext() if self._recorded else self.store.lock(layout.LOCK):
+                codec.write_best(self.store, layout.of_run(self._run, self._name), best)
             self._recorded = best
         self.arrived = [] if better else list(map(source.listed, top.entries))
         with self.store.lock(layout.LOCK):
