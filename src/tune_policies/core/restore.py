@@ -104,6 +104,9 @@ class Restore:
         """Point a trial at its newest whole checkpoint, or end it if it has ended since."""
         core, trial, folder = self._core, known.trial, known.trial.folder
         core.trials[folder] = trial
+        # The snapshot would lend its label to a new checkpoint under a number that it lists.
+        listed = (layout.name_of(saved.path) for saved in known.registered)
+        trial.reserved = max(trial.reserved, layout.number_after(listed))
         self._index.dirty.add(folder)
         manifest = self._index.manifests.get(folder)
         newest = manifest.entries[-1] if manifest and manifest.entries else None
