@@ -196,7 +196,7 @@ class Core:
         self._enter(trial, self._label(trial, path, result, requested=requested))
 
     def reserved(self, path: str) -> None:
-        """A hold has taken this number."""
+        """A hold has taken this number, or Tune's snapshot lists it."""
         trial, after = (
             self.trials[layout.folder_of(path)],
             layout.number_after([layout.name_of(path)]),

@@ -105,8 +105,8 @@ class Restore:
         core, trial, folder = self._core, known.trial, known.trial.folder
         core.trials[folder] = trial
         # The snapshot would lend its label to a new checkpoint under a number that it lists.
-        listed = (layout.name_of(saved.path) for saved in known.registered)
-        trial.reserved = max(trial.reserved, layout.number_after(listed))
+        for saved in known.registered:
+            core.reserved(layout.join(folder, layout.name_of(saved.path)))
         self._index.dirty.add(folder)
         manifest = self._index.manifests.get(folder)
         newest = manifest.entries[-1] if manifest and manifest.entries else None

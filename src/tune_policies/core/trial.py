@@ -28,7 +28,7 @@ class TrialRecord:
     saved_at_s: float = 0.0  # Its training time at its newest checkpoint.
     gate: Gate | None = None  # The last that it was sent.
     requested: tuple[int, float] | None = None  # The iteration of a save in flight, and since when.
-    reserved: int = 0  # The first checkpoint number after those of its holds.
+    reserved: int = 0  # The first checkpoint number after those of its holds and Tune's snapshot.
     borrowed: str | None = None  # Another trial's checkpoint, from which it is to resume.
     windows: Windows = field(default_factory=dict)
     # The windows at its last few results, by iteration, for saves that are still to land.
