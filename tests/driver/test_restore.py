@@ -28,16 +28,18 @@ def recorded(folder):
 
 
 def kill_when_held(folder, number, **settings):
-    """Kill the driver while one trial waits in its 13th step, with its recovery point recorded."""
+    """Kill the driver while one trial waits in its 13th step, with every save so far recorded."""
     with driver(folder, 1000, hold=[[number, 13]], **settings):
         until((folder / f"held-{number}").exists)
 
         def is_recorded():
-            running = [manifest for manifest in recorded(folder) or () if not manifest.ended]
-            return len(running) == 1 and any(
-                entry.iteration >= 10 and entry.config["number"] == number
-                for entry in running[0].entries
-            )
+            manifests = recorded(folder) or ()
+            running = [manifest for manifest in manifests if not manifest.ended]
+            points = [e for m in running for e in m.entries if e.config["number"] == number]
+            named = [entry.path for manifest in manifests for entry in manifest.entries]
+            named += [f"{m.folder}/{name}" for m in manifests for name in m.discarded]
+            unnamed = on_disk(folder / "sweep") - {str(folder / "sweep" / path) for path in named}
+            return len(running) == 1 and any(e.iteration >= 10 for e in points) and not unnamed
 
         until(is_recorded)
 
