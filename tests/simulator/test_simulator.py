@@ -6,7 +6,10 @@ import pytest
 
 from tune_policies import TopK
 from tune_policies.core.core import Core
+from tune_policies.core.restore import Remembered, Restore
+from tune_policies.core.trial import TrialRecord
 from tune_policies.in_trial.holder import Holder
+from tune_policies.records.types import Saved
 from tune_policies.writer import promotion
 from tune_policies.writer.writer import Writer
 
@@ -47,6 +50,15 @@ def test_a_swap_that_a_crash_cut_off_is_cleared_when_its_trial_has_no_best(tmp_p
     run.end("a", "b")
     run.close()
     assert not swap.parent.exists()
+
+
+def test_a_number_that_only_tunes_snapshot_lists_is_not_used_again(tmp_path):
+    """Seed 88087 found it: a power cut took the folder and its record."""
+    run, lost = BareRun(tmp_path), Saved("a/checkpoint_000007", {"score": 1})
+    trials = [Remembered(TrialRecord("a", "a", {}), [lost], lost)]
+    Restore(run.core, run.writer, trials, resumes_finished=False)
+    assert run.core.first_free("a") == 8
+    run.close()
 
 
 @pytest.mark.parametrize("seed", FAILED_ONCE)
