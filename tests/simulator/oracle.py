@@ -25,6 +25,7 @@ class Oracle:
         self.this_life = []
         self.floors = {}  # What each record's score must not fall below.
         self.written, self.unfinished, self.orphans = set(), set(), set()
+        self.discarded = set()  # What a manifest has listed as dropped since it was written.
         self.may_have_missed = self.has_ended_early = False
         self.users_files = 0
         self.promotions = {}  # By id: each that has been seen in effect.
@@ -43,6 +44,7 @@ class Oracle:
     def writing(self, path):
         assert not self.disk.find(path), f"{path} is written a second time"
         self.written.add(path)
+        self.discarded.discard(path)
         self.unfinished.add(path)
 
     def loading(self, saved):
@@ -63,8 +65,7 @@ class Oracle:
     def died(self):
         """What no record had reached could be the script's own, so it may stay."""
         manifests = self.manifests()
-        named = {f"{f}/{n}" for f, m in manifests.items() for n in m.get("discarded", ())}
-        self.orphans |= self.on_disk() - named - self.recorded().keys()
+        self.orphans |= self.on_disk() - self.discarded - self.recorded().keys()
         self.orphans |= {f"{f}/{name}" for f, m in manifests.items() for name in m["foreign"]}
         self.at_death = {path.partition("/")[0]: path for path in sorted(self.recorded())}
         self.this_life, self.has_ended_early = [], True
@@ -129,6 +130,8 @@ class Oracle:
 
     def check(self):
         """After every change to a store."""
+        for folder, manifest in self.manifests().items():
+            self.discarded.update(f"{folder}/{name}" for name in manifest.get("discarded", ()))
         for path, entry in self.recorded().items():
             self.check_files(self.disk, path, entry["metrics"], "a kept checkpoint", flushed=True)
         for disk in (self.disk, self.mirror.disk):

@@ -49,8 +49,9 @@ class Restore:
                 self._unclaimed[there.manifest.trial_id] = folder
         for one in trials:
             self._correct(one)
-        change = core.reviews.review()
+        # First, so that the manifests that the review rewrites go on listing them.
         writer.delete(path for there in found.values() for path in there.half_deleted)
+        change = core.reviews.review()
         bests = [
             f"{top.objective.metric} {top.best.score(top.objective):.6g}" for top in change.tops
         ]

@@ -104,10 +104,11 @@ class Recorder:
             # Once every other addition is recorded, this manifest can lose its old entries too.
             for entry in self.unrecorded(manifest):
                 old.pop(entry.path, None)
-            both = replace(
-                manifest, entries=(*old.values(), *manifest.entries), discarded=frozenset()
-            )
-            self._write_manifest(manifest if last or not old else both)
+            # A restore deletes what is discarded, so until then that list gains nothing.
+            discarded = manifest.discarded & (written.discarded if written else frozenset())
+            entries = (*old.values(), *manifest.entries)
+            both = replace(manifest, entries=entries, discarded=discarded)
+            self._write_manifest(manifest if last else both)
         return manifest
 
     def _less_pruned(self, manifest: Manifest) -> Manifest:
