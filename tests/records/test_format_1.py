@@ -76,9 +76,8 @@ def test_a_run_that_the_first_release_left_interrupted_is_restored_and_finished(
     with driver(tmp_path, 0.2, first_release, **settings):
         until((tmp_path / "held-1").exists)
         until(lambda: len(list(tmp_path.glob("sweep/*/checkpoint_*"))) == 2)
-        until(
-            lambda: '"iteration": 10' in next(tmp_path.glob("sweep/*_00001_*/*/kept*")).read_text()
-        )
+        manifest = "sweep/*_00001_*/*/kept*.json"
+        until(lambda: any('"iteration": 10' in m.read_text() for m in tmp_path.glob(manifest)))
     assert b"plugins.callbacks" in (tmp_path / "sweep/tuner.pkl").read_bytes()
 
     results = restore(tmp_path, peak=[1, 19], peak_score=8)

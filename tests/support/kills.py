@@ -14,6 +14,8 @@ from pathlib import Path
 from support import loopback, s3, shared_ray
 from support.waiting import until
 
+GRACE_S = 1
+
 
 def configure(folder, **changes):
     file = folder / "settings.json"
@@ -65,24 +67,31 @@ def fetched(source, folder):
     return answer["score"]
 
 
-def kill(folder, seed, **settings):
-    """Kill a driver at a seeded moment. Returns the best score saved over a second before."""
+def kill(folder, seed, grace_s=None, **settings):
+    """Kill a driver at a seeded moment, and return the best score that must outlast it.
+
+    That is the best on record or, with `grace_s`, the best saved over that long before. How soon a
+    save is recorded depends on the machine, so only the measurement gives `grace_s`.
+    """
     chance = random.Random(seed)
     snapshot_s, slots = chance.choice(["auto", 1]), chance.choice([None, 2])
     with driver(folder, snapshot_s, seed=seed, step_s=0.1, slots=slots, **settings):
         until((folder / "started").exists)
         time.sleep(chance.uniform(0.3, 4))  # The moment itself is what is being drawn.
-        killed = time.time()
+        if grace_s is None:
+            record = folder / "sweep/policies/best.json"
+            return json.loads(record.read_text())["score"] if record.exists() else None
+        due = time.time() - grace_s
     log = folder / "saves"
     saves = [line.split() for line in log.read_text().splitlines()] if log.exists() else []
-    return max((float(score) for at, score in saves if float(at) < killed - 1), default=None)
+    return max((float(score) for at, score in saves if float(at) < due), default=None)
 
 
-def round_with_the_pack(folder, seed, mirror=None):
+def round_with_the_pack(folder, seed, mirror=None, grace_s=None):
     from support.sweeps import assert_sound
 
     policy = {"mirror": mirror, "scope": "trial" if seed % 3 == 2 else "experiment"}
-    owed = kill(folder, seed, policy=policy, function=seed % 5 == 4)
+    owed = kill(folder, seed, grace_s, policy=policy, function=seed % 5 == 4)
     before = fetched(folder / "sweep", folder / "after-kill")
     assert owed is None or before >= owed
     if mirror:
@@ -102,7 +111,7 @@ def round_with_the_pack(folder, seed, mirror=None):
 def round_with_stock_tune(folder, seed, num_to_keep):
     """Returns whether a trial failed, and whether the best model is gone."""
     stock = {"checkpoint_frequency": 1, "checkpoint_score_attribute": "score"}
-    owed = kill(folder, seed, stock={**stock, "num_to_keep": num_to_keep})
+    owed = kill(folder, seed, GRACE_S, stock={**stock, "num_to_keep": num_to_keep})
     results = restore(folder, scale=0.1)
     texts = [file.read_text() for file in folder.glob("sweep/*/checkpoint_*/model.json")]
     on_disk = max((json.loads(text)["score"] for text in texts if text), default=0)
@@ -120,7 +129,8 @@ def main(rounds):
         for seed in range(rounds):
             second_half = seed >= rounds / 2
             ours, theirs = (Path(tempfile.mkdtemp(dir=scratch)) for _ in range(2))
-            round_with_the_pack(ours, seed, f"s3://{bucket}/{seed}" if second_half else None)
+            mirror = f"s3://{bucket}/{seed}" if second_half else None
+            round_with_the_pack(ours, seed, mirror, GRACE_S)
             sound += 1
             num_to_keep = None if second_half else 2
             stock[num_to_keep].append(round_with_stock_tune(theirs, seed, num_to_keep))
