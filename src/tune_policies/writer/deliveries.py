@@ -91,6 +91,10 @@ class Deliveries:
             if objective == top.objective:
                 follower.offer(best)
 
+    def will_hash(self, path: str) -> bool:
+        """The best is hashed in the same reading that copies it to `best/`."""
+        return any(follower.is_due(path) for follower in self._copies.values())
+
     def retry(self, top: Top) -> None:
         """A checkpoint that was missing may have been put back."""
         if self._interrupted:
@@ -127,11 +131,13 @@ class Deliveries:
     def _copy(self, top: Top, task: Task) -> None:
         files = self._files
         entry, store = files.listed(top.best), files.store
-        if top.objective == self.run.objectives[0] and self._best_dir and store.local:
-            best_dir.refresh(store, self.run.id, entry, task.progress, cache=files)
-        elif self._copies[top.objective].offered == top.identity:
-            files.hashed(entry, task.progress)
-        self._pending.touch(layout.folder_of(entry.path))
+        try:
+            if top.objective == self.run.objectives[0] and self._best_dir and store.local:
+                best_dir.refresh(store, self.run.id, entry, task.progress, cache=files)
+        finally:  # A disk with no room for the copy still has room for the checksums.
+            if self._copies[top.objective].offered == top.identity:
+                files.hashed(entry, task.progress)
+            self._pending.touch(layout.folder_of(entry.path))
 
     def _send(self, mirror: MirrorWriter, top: Top, task: Task) -> None:
         arrived = {entry.path for entry in mirror.arrived}

@@ -50,6 +50,11 @@ class Follower:
             self._behind_since = self._behind_since or runtime.now()
         self.task.wake()
 
+    def is_due(self, path: str) -> bool:
+        """Whether this checkpoint is still to be delivered."""
+        top = self._next
+        return top is not None and any(entry.path == path for entry in top.entries)
+
     @property
     def lag_s(self) -> float:
         since = self._behind_since

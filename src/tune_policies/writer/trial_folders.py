@@ -1,10 +1,10 @@
 """The unhurried work on each trial's folder: its `best/`, and its checkpoints' hashes."""
 
 import threading
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import replace
-from itertools import islice
+from itertools import filterfalse, islice
 
 from tune_policies import runtime
 from tune_policies.records import layout
@@ -32,9 +32,10 @@ class TrialFolders:
         pending: Pending,
         *,
         trial_dirs: bool,
+        hashed_elsewhere: Callable[[str], bool],
     ) -> None:
         self._tasks, self._files, self._trial_dirs = tasks, files, trial_dirs
-        self._pins, self._pending = pins, pending
+        self._pins, self._pending, self._hashed_elsewhere = pins, pending, hashed_elsewhere
         self._task = Task(tasks, "write the trials' best/ folders and checksums", self._step, 0.25)
         self._lock = threading.Lock()
         self._linked: dict[str, str] = {}  # What each trial's best/ was last asked to hold.
@@ -87,7 +88,8 @@ class TrialFolders:
                 path = next(iter(self._settling))
                 self._ready[path] = self._settling.pop(path)[1]
         started = runtime.now()
-        for path in list(self._ready):
+        # One that is passed over stays ready: the offer of a better one brings another turn.
+        for path in filterfalse(self._hashed_elsewhere, list(self._ready)):
             with collecting(errors):
                 self._hash(path)
             if self._to_link and not errors and runtime.now() - started > 0.1:

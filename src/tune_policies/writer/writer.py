@@ -53,7 +53,9 @@ class Writer:
         self.deliveries = Deliveries(
             *shared, run, mirrors=mirrors, on_best=on_best, best_dir=best_dir
         )
-        self._trial_folders = TrialFolders(*shared, trial_dirs=trial_dirs)
+        self._trial_folders = TrialFolders(
+            *shared, trial_dirs=trial_dirs, hashed_elsewhere=self.deliveries.will_hash
+        )
         self._older_folders = set(layout.trial_folders(store))
         self._once = Once()
 
