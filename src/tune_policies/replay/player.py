@@ -52,10 +52,11 @@ class Player:
             return
         core, folder, self._time = self.core, event.folder, event.time
         result: Result = event.result
-        self._write_holds(lambda hold: hold.due <= event.time)
-        # As the holder does to make room for the next.
-        most = core.index.plans[0].most_per_trial + 1
-        self._write_holds(lambda hold: hold in core.holds.wanted(folder)[:-most])
+        if self._paths:
+            self._write_holds(lambda hold: hold.due <= event.time)
+            # As the holder does to make room for the next.
+            most = core.index.plans[0].most_per_trial + 1
+            self._write_holds(lambda hold: hold in core.holds.wanted(folder)[:-most])
         trial_id, iteration = str(result.get("trial_id", folder)), iteration_of(result)
         if folder not in self._last:
             config, is_function = (

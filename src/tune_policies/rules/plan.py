@@ -6,10 +6,11 @@ from typing import NamedTuple
 
 from tune_policies.rules.keep import KeepRule, Latest, ParetoFront, Point, TopK, gain_on
 from tune_policies.rules.save import OnImprovement, SaveRule, Step
-from tune_policies.rules.scores import Bar, Objective, Result, beats, merit
+from tune_policies.rules.scores import Bar, Objective, Result, beats
 
 # A front has no limit. A trial with more of it than this writes the oldest that it holds.
 _HELD_OF_A_FRONT = 4
+_UNBEATABLE = {"max": Bar(math.inf, math.inf), "min": Bar(-math.inf, math.inf)}
 
 
 class Context(NamedTuple):
@@ -70,7 +71,7 @@ class Plan:
         goal, gain = self.objective, 0.0
         score = goal.score(result, iteration)
         score, is_partial = goal.standing(score, goal.window(context.window, score))
-        unbeatable = Bar(merit(math.inf, goal.mode), math.inf)
+        unbeatable = _UNBEATABLE[goal.mode]
         if bar is not None and is_partial != bar.partial:
             bar = unbeatable if is_partial else None
         if context.fronts and score is not None:

@@ -63,7 +63,8 @@ def as_number(value: Any) -> float | None:
 
 
 def iteration_of(result: Result) -> int:
-    return int(_finite(result, "training_iteration"))
+    found = result.get("training_iteration")
+    return found if type(found) is int else int(_finite(result, "training_iteration"))
 
 
 def timestamp_of(result: Result) -> float:
@@ -164,8 +165,9 @@ class Objective:
             return None
         if self.where and self.unmet(result):
             return None
-        if any(Objective(*other).score(result, iteration) is None for other in self.others):
-            return None
+        for other in self.others:
+            if Objective(*other).score(result, iteration) is None:
+                return None
         return value
 
     def point(self, result: Result) -> tuple[float, float] | None:
