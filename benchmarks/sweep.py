@@ -235,7 +235,7 @@ def rays_callbacks(scratch, settings):
         compare(
             scratch,
             settings,
-            CURVES[8:10],
+            CURVES[8:14],
             ["held"],
             step_s=0.1,
             size=5 * 10**7,
