@@ -4,11 +4,11 @@ import numpy as np
 from measure import table
 from sklearn.datasets import load_breast_cancer, load_digits
 
-from tune_policies.plugins.settings import KeepBestSettings
-from tune_policies.records.types import ranked
-from tune_policies.replay.events import Event
-from tune_policies.replay.player import Player
-from tune_policies.rules.script import Script
+from tune_policies.api.replay.events import Event
+from tune_policies.api.replay.player import Player
+from tune_policies.api.settings import KeepBestSettings
+from tune_policies.core.records.types import ranked
+from tune_policies.core.rules.script import Script
 
 NETS, EPOCHS, WIDTH, BATCH = 16, 40, 32, 50
 # The sizes of the training set and of the two validation sets. What is left after a second set of

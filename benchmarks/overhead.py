@@ -11,10 +11,10 @@ from ray import tune
 from trainables import CURVES, fit, function
 
 from tune_policies import KeepBest
+from tune_policies.core.retention.index import CheckpointIndex
+from tune_policies.core.rules.script import Script
 from tune_policies.driver.session import session_of
 from tune_policies.ray_compat.controller import find_controller, folder_of
-from tune_policies.retention.index import CheckpointIndex
-from tune_policies.rules.script import Script
 
 
 def many_trials(scratch, settings):

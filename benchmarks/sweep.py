@@ -25,8 +25,8 @@ from trainables import (
 
 from tune_policies import KeepBest
 from tune_policies.cli import flags
-from tune_policies.records import layout
-from tune_policies.stores.locations import open_store
+from tune_policies.core.records import layout
+from tune_policies.storage.locations import open_store
 
 NO_SAVING, NEEDED, STOCK = "no saving", "the needed writes alone", "stock Tune"
 

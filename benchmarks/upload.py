@@ -4,14 +4,14 @@ import os
 
 from measure import in_turn, measured, resident_bytes, table
 
-from tune_policies.records.types import Entry, Run, Top
-from tune_policies.rules.scores import Objective
-from tune_policies.stores.local import LocalStore
-from tune_policies.stores.locations import open_store
-from tune_policies.stores.store import no_progress
-from tune_policies.writer.destination import Destination
-from tune_policies.writer.file_cache import FileCache
-from tune_policies.writer.mirror import MirrorWriter
+from tune_policies.core.records.types import Entry, Run, Top
+from tune_policies.core.rules.scores import Objective
+from tune_policies.experiment.writer.destination import Destination
+from tune_policies.experiment.writer.file_cache import FileCache
+from tune_policies.experiment.writer.mirror import MirrorWriter
+from tune_policies.storage.local import LocalStore
+from tune_policies.storage.locations import open_store
+from tune_policies.storage.store import no_progress
 
 
 def run(scratch, settings):

@@ -114,4 +114,4 @@ def cli(capsys, caplog):
 def _without_rests(request, monkeypatch):
     """The rests between turns only spare a training run's machine, and these tests have none."""
     if request.path.parent.name in ("records", "stores", "writer"):
-        monkeypatch.setattr("tune_policies.writer.background._REST_FACTOR", 0)
+        monkeypatch.setattr("tune_policies.experiment.writer.background._REST_FACTOR", 0)

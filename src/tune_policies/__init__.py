@@ -3,11 +3,11 @@
 from importlib import import_module
 from typing import TYPE_CHECKING
 
+from tune_policies.api.results import best, groups, ranking, stop_reason, table, winner
+from tune_policies.core.rules.keep import Candidate, KeepRule, Latest, ParetoFront, TopK
+from tune_policies.core.rules.save import Every, OnImprovement, SaveRule, Step
 from tune_policies.errors import NoCheckpointError, StorageError, TrainableError
-from tune_policies.reader.saved import Group, SavedCheckpoint
-from tune_policies.results import best, groups, ranking, stop_reason, table, winner
-from tune_policies.rules.keep import Candidate, KeepRule, Latest, ParetoFront, TopK
-from tune_policies.rules.save import Every, OnImprovement, SaveRule, Step
+from tune_policies.experiment.reader.saved import Group, SavedCheckpoint
 
 __version__ = "0.3.0"
 
@@ -50,32 +50,32 @@ __all__ = [
 ]
 
 if TYPE_CHECKING:
-    from tune_policies.plugins.callbacks import CheckpointPolicy, KeepBest
-    from tune_policies.plugins.mirrors import Mirror
-    from tune_policies.plugins.reporting import report, should_save
-    from tune_policies.plugins.stoppers import GlobalPlateau, GlobalThreshold, TrialPatience
-    from tune_policies.plugins.suspenders import Deadline, OnRequest
-    from tune_policies.preflight.check import check
-    from tune_policies.promoting import history, promote
-    from tune_policies.watching import plot, status
+    from tune_policies.api.callbacks import CheckpointPolicy, KeepBest
+    from tune_policies.api.check import check
+    from tune_policies.api.mirrors import Mirror
+    from tune_policies.api.promoting import history, promote
+    from tune_policies.api.reporting import report, should_save
+    from tune_policies.api.stoppers import GlobalPlateau, GlobalThreshold, TrialPatience
+    from tune_policies.api.suspenders import Deadline, OnRequest
+    from tune_policies.api.watching import plot, status
 else:
     # Most of these import Ray, which takes seconds and which reading a result does not need.
     _PLUGINS = {
-        "CheckpointPolicy": "plugins.callbacks",
-        "KeepBest": "plugins.callbacks",
-        "Mirror": "plugins.mirrors",
-        "check": "preflight.check",
-        "history": "promoting",
-        "promote": "promoting",
-        "plot": "watching",
-        "status": "watching",
-        "report": "plugins.reporting",
-        "should_save": "plugins.reporting",
-        "GlobalPlateau": "plugins.stoppers",
-        "GlobalThreshold": "plugins.stoppers",
-        "TrialPatience": "plugins.stoppers",
-        "Deadline": "plugins.suspenders",
-        "OnRequest": "plugins.suspenders",
+        "CheckpointPolicy": "api.callbacks",
+        "KeepBest": "api.callbacks",
+        "Mirror": "api.mirrors",
+        "check": "api.check",
+        "history": "api.promoting",
+        "promote": "api.promoting",
+        "plot": "api.watching",
+        "status": "api.watching",
+        "report": "api.reporting",
+        "should_save": "api.reporting",
+        "GlobalPlateau": "api.stoppers",
+        "GlobalThreshold": "api.stoppers",
+        "TrialPatience": "api.stoppers",
+        "Deadline": "api.suspenders",
+        "OnRequest": "api.suspenders",
     }
 
     def __getattr__(name: str) -> object:

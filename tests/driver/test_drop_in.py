@@ -213,7 +213,7 @@ def test_an_export_stays_with_a_top_trial_and_a_forced_one_with_any(tmp_path, tr
 def test_a_failed_listing_is_no_evidence_against_an_earlier_runs_best(tmp_path):
     tuning = {"trial_dirname_creator": lambda trial: "same"}
     first = best(sweep(tmp_path, [[9]], keep_best(), tuning=tuning))
-    real, failures = tune_policies.records.layout.checkpoints_in, [OSError(5, "I/O error")]
+    real, failures = tune_policies.core.records.layout.checkpoints_in, [OSError(5, "I/O error")]
 
     def listing(store, folder):
         if failures:
@@ -221,7 +221,7 @@ def test_a_failed_listing_is_no_evidence_against_an_earlier_runs_best(tmp_path):
         return real(store, folder)
 
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(tune_policies.records.layout, "checkpoints_in", listing)
+        patch.setattr(tune_policies.core.records.layout, "checkpoints_in", listing)
         second = sweep(tmp_path, [[1, 2]], keep_best(), tuning=tuning)
     tune.Tuner.restore(second.experiment_path, Replay).fit()
     assert not failures

@@ -6,9 +6,9 @@ import pytest
 from ray import tune
 
 from tune_policies import KeepBest, best, ranking, stop_reason
-from tune_policies.reader.lookup import Reader, read_manifests
-from tune_policies.records.layout import trial_folders
-from tune_policies.stores.local import LocalStore
+from tune_policies.core.records.layout import trial_folders
+from tune_policies.experiment.reader.lookup import Reader, read_manifests
+from tune_policies.storage.local import LocalStore
 
 from support.kills import configure, driver, restore
 from support.sweeps import assert_sound, iterations_on_disk, on_disk, traced

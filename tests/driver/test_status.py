@@ -18,9 +18,10 @@ from tune_policies import (
     runtime,
     status,
 )
-from tune_policies.records import codec, layout
-from tune_policies.records.types import Heartbeat, Run
-from tune_policies.stores.locations import open_store
+from tune_policies.core.records import layout
+from tune_policies.core.records.types import Heartbeat, Run
+from tune_policies.experiment import codec
+from tune_policies.storage.locations import open_store
 
 from support.sweeps import sweep
 from support.waiting import until
@@ -56,8 +57,8 @@ def test_the_six_states(place, cli, monkeypatch):
 def test_a_run_whose_loop_is_blocked_is_alive_and_says_what_it_holds(
     ray_cluster, tmp_path, cli, said, monkeypatch
 ):
-    monkeypatch.setattr("tune_policies.writer.heartbeat._FIRST_S", 0.01)
-    monkeypatch.setattr("tune_policies.writer.heartbeat.HEARTBEAT_S", 0.05)
+    monkeypatch.setattr("tune_policies.experiment.writer.heartbeat._FIRST_S", 0.01)
+    monkeypatch.setattr("tune_policies.experiment.writer.heartbeat.HEARTBEAT_S", 0.05)
     monkeypatch.setattr("tune_policies.driver.progress._LOOK_EVERY_S", 0)
     path, seen = tmp_path / "sweep", {}
 

@@ -4,9 +4,9 @@ import math
 from collections import deque
 
 from tune_policies.core.messages import Notes, Order
-from tune_policies.in_trial.holder import Holder
-from tune_policies.records import layout
-from tune_policies.records.types import Saved
+from tune_policies.core.records import layout
+from tune_policies.core.records.types import Saved
+from tune_policies.worker.holder import Holder
 
 from simulator.scenario import SIZE
 from simulator.system import EPOCH

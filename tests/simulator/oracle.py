@@ -6,9 +6,9 @@ import operator
 from functools import lru_cache
 
 from tune_policies.errors import NoCheckpointError
-from tune_policies.maintenance.verify import verify
-from tune_policies.reader.history import read_promotions
-from tune_policies.reader.lookup import Reader
+from tune_policies.experiment.reader.history import read_promotions
+from tune_policies.experiment.reader.lookup import Reader
+from tune_policies.experiment.verify import verify
 
 from simulator.actor import files_of
 from simulator.store import File

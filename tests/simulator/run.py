@@ -11,18 +11,18 @@ from unittest import mock
 from greenlet import getcurrent
 
 from tune_policies import runtime
+from tune_policies.core.records.types import Entry, Run, Top
 from tune_policies.errors import NoCheckpointError
-from tune_policies.reader.history import read_history
-from tune_policies.reader.lookup import Reader
-from tune_policies.reader.origin import Origin
-from tune_policies.records.types import Entry, Run, Top
-from tune_policies.stores.store import no_progress
+from tune_policies.experiment.reader.history import read_history
+from tune_policies.experiment.reader.lookup import Reader
+from tune_policies.experiment.reader.origin import Origin
+from tune_policies.experiment.writer.by_hand import promote_checkpoint
+from tune_policies.experiment.writer.destination import Destination
+from tune_policies.experiment.writer.file_cache import FileCache
+from tune_policies.experiment.writer.mirror import MirrorWriter
+from tune_policies.experiment.writer.promotion import Hand
+from tune_policies.storage.store import no_progress
 from tune_policies.text import log
-from tune_policies.writer.by_hand import promote_checkpoint
-from tune_policies.writer.destination import Destination
-from tune_policies.writer.file_cache import FileCache
-from tune_policies.writer.mirror import MirrorWriter
-from tune_policies.writer.promotion import Hand
 
 from simulator import scenario as scenarios
 from simulator.actor import files_of
@@ -62,8 +62,8 @@ class _Bugs(logging.Handler):
 @contextmanager
 def _small(bugs):
     with (
-        mock.patch("tune_policies.retention.index.PAGE_SIZE", 2),
-        mock.patch("tune_policies.records.envelope._MOST_INDENTED", 0),
+        mock.patch("tune_policies.core.retention.index.PAGE_SIZE", 2),
+        mock.patch("tune_policies.experiment.envelope._MOST_INDENTED", 0),
         mock.patch.multiple(log, handlers=[bugs], propagate=False),
     ):
         yield

@@ -3,10 +3,10 @@
 from types import SimpleNamespace
 
 from tune_policies import Mirror
-from tune_policies.plugins.settings import KeepBestSettings
-from tune_policies.rules.scores import Objective
-from tune_policies.rules.script import Script
-from tune_policies.rules.stop import Plateau, Threshold
+from tune_policies.api.settings import KeepBestSettings
+from tune_policies.core.rules.scores import Objective
+from tune_policies.core.rules.script import Script
+from tune_policies.core.rules.stop import Plateau, Threshold
 
 SIZE = 60  # Of a checkpoint, in bytes.
 

@@ -5,7 +5,7 @@ import io
 from contextlib import nullcontext, suppress
 from pathlib import Path
 
-from tune_policies.stores.store import Item, Store, temporary_beside
+from tune_policies.storage.store import Item, Store, temporary_beside
 
 
 class File:

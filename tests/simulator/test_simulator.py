@@ -6,12 +6,12 @@ import pytest
 
 from tune_policies import TopK
 from tune_policies.core.core import Core
-from tune_policies.core.restore import Remembered, Restore
+from tune_policies.core.records.types import Saved
 from tune_policies.core.trial import TrialRecord
-from tune_policies.in_trial.holder import Holder
-from tune_policies.records.types import Saved
-from tune_policies.writer import promotion
-from tune_policies.writer.writer import Writer
+from tune_policies.experiment.restore import Remembered, Restore
+from tune_policies.experiment.writer import promotion
+from tune_policies.experiment.writer.writer import Writer
+from tune_policies.worker.holder import Holder
 
 from simulator.run import Failure, simulate
 from simulator.store import SimulatedStore

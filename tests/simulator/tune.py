@@ -5,15 +5,16 @@ from collections import deque
 from dataclasses import dataclass, field, replace
 from functools import partial
 
-from tune_policies.core import commands, start
+from tune_policies.core import commands
 from tune_policies.core.core import Core
 from tune_policies.core.messages import OUTCOMES, WRITE_NOW, HoldOutcome
-from tune_policies.core.restore import Remembered, Restore
+from tune_policies.core.records import layout
+from tune_policies.core.records.types import Saved
+from tune_policies.core.rules.gate import Pause
+from tune_policies.core.rules.stop import AllMarks, judge
 from tune_policies.core.trial import Ending, TrialRecord
-from tune_policies.records import layout
-from tune_policies.records.types import Saved
-from tune_policies.rules.gate import Pause
-from tune_policies.rules.stop import AllMarks, judge
+from tune_policies.experiment import start
+from tune_policies.experiment.restore import Remembered, Restore
 
 from simulator import scenario as scenarios
 from simulator.actor import Actor, Mailbox

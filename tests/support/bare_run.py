@@ -5,17 +5,18 @@ from pathlib import Path
 
 from tune_policies import Latest, TopK
 from tune_policies.core.core import Core
-from tune_policies.core.restore import Restore
-from tune_policies.core.start import ResolvedPolicy, make_writer
+from tune_policies.core.records import layout
+from tune_policies.core.records.types import Run
+from tune_policies.core.rules.plan import Plan
+from tune_policies.core.rules.scores import Objective
+from tune_policies.core.rules.script import Script
 from tune_policies.core.trial import Ending, TrialRecord
-from tune_policies.records import envelope, layout
-from tune_policies.records.types import Run
-from tune_policies.rules.plan import Plan
-from tune_policies.rules.scores import Objective
-from tune_policies.rules.script import Script
-from tune_policies.stores.local import LocalStore
-from tune_policies.stores.locations import open_store
-from tune_policies.writer.destination import Destination
+from tune_policies.experiment import envelope
+from tune_policies.experiment.restore import Restore
+from tune_policies.experiment.start import ResolvedPolicy, make_writer
+from tune_policies.experiment.writer.destination import Destination
+from tune_policies.storage.local import LocalStore
+from tune_policies.storage.locations import open_store
 
 from support.waiting import until
 

@@ -19,7 +19,7 @@ SOCKET = "TUNE_POLICIES_TEST_FORK_SERVER"
 def serve():
     import ray.tune  # noqa: F401
 
-    import tune_policies.plugins.callbacks  # noqa: F401
+    import tune_policies.api.callbacks  # noqa: F401
 
     signal.signal(signal.SIGCHLD, signal.SIG_IGN)
     server = socket.socket(socket.AF_UNIX)

@@ -6,10 +6,10 @@ from pathlib import Path
 from ray import tune
 
 from tune_policies import best, ranking
-from tune_policies.reader.listing import read_listing
-from tune_policies.reader.lookup import Reader
-from tune_policies.records import layout
-from tune_policies.stores.local import LocalStore
+from tune_policies.core.records import layout
+from tune_policies.experiment.reader.listing import read_listing
+from tune_policies.experiment.reader.lookup import Reader
+from tune_policies.storage.local import LocalStore
 
 from support.shared_ray import wait_for_own_staging
 from support.trainables import Replay, read_model

@@ -5,28 +5,29 @@ from datetime import datetime, timezone
 
 from tune_policies.cli import views
 from tune_policies.cli.terminal import Answer, progress_bar, table
+from tune_policies.core.records import layout
+from tune_policies.core.records.types import Best, Named, Run, Top
+from tune_policies.core.rules import arguments
 from tune_policies.errors import NoCheckpointError
-from tune_policies.reader import messages
-from tune_policies.reader.history import (
+from tune_policies.experiment import codec
+from tune_policies.experiment.envelope import unless_damaged
+from tune_policies.experiment.reader import messages
+from tune_policies.experiment.reader.history import (
     origin_in_history,
     read_history,
     read_promotions,
     resolve_run,
 )
-from tune_policies.reader.listing import find, read_listing
-from tune_policies.reader.lookup import Reader
-from tune_policies.reader.origin import Origin
-from tune_policies.records import codec, layout
-from tune_policies.records.envelope import unless_damaged
-from tune_policies.records.types import Best, Named, Run, Top
-from tune_policies.rules import arguments
-from tune_policies.stores.locations import open_store
-from tune_policies.stores.store import Store, attempts
-from tune_policies.writer.by_hand import promote_run
-from tune_policies.writer.destination import Destination, check_apart
-from tune_policies.writer.file_cache import FileCache
-from tune_policies.writer.mirror import MirrorWriter
-from tune_policies.writer.promotion import Hand
+from tune_policies.experiment.reader.listing import find, read_listing
+from tune_policies.experiment.reader.lookup import Reader
+from tune_policies.experiment.reader.origin import Origin
+from tune_policies.experiment.writer.by_hand import promote_run
+from tune_policies.experiment.writer.destination import Destination, check_apart
+from tune_policies.experiment.writer.file_cache import FileCache
+from tune_policies.experiment.writer.mirror import MirrorWriter
+from tune_policies.experiment.writer.promotion import Hand
+from tune_policies.storage.locations import open_store
+from tune_policies.storage.store import Store, attempts
 
 
 def mirror(args: Namespace) -> Answer:

@@ -7,12 +7,12 @@ import shlex
 from collections.abc import Iterator, Sequence
 from typing import Any, Literal, NoReturn, get_args, get_origin
 
-from tune_policies.plugins.settings import KeepBestSettings
-from tune_policies.rules.promote import PROMOTE
+from tune_policies.api.settings import KeepBestSettings
+from tune_policies.core.rules.promote import PROMOTE
 
 FLAGS_VARIABLE = "TUNE_POLICIES_FLAGS"
 STARTED_VARIABLE = "TUNE_POLICIES_STARTED"  # A file to make once Tune has started.
-CALLBACK = "tune_policies.plugins.attach.FromEnvironment"
+CALLBACK = "tune_policies.cli.attach.FromEnvironment"
 
 
 def _tie_break(text: str) -> str | tuple[str, str]:

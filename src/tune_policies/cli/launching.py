@@ -61,7 +61,7 @@ def run(args: Namespace) -> NoReturn:
 
 
 def _check(settings: dict[str, Any]) -> None:
-    from tune_policies.plugins.attach import from_flags
+    from tune_policies.cli.attach import from_flags
     from tune_policies.ray_compat.trainables import takes_callbacks_from_environment
 
     stop_at = from_flags(settings)[1]

@@ -4,16 +4,17 @@ from argparse import Namespace
 
 from tune_policies.cli import views
 from tune_policies.cli.terminal import Answer, progress_bar, table
+from tune_policies.core.records import layout
+from tune_policies.core.rules.keep import TopK
 from tune_policies.errors import NoCheckpointError
-from tune_policies.maintenance import prune as pruning
+from tune_policies.experiment import codec
+from tune_policies.experiment import prune as pruning
+from tune_policies.experiment.reader import messages
+from tune_policies.experiment.reader.history import reader_of
+from tune_policies.experiment.reader.listing import other_runs, read_listing
+from tune_policies.experiment.reader.rows import row_of
 from tune_policies.ray_compat.snapshot import is_tunes
-from tune_policies.reader import messages
-from tune_policies.reader.history import reader_of
-from tune_policies.reader.listing import other_runs, read_listing
-from tune_policies.reader.rows import row_of
-from tune_policies.records import codec, layout
-from tune_policies.rules.keep import TopK
-from tune_policies.stores.locations import open_store
+from tune_policies.storage.locations import open_store
 from tune_policies.text import size
 
 

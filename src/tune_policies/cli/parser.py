@@ -8,7 +8,7 @@ from typing import Any, NoReturn
 import tune_policies
 from tune_policies.cli import delivering, flags, launching, managing, reading, replaying, watching
 from tune_policies.cli.terminal import Answer
-from tune_policies.rules.promote import PROMOTE
+from tune_policies.core.rules.promote import PROMOTE
 from tune_policies.text import printable, redact
 
 _RAW = argparse.RawDescriptionHelpFormatter

@@ -6,22 +6,22 @@ from typing import Any
 
 from tune_policies.cli import views
 from tune_policies.cli.terminal import Answer, as_csv, progress_bar, table
-from tune_policies.maintenance import verify as verifying
-from tune_policies.reader.history import reader_of
-from tune_policies.reader.listing import Listing, find, other_runs, read_listing
-from tune_policies.reader.lookup import Reader
-from tune_policies.reader.origin import Origin
-from tune_policies.reader.pbt import read_schedule
-from tune_policies.reader.result_log import best_logged
-from tune_policies.reader.rows import flattened, row_of, rows_of
-from tune_policies.reader.status import read_held
-from tune_policies.records import layout
-from tune_policies.records.types import Run
-from tune_policies.rules.groups import deviation
-from tune_policies.rules.identity import without
-from tune_policies.rules.scores import beats
-from tune_policies.stores.locations import open_store
-from tune_policies.stores.store import Store
+from tune_policies.core.records import layout
+from tune_policies.core.records.types import Run
+from tune_policies.core.rules.groups import deviation
+from tune_policies.core.rules.identity import without
+from tune_policies.core.rules.scores import beats
+from tune_policies.experiment import verify as verifying
+from tune_policies.experiment.reader.history import reader_of
+from tune_policies.experiment.reader.listing import Listing, find, other_runs, read_listing
+from tune_policies.experiment.reader.lookup import Reader
+from tune_policies.experiment.reader.origin import Origin
+from tune_policies.experiment.reader.pbt import read_schedule
+from tune_policies.experiment.reader.result_log import best_logged
+from tune_policies.experiment.reader.rows import flattened, row_of, rows_of
+from tune_policies.experiment.reader.status import read_held
+from tune_policies.storage.locations import open_store
+from tune_policies.storage.store import Store
 from tune_policies.text import plural, size
 
 

@@ -4,20 +4,20 @@ from argparse import Namespace
 from datetime import timedelta
 from typing import Any
 
+from tune_policies.api.replay.comparison import Figures, compare
+from tune_policies.api.replay.curves import Curves
+from tune_policies.api.settings import KeepBestSettings
 from tune_policies.cli import flags, views
 from tune_policies.cli.terminal import Answer, table
-from tune_policies.plugins.settings import KeepBestSettings
+from tune_policies.core.records import layout
+from tune_policies.core.records.types import Entry
+from tune_policies.core.rules import arguments
+from tune_policies.core.rules.plan import Plan
+from tune_policies.core.rules.scores import Objective
+from tune_policies.experiment.reader.history import reader_of
+from tune_policies.experiment.reader.lookup import Reader
 from tune_policies.ray_compat import snapshot
-from tune_policies.reader.history import reader_of
-from tune_policies.reader.lookup import Reader
-from tune_policies.records import layout
-from tune_policies.records.types import Entry
-from tune_policies.replay.comparison import Figures, compare
-from tune_policies.replay.curves import Curves
-from tune_policies.rules import arguments
-from tune_policies.rules.plan import Plan
-from tune_policies.rules.scores import Objective
-from tune_policies.stores.locations import open_store
+from tune_policies.storage.locations import open_store
 from tune_policies.text import plural, size
 
 _NAME = "replay"

@@ -10,8 +10,8 @@ from typing import Any, NamedTuple
 
 from tqdm import tqdm
 
-from tune_policies.records.plain import to_json
-from tune_policies.stores.store import Progress
+from tune_policies.core.records.plain import to_json
+from tune_policies.storage.store import Progress
 from tune_policies.text import printable
 
 _QUIET_S = 0.5  # Work that is over by then shows no bar.

@@ -5,12 +5,12 @@ from collections.abc import Mapping, Sized
 from dataclasses import fields
 from typing import Any
 
-from tune_policies.reader.listing import Listing
-from tune_policies.reader.origin import Origin
-from tune_policies.reader.saved import SavedCheckpoint
-from tune_policies.records import layout
-from tune_policies.records.types import Entry, Named
-from tune_policies.rules.scores import Objective
+from tune_policies.core.records import layout
+from tune_policies.core.records.types import Entry, Named
+from tune_policies.core.rules.scores import Objective
+from tune_policies.experiment.reader.listing import Listing
+from tune_policies.experiment.reader.origin import Origin
+from tune_policies.experiment.reader.saved import SavedCheckpoint
 from tune_policies.text import plural, size
 
 _CONFIG_WIDTH = 400  # A framework's config, such as RLlib's, would fill several screens.

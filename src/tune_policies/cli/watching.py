@@ -7,16 +7,16 @@ from collections.abc import Callable
 from contextlib import suppress
 from datetime import datetime, timedelta, timezone
 
+from tune_policies.api.replay.curves import draw_run
 from tune_policies.cli import views
 from tune_policies.cli.terminal import Answer, progress_bar, show, table
 from tune_policies.errors import NoCheckpointError
-from tune_policies.reader.download import check_link, download, link, linked
-from tune_policies.reader.history import reader_of
-from tune_policies.reader.listing import find
-from tune_policies.reader.lookup import Reader
-from tune_policies.reader.status import Status, read_status
-from tune_policies.replay.curves import draw_run
-from tune_policies.stores.locations import open_store
+from tune_policies.experiment.reader.download import check_link, download, link, linked
+from tune_policies.experiment.reader.history import reader_of
+from tune_policies.experiment.reader.listing import find
+from tune_policies.experiment.reader.lookup import Reader
+from tune_policies.experiment.reader.status import Status, read_status
+from tune_policies.storage.locations import open_store
 from tune_policies.text import cause, log
 
 _WATCH_S = 10.0

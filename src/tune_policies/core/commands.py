@@ -4,9 +4,9 @@ from collections.abc import Mapping, Sequence
 from typing import NamedTuple, TypeAlias
 
 from tune_policies.core.messages import Order
-from tune_policies.records.types import Entry
-from tune_policies.rules.gate import Gate
-from tune_policies.rules.scores import Result
+from tune_policies.core.records.types import Entry
+from tune_policies.core.rules.gate import Gate
+from tune_policies.core.rules.scores import Result
 
 
 class Save(NamedTuple):

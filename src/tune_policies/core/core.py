@@ -9,20 +9,21 @@ from tune_policies import runtime
 from tune_policies.core import commands
 from tune_policies.core.holds import Holds
 from tune_policies.core.messages import Notes
+from tune_policies.core.records import layout
+from tune_policies.core.records.types import Entry, Heartbeat, Run, Saved
+from tune_policies.core.retention.index import CheckpointIndex
 from tune_policies.core.reviews import Reviews, Storage
+from tune_policies.core.rules import reasons
+from tune_policies.core.rules.gate import ALWAYS, Gate, Pause
+from tune_policies.core.rules.plan import Plan
+from tune_policies.core.rules.sample import Sample
+from tune_policies.core.rules.scores import Objective, Result, iteration_of, seconds_of
+from tune_policies.core.rules.script import Script
+from tune_policies.core.rules.stop import AllMarks
+from tune_policies.core.save_cost import SaveCost
 from tune_policies.core.trial import Ending, TrialRecord
+from tune_policies.core.warnings import MissWatch
 from tune_policies.core.winners import Winners
-from tune_policies.observers.save_cost import SaveCost
-from tune_policies.observers.warnings import MissWatch
-from tune_policies.records import layout, reasons
-from tune_policies.records.types import Entry, Heartbeat, Run, Saved
-from tune_policies.retention.index import CheckpointIndex
-from tune_policies.rules.gate import ALWAYS, Gate, Pause
-from tune_policies.rules.plan import Plan
-from tune_policies.rules.sample import Sample
-from tune_policies.rules.scores import Objective, Result, iteration_of, seconds_of
-from tune_policies.rules.script import Script
-from tune_policies.rules.stop import AllMarks
 from tune_policies.text import Once, cause
 
 # An actor that Tune has given up on may still write this many checkpoints: its own save and PBT's.

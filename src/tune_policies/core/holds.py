@@ -6,9 +6,9 @@ from dataclasses import dataclass, replace
 
 from tune_policies.core import commands
 from tune_policies.core.messages import HoldOutcome, Order
-from tune_policies.records.types import Entry
-from tune_policies.retention.held import Hold
-from tune_policies.retention.index import CheckpointIndex
+from tune_policies.core.records.types import Entry
+from tune_policies.core.retention.held import Hold
+from tune_policies.core.retention.index import CheckpointIndex
 from tune_policies.text import log
 
 

@@ -5,13 +5,13 @@ from typing import Protocol
 
 from tune_policies.core import commands
 from tune_policies.core.holds import Holds
+from tune_policies.core.records import layout
+from tune_policies.core.records.plain import plain
+from tune_policies.core.records.types import Entry, Manifest, Run
+from tune_policies.core.retention.index import Change, CheckpointIndex
+from tune_policies.core.rules.reasons import WINNER
 from tune_policies.core.trial import TrialRecord
 from tune_policies.core.winners import Winners
-from tune_policies.records import layout
-from tune_policies.records.plain import plain
-from tune_policies.records.reasons import WINNER
-from tune_policies.records.types import Entry, Manifest, Run
-from tune_policies.retention.index import Change, CheckpointIndex
 
 _MOST_LOSS_ROUNDS = 20
 

@@ -3,8 +3,8 @@
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from tune_policies.rules.gate import Gate
-from tune_policies.rules.scores import Result
+from tune_policies.core.rules.gate import Gate
+from tune_policies.core.rules.scores import Result
 
 Windows = dict[str, tuple[float, ...]]  # Under `smooth`, by metric: a trial's last scores.
 

@@ -2,9 +2,9 @@
 
 from collections.abc import Iterable
 
-from tune_policies.records import layout
-from tune_policies.records.types import Entry
-from tune_policies.rules.scores import Objective, timestamp_of
+from tune_policies.core.records import layout
+from tune_policies.core.records.types import Entry
+from tune_policies.core.rules.scores import Objective, timestamp_of
 
 
 class Winners:

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from tune_policies.core.start import ResolvedPolicy
+from tune_policies.experiment.start import ResolvedPolicy
 from tune_policies.ray_compat.controller import Tune
 from tune_policies.ray_compat.schedulers import Scheduler
 from tune_policies.ray_compat.trainables import Trainables

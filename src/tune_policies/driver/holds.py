@@ -12,13 +12,13 @@ from ray.tune.experiment import Trial
 from tune_policies.core import commands
 from tune_policies.core.core import Core
 from tune_policies.core.messages import OUTCOMES, HoldOutcome, Order
-from tune_policies.in_trial import holding
+from tune_policies.experiment.writer.background import silence_limit
 from tune_policies.ray_compat import actors
 from tune_policies.ray_compat.checkpoint_lists import relative
 from tune_policies.ray_compat.controller import actor_of
 from tune_policies.ray_compat.mailbox import Mailbox
 from tune_policies.text import Once, cause, log
-from tune_policies.writer.background import silence_limit
+from tune_policies.worker import holding
 
 _POLL_S, _IDLE_POLL_S, _PING_S, _REPORT_S = 0.02, 1.0, 0.5, 5.0
 
@@ -158,7 +158,7 @@ def _hold_or_save() -> Callable[..., Any]:
         try:
             try:
                 from tune_policies.core.messages import Order
-                from tune_policies.in_trial.holding import hold_class
+                from tune_policies.worker.holding import hold_class
 
                 path, problem = hold_class(trainable, Order(*order))
             except (ImportError, OSError) as error:  # The node lacks the package, or room.

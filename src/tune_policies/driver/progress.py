@@ -5,16 +5,16 @@ from collections import Counter
 
 from tune_policies import runtime
 from tune_policies.core.core import Core
+from tune_policies.core.records.types import Entry, Heartbeat, Named, ranked
+from tune_policies.core.rules.scores import Objective, Result, iteration_of, merit, timestamp_of
+from tune_policies.core.rules.stop import Threshold
+from tune_policies.driver import summary
 from tune_policies.driver.stopping import Stopping
 from tune_policies.driver.suspension import Suspension
-from tune_policies.observers import summary
+from tune_policies.experiment import codec
+from tune_policies.experiment.writer.heartbeat import HeartbeatWriter
+from tune_policies.experiment.writer.writer import Writer
 from tune_policies.ray_compat.controller import Tune
-from tune_policies.records import codec
-from tune_policies.records.types import Entry, Heartbeat, Named, ranked
-from tune_policies.rules.scores import Objective, Result, iteration_of, merit, timestamp_of
-from tune_policies.rules.stop import Threshold
-from tune_policies.writer.heartbeat import HeartbeatWriter
-from tune_policies.writer.writer import Writer
 
 _LOOK_EVERY_S, _LOG_EVERY_S = 1.0, 10.0
 

@@ -6,15 +6,15 @@ from ray.tune.experiment import Trial
 
 from tune_policies import runtime
 from tune_policies.core.core import Core
-from tune_policies.core.start import ResolvedPolicy
-from tune_policies.observers import summary
-from tune_policies.observers.tensorboard import TensorBoardRun
-from tune_policies.observers.warnings import GroupWatch, MetricWatch
-from tune_policies.retention.index import Change
-from tune_policies.rules.scores import Result, iteration_of
+from tune_policies.core.retention.index import Change
+from tune_policies.core.rules.scores import Result, iteration_of
+from tune_policies.core.warnings import GroupWatch, MetricWatch
+from tune_policies.driver import summary
+from tune_policies.driver.tensorboard import TensorBoardRun
+from tune_policies.experiment.start import ResolvedPolicy
+from tune_policies.experiment.writer.background import Task
+from tune_policies.experiment.writer.writer import Writer
 from tune_policies.text import Once, size
-from tune_policies.writer.background import Task
-from tune_policies.writer.writer import Writer
 
 _REFRESH_S = 10.0
 

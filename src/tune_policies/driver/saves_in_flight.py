@@ -6,10 +6,10 @@ from typing import Any
 
 from ray.tune.experiment import Trial
 
+from tune_policies.core.records.types import Saved
+from tune_policies.core.rules.scores import Result
 from tune_policies.ray_compat import checkpoint_lists, saves
 from tune_policies.ray_compat.controller import last_result
-from tune_policies.records.types import Saved
-from tune_policies.rules.scores import Result
 
 _RESULT_STAMP = ("trial_id", "training_iteration", "time_total_s")
 # An actor that builds its own config, as RLlib's do, never learns its trial's id, and gives this.

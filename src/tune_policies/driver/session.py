@@ -11,10 +11,10 @@ from typing import Any
 from ray.tune import Callback
 from ray.tune.experiment import Trial
 
-from tune_policies.core import start
 from tune_policies.core.core import Core
 from tune_policies.core.messages import WORKERS, take_notes
-from tune_policies.core.restore import Restore
+from tune_policies.core.records import layout
+from tune_policies.core.rules.scores import Result, iteration_of
 from tune_policies.driver import at_exit, checks
 from tune_policies.driver.progress import Progress
 from tune_policies.driver.reporter import Reporter
@@ -22,16 +22,16 @@ from tune_policies.driver.saves_in_flight import result_of
 from tune_policies.driver.stopping import OwnStopper, Stopping
 from tune_policies.driver.suspension import Suspension
 from tune_policies.driver.trials import Trials
-from tune_policies.in_trial.staging import remove_abandoned
+from tune_policies.experiment import start
+from tune_policies.experiment.restore import Restore
+from tune_policies.experiment.writer.background import patience
 from tune_policies.ray_compat import checkpoint_lists, restoring, saves, stopping, train
 from tune_policies.ray_compat.controller import Tune, actor_of, callbacks_of, folder_of, stamp_of
 from tune_policies.ray_compat.mailbox import Mailbox
 from tune_policies.ray_compat.schedulers import Scheduler
-from tune_policies.records import layout
-from tune_policies.rules.scores import Result, iteration_of
-from tune_policies.stores.arrow import from_arrow
+from tune_policies.storage.arrow import from_arrow
 from tune_policies.text import log, show_log
-from tune_policies.writer.background import patience
+from tune_policies.worker.staging import remove_abandoned
 
 
 def session_of(controller: Any) -> "Session | None":

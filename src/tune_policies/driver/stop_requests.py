@@ -8,9 +8,10 @@ from types import FrameType
 from typing import Any
 
 from tune_policies import runtime
+from tune_policies.core.records import layout
+from tune_policies.experiment import codec
 from tune_policies.ray_compat.controller import is_in_a_run
-from tune_policies.records import codec, layout
-from tune_policies.stores.store import Store
+from tune_policies.storage.store import Store
 from tune_policies.text import log
 
 _POLL_S = 1.0

@@ -13,11 +13,11 @@ from ray.tune.experiment import Trial
 from ray.tune.stopper import TimeoutStopper
 
 from tune_policies.core.messages import Notes, take_notes
+from tune_policies.core.records import layout
+from tune_policies.core.rules.scores import Result
+from tune_policies.core.rules.stop import AllMarks, Plateau, StopRule
 from tune_policies.ray_compat import stopping
 from tune_policies.ray_compat.controller import Tune
-from tune_policies.records import layout
-from tune_policies.rules.scores import Result
-from tune_policies.rules.stop import AllMarks, Plateau, StopRule
 from tune_policies.text import log
 
 if TYPE_CHECKING:

@@ -12,7 +12,7 @@ from tune_policies.driver.stop_requests import Requests
 from tune_policies.ray_compat import stopping
 from tune_policies.ray_compat.controller import Tune
 from tune_policies.ray_compat.mailbox import Mailbox
-from tune_policies.stores.store import Store
+from tune_policies.storage.store import Store
 from tune_policies.text import log
 
 

@@ -5,16 +5,16 @@ from ray.tune.experiment import Trial
 from tune_policies.core import commands
 from tune_policies.core.core import Core
 from tune_policies.core.messages import WRITE_NOW
-from tune_policies.core.restore import Remembered
+from tune_policies.core.records import layout
+from tune_policies.core.rules.scores import Result
 from tune_policies.core.trial import Ending, TrialRecord
 from tune_policies.driver.holds import HoldRoutes
 from tune_policies.driver.saves_in_flight import SavesInFlight
+from tune_policies.experiment.restore import Remembered
 from tune_policies.ray_compat import actors, checkpoint_lists, restoring, saves
 from tune_policies.ray_compat.controller import Tune, folder_of, last_result, last_score
 from tune_policies.ray_compat.mailbox import Mailbox
 from tune_policies.ray_compat.trainables import Trainables
-from tune_policies.records import layout
-from tune_policies.rules.scores import Result
 
 
 class Trials:

@@ -9,9 +9,9 @@ from typing import Any
 import numpy
 import torch
 
+from tune_policies.core.rules.scores import merit
+from tune_policies.experiment.reader.saved import SavedCheckpoint
 from tune_policies.integrations._layouts import find_weights
-from tune_policies.reader.saved import SavedCheckpoint
-from tune_policies.rules.scores import merit
 from tune_policies.text import cause, log
 
 

@@ -84,7 +84,7 @@ def _cost(size: int, pinned: bool) -> int:
 
 def require_room(size: int) -> None:
     if size > _SMALL:
-        from tune_policies.in_trial.memory import free_memory
+        from tune_policies.worker.memory import free_memory
 
         if size > _SHARE_OF_FREE * free_memory():
             raise MemoryError

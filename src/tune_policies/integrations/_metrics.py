@@ -3,8 +3,8 @@
 from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any, TypeAlias
 
-from tune_policies.rules import arguments
-from tune_policies.rules.scores import suggest
+from tune_policies.core.rules import arguments
+from tune_policies.core.rules.scores import suggest
 from tune_policies.text import Once
 
 Names: TypeAlias = str | Sequence[str] | Mapping[str, str] | None

@@ -5,9 +5,9 @@ from abc import ABC, abstractmethod
 from pathlib import Path
 from typing import Any
 
-from tune_policies.plugins.pickles import Stored
-from tune_policies.reader.saved import SavedCheckpoint
-from tune_policies.stores.locations import without_secrets
+from tune_policies.experiment.reader.saved import SavedCheckpoint
+from tune_policies.pickles import Stored
+from tune_policies.storage.locations import without_secrets
 from tune_policies.text import redact
 
 

@@ -6,9 +6,9 @@ from typing import Any
 
 from ray.tune import Checkpoint
 
+from tune_policies.api.reporting import send
 from tune_policies.errors import needs_extra
 from tune_policies.integrations._metrics import Names, Selection, hooks
-from tune_policies.plugins.reporting import send
 
 with needs_extra("keras", "tune_policies.integrations.keras"):
     import keras

@@ -2,11 +2,11 @@
 
 from ray.tune import Checkpoint
 
+from tune_policies.api.reporting import send
+from tune_policies.core.rules import arguments
 from tune_policies.errors import needs_extra
-from tune_policies.in_trial.capture import Save
 from tune_policies.integrations._metrics import Names, Postprocess, Selection
-from tune_policies.plugins.reporting import send
-from tune_policies.rules import arguments
+from tune_policies.worker.capture import Save
 
 with needs_extra("lightgbm", "tune_policies.integrations.lightgbm"):
     from lightgbm import Booster

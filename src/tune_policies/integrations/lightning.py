@@ -8,10 +8,10 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from tune_policies.api.reporting import send, should_save
 from tune_policies.errors import needs_extra
-from tune_policies.in_trial.capture import Save, spill
 from tune_policies.integrations._metrics import Names, Selection, hooks
-from tune_policies.plugins.reporting import send, should_save
+from tune_policies.worker.capture import Save, spill
 
 with needs_extra("lightning", "tune_policies.integrations.lightning"):
     if TYPE_CHECKING or find_spec("lightning") or not find_spec("pytorch_lightning"):

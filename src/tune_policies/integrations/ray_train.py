@@ -5,11 +5,11 @@ from typing import Any
 
 import ray
 
-from tune_policies.distributed import relay
-from tune_policies.distributed.link import Link
+from tune_policies.api.reporting import without_tensors
 from tune_policies.errors import needs_extra
-from tune_policies.plugins.reporting import without_tensors
 from tune_policies.ray_compat import train, worker
+from tune_policies.worker.train import relay
+from tune_policies.worker.train.link import Link
 
 with needs_extra("train", "tune_policies.integrations.ray_train"):
     from ray.train.v2.api.callback import UserCallback
@@ -42,7 +42,7 @@ def run_config(**arguments: Any) -> RunConfig:
     Example:
         TorchTrainer(loop, scaling_config=scaling, run_config=ray_train.run_config()).fit()
     """
-    from tune_policies.distributed.rank import join
+    from tune_policies.worker.train.rank import join
 
     train.require()
     given = list(arguments.pop("callbacks", None) or ())

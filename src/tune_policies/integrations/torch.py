@@ -9,11 +9,11 @@ from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
+from tune_policies.api.results import Source, best
+from tune_policies.core.rules.arguments import Mode
 from tune_policies.errors import needs_extra
-from tune_policies.in_trial.capture import spill
-from tune_policies.reader.saved import SavedCheckpoint
-from tune_policies.results import Source, best
-from tune_policies.rules.arguments import Mode
+from tune_policies.experiment.reader.saved import SavedCheckpoint
+from tune_policies.worker.capture import spill
 
 with needs_extra("torch", "tune_policies.integrations.torch"):
     import numpy
@@ -211,8 +211,8 @@ def _rank() -> int | None:
 
 
 def _reports_made() -> int:
-    from tune_policies.distributed.rank import joined
     from tune_policies.ray_compat import train
+    from tune_policies.worker.train.rank import joined
 
     return rank.reports if (rank := joined()) else train.reports_made()
 

@@ -5,8 +5,8 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
+from tune_policies.api.reporting import send, should_save
 from tune_policies.errors import needs_extra
-from tune_policies.plugins.reporting import send, should_save
 from tune_policies.ray_compat import worker
 
 with needs_extra("transformers", "tune_policies.integrations.transformers"):

@@ -4,8 +4,8 @@ from pathlib import Path
 from typing import Any
 
 from tune_policies.errors import needs_extra
+from tune_policies.experiment.reader.saved import SavedCheckpoint
 from tune_policies.integrations._tracker import Tracker
-from tune_policies.reader.saved import SavedCheckpoint
 
 with needs_extra("wandb", "tune_policies.integrations.wandb"):
     import wandb

@@ -4,11 +4,11 @@ from typing import Any
 
 from ray.tune import Checkpoint
 
+from tune_policies.api.reporting import send
+from tune_policies.core.rules import arguments
 from tune_policies.errors import needs_extra
-from tune_policies.in_trial.capture import Save
 from tune_policies.integrations._metrics import Names, Postprocess, Selection
-from tune_policies.plugins.reporting import send
-from tune_policies.rules import arguments
+from tune_policies.worker.capture import Save
 
 with needs_extra("xgboost", "tune_policies.integrations.xgboost"):
     from xgboost import Booster

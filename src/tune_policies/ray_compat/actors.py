@@ -8,9 +8,9 @@ from typing import Any
 import ray
 from ray import cloudpickle
 
+from tune_policies.core.rules.gate import Gate
 from tune_policies.ray_compat.controller import actor_of
 from tune_policies.ray_compat.worker import GATE
-from tune_policies.rules.gate import Gate
 
 
 def send_gate(trial: Any, gate: Gate) -> None:
@@ -24,7 +24,7 @@ def send_gate(trial: Any, gate: Gate) -> None:
             current.set_state(key, payload)
             if holds and "report" not in vars(current):
                 with suppress(ImportError):
-                    import_module("tune_policies.in_trial.own_checkpoints").intercept()
+                    import_module("tune_policies.worker.own_checkpoints").intercept()
 
     if (actor := actor_of(trial)) is not None:
         actor.execute.remote(deliver)

@@ -11,11 +11,11 @@ from typing import Any
 
 from ray.tune import Checkpoint
 
+from tune_policies.core.records.plain import plain
+from tune_policies.core.records.types import Entry, Saved
+from tune_policies.core.rules.scores import merit
 from tune_policies.ray_compat import checks
 from tune_policies.ray_compat.controller import Tune
-from tune_policies.records.plain import plain
-from tune_policies.records.types import Entry, Saved
-from tune_policies.rules.scores import merit
 
 with checks.private_imports():
     from ray.train._internal.session import _TrainingResult

@@ -8,10 +8,10 @@ from typing import Any
 from ray.tune import Callback
 from ray.tune.experiment import Trial
 
+from tune_policies.core.rules.scores import as_number
+from tune_policies.core.rules.script import Script
 from tune_policies.ray_compat import checks, worker
 from tune_policies.ray_compat.snapshot import RUN_STAMP
-from tune_policies.rules.scores import as_number
-from tune_policies.rules.script import Script
 
 with checks.private_imports():
     from ray.tune.execution.tune_controller import TuneController

@@ -6,10 +6,10 @@ from typing import Any
 
 from ray.tune import ExperimentAnalysis, Result, ResultGrid
 
+from tune_policies.core.records import layout
+from tune_policies.core.records.types import Entry
 from tune_policies.ray_compat import checkpoint_lists
 from tune_policies.ray_compat.controller import folder_of, stamp_of
-from tune_policies.records import layout
-from tune_policies.records.types import Entry
 
 
 def locate(source: object) -> tuple[Any, str, str | None, Callable[[Entry], Any]]:

@@ -5,10 +5,10 @@ from typing import Any
 
 import ray
 
+from tune_policies.core.records.types import Saved
 from tune_policies.ray_compat import checks
 from tune_policies.ray_compat.checkpoint_lists import as_saved
 from tune_policies.ray_compat.controller import Tune, actor_of
-from tune_policies.records.types import Saved
 
 
 def is_due(trial: Any, result: Mapping[str, Any]) -> bool:

@@ -10,11 +10,11 @@ from ray.tune.schedulers import (
     PopulationBasedTraining,
 )
 
+from tune_policies.core.rules.gate import ALWAYS, Pause
+from tune_policies.core.rules.scores import as_number, find
 from tune_policies.ray_compat import checks, saves
 from tune_policies.ray_compat.checkpoint_lists import relative
 from tune_policies.ray_compat.controller import Tune, last_result
-from tune_policies.rules.gate import ALWAYS, Pause
-from tune_policies.rules.scores import as_number, find
 
 
 class Scheduler:

@@ -7,10 +7,10 @@ from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
+from tune_policies.core.records import layout
+from tune_policies.core.rules.script import Script
 from tune_policies.ray_compat.safe_pickle import Pickled
-from tune_policies.records import layout
-from tune_policies.rules.script import Script
-from tune_policies.stores.store import Item, Store
+from tune_policies.storage.store import Item, Store
 from tune_policies.text import cause, log
 
 # Tune writes a snapshot every ten seconds, or more rarely if that is slow.

@@ -14,8 +14,8 @@ from pyarrow.fs import LocalFileSystem
 from ray import cloudpickle
 from ray.tune import Checkpoint, Trainable
 
+from tune_policies.core.rules.gate import Gate
 from tune_policies.ray_compat import checks
-from tune_policies.rules.gate import Gate
 
 with checks.private_imports():
     from ray._private.utils import estimate_available_memory

@@ -1,0 +1,109 @@
+"""A mirror with its settings. It is pickled with the policy, so its state is a stored format."""
+
+import os
+from collections.abc import Mapping, Sequence
+from functools import partial
+from typing import Any, TypeAlias
+
+from tune_policies.core.rules import arguments
+from tune_policies.core.rules.promote import PROMOTE, Promote
+from tune_policies.experiment.writer.destination import Destination
+from tune_policies.pickles import Stored
+from tune_policies.storage.locations import as_dict, open_store, scheme_of, without_secrets
+from tune_policies.text import redact
+
+Location: TypeAlias = str | os.PathLike[str]
+
+
+class Mirror(Stored):
+    """A place that gets a copy of each run's best, and whose `best.json` names one of them.
+
+    Example:
+        KeepBest("accuracy", "max", mirror=Mirror("s3://models/digits", promote="final_if_better"))
+
+    Args:
+        location: A path or URI.
+        promote: When `best.json` moves to this run's best. "live": at once. "final": when the run
+            ends normally or by a stopper. "better": whenever it beats the mirror's current best.
+            "final_if_better": at such an end, if it does. "never": only `promote()` moves it.
+        k: How many of the run's top checkpoints, or groups, are copied.
+        keep_runs: How many runs stay in the mirror. The promoted one always does.
+        tags: Text to record with the run's best, such as a commit.
+        storage_options: For this mirror's client, on top of the policy's.
+    """
+
+    _tags: Mapping[str, str] = {}  # Older pickles have none.
+
+    def __init__(
+        self,
+        location: Location,
+        *,
+        promote: Promote = "live",
+        k: int = 1,
+        keep_runs: int | None = None,
+        tags: Mapping[str, str | float] | None = None,
+        storage_options: Mapping[str, Any] | None = None,
+    ) -> None:
+        if promote not in PROMOTE:
+            arguments.refuse(
+                "Mirror", "promote", f"one of {', '.join(map(repr, PROMOTE))}", promote
+            )
+        if not isinstance(storage_options, Mapping | None):
+            arguments.refuse("Mirror", "storage_options", "a dict", type(storage_options))
+        self._location, self._promote = _absolute("Mirror", "location", location), promote
+        self._k = arguments.whole("Mirror", "k", k, 1)
+        self._keep_runs = (
+            None if keep_runs is None else arguments.whole("Mirror", "keep_runs", keep_runs, 1)
+        )
+        self._storage_options = as_dict(storage_options or {})
+        self._tags = arguments.tags("Mirror", tags)
+
+    def __repr__(self) -> str:
+        return (
+            f"Mirror({redact(self._location)!r}, promote={self._promote!r}, k={self._k}, "
+            f"keep_runs={self._keep_runs}{f', tags={self._tags}' * bool(self._tags)})"
+        )
+
+    def __deepcopy__(self, memo: object) -> "Mirror":
+        # It never changes, and a copy made by way of its stored state would lose its credentials.
+        return self
+
+    def __copy__(self) -> "Mirror":
+        return self
+
+    def _destination(self, shared_options: Mapping[str, Any]) -> Destination:
+        opener = partial(open_store, self._location, {**shared_options, **self._storage_options})
+        is_lazy = scheme_of(self._location) in (None, "file", "local", "s3", "s3a")
+        url = opener().url() if is_lazy else redact(self._location)
+        return Destination(url, opener, self._promote, self._k, self._keep_runs, self._tags)
+
+    def _stored_state(self) -> dict[str, Any]:
+        return {
+            **vars(self),
+            "_location": redact(self._location),
+            "_storage_options": without_secrets(self._storage_options),
+        }
+
+
+Mirrors: TypeAlias = Location | Mirror | Sequence[Location | Mirror] | None
+
+
+def as_list(owner: str, mirrors: object) -> list[str | Mirror]:
+    given = mirrors if isinstance(mirrors, Sequence) and not isinstance(mirrors, str) else [mirrors]
+    return [
+        one if isinstance(one, Mirror) else _absolute(owner, "mirror", one)
+        for one in ([] if mirrors is None else given)
+    ]
+
+
+def storable(mirror: str | Mirror) -> str | Mirror:
+    return redact(mirror) if isinstance(mirror, str) else mirror
+
+
+def _absolute(owner: str, name: str, given: object) -> str:
+    """A restore may start in another working directory."""
+    if not isinstance(given, str | os.PathLike) or not str(given).strip():
+        arguments.refuse(owner, name, "a path or URI", given)
+    location: str = os.fspath(given)
+    is_relative = scheme_of(location) is None and not location.startswith("~")
+    return os.path.abspath(location) if is_relative else location

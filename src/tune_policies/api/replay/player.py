@@ -1,0 +1,174 @@
+"""Plays logged results to the core of a live run. Its checkpoints exist only as entries."""
+
+from collections.abc import Callable, Iterable
+
+from tune_policies.api.replay.events import Event
+from tune_policies.core import commands
+from tune_policies.core.core import Core
+from tune_policies.core.messages import HoldOutcome, Notes
+from tune_policies.core.records import layout
+from tune_policies.core.records.types import Entry, Run
+from tune_policies.core.retention.held import Hold
+from tune_policies.core.retention.index import Change, CheckpointIndex
+from tune_policies.core.rules.plan import Plan
+from tune_policies.core.rules.scores import Objective, Result, iteration_of
+from tune_policies.core.rules.script import Script
+from tune_policies.core.rules.stop import AllMarks, Patience, Threshold, judge
+from tune_policies.core.trial import Ending, TrialRecord
+
+_STOPPER = "--stop-at"
+
+
+class Player:
+    """It stands in for Tune and for the trials, and is the core's `Storage` too."""
+
+    def __init__(
+        self,
+        plan: Plan,
+        stop_at: float | None,
+        size: int,
+        on_write: Callable[[Entry], None],
+        script: Script = Script(),  # noqa: B008
+        *,
+        saves_own: bool = False,
+        patience: int | None = None,
+    ) -> None:
+        """`saves_own`: a function has a checkpoint where the log has, and does not use `report`."""
+        self.core = Core(Run(id="replay"), [plan], script, self, now=lambda: self._time)
+        self._script, self._saves_own = script, saves_own
+        self.most_kept = self._kept = 0
+        self.stop: tuple[float, str] | None = None  # When, and why.
+        self._size, self._on_write, self._time = size, on_write, 0.0
+        goal = Objective(plan.objective.metric, plan.objective.mode, plan.objective.warmup)
+        self._rules = [] if stop_at is None else [Threshold(goal, stop_at, 1)]
+        self._patience = Patience(goal, patience, 0.0) if patience else None
+        self._last: dict[str, float | None] = {}  # Each running trial's last score.
+        self._paths: dict[str, str] = {}  # By the tokens of the holds.
+
+    def take(self, event: Event) -> None:
+        if self.stop is not None or (
+            event.folder in self.core.trials and event.folder not in self._last
+        ):
+            return
+        core, folder, self._time = self.core, event.folder, event.time
+        result: Result = event.result
+        if self._paths:
+            self._write_holds(lambda hold: hold.due <= event.time)
+            # As the holder does to make room for the next.
+            most = core.index.plans[0].most_per_trial + 1
+            self._write_holds(lambda hold: hold in core.holds.wanted(folder)[:-most])
+        trial_id, iteration = str(result.get("trial_id", folder)), iteration_of(result)
+        if folder not in self._last:
+            config, is_function = (
+                event.config or result.get("config"),
+                "checkpoint_dir_name" in result,
+            )
+            core.started(TrialRecord(folder, trial_id, config or {}, is_function))
+        score = core.index.needs.last_score(result)
+        self._last[folder] = self._last.get(folder) if score is None else score
+        result, notes = (
+            self._report(folder, result) if core.trials[folder].is_function else (result, Notes())
+        )
+        reason = self._rules and judge(self._rules, trial_id, iteration, result).reason
+        is_out = self._patience is not None and self._patience.is_out(folder, iteration, result)
+        script, is_last = self._script, event.is_last or is_out or bool(reason)
+        is_due = not core.trials[folder].is_function and (
+            (script.at_end and is_last)
+            or bool(script.frequency and iteration % script.frequency == 0)
+        )
+        core.result(folder, result, notes, wins=[_STOPPER] if reason else (), tune_saves=is_due)
+        if name := result.get("checkpoint_dir_name"):
+            self._stored(layout.join(folder, name))
+        elif is_due:
+            core.send(commands.Save(folder))
+        self._carry_out(result)
+        if reason:
+            self.stop = event.time, reason
+        if event.is_last or is_out:
+            self._end(folder)
+
+    def finish(self) -> None:
+        for folder in list(self._last):
+            self._end(folder)
+        self.core.finish()
+
+    def _report(self, folder: str, logged: Result) -> tuple[Result, Notes]:
+        """What a function would send."""
+        self.core.update_gate(folder, tuple(AllMarks((rule.mark(),)) for rule in self._rules))
+        gate, result = self.core.trials[folder].gate, {**logged, "checkpoint_dir_name": None}
+        result.pop("checkpoint_path", None)
+        within, notes = gate.save_within(result) if gate else None, Notes(asked=not self._saves_own)
+        if self._saves_own:
+            within = gate.own_within(result) if gate and logged["checkpoint_dir_name"] else None
+        if within is None:
+            return result, notes
+        name = layout.name_of(path := self._next_path(folder))
+        if not within:
+            return {**result, "checkpoint_dir_name": name}, notes
+        self._paths[token := f"{len(self.core.trials)}-{self.core.results}"] = path
+        return result, notes._replace(token=token, path=path, within_s=within)
+
+    def _carry_out(self, result: Result) -> None:
+        core = self.core
+        while (todo := core.take_commands()) or core.reviews.is_due:
+            if not todo:
+                core.reviews.review()
+            for command in todo:
+                match command:
+                    case commands.Save(folder):
+                        core.saved(folder, path := self._next_path(folder), result)
+                        self._stored(path)
+                    case commands.Hold(folder, order):
+                        self._paths[order.token] = self._next_path(folder)
+                        core.holds.taken(order.token, replaced=False)
+                    case commands.UpdateHolds(drop):
+                        for token in drop:
+                            del self._paths[token]
+                            core.holds.ended(HoldOutcome(token))
+
+    def _end(self, folder: str) -> None:
+        self._write_holds(lambda hold: hold.folder == folder)
+        self.core.ended(folder, Ending({}, self._last.pop(folder), self.core.results))
+        self._carry_out({})
+
+    def _write_holds(self, is_due: Callable[[Hold], bool]) -> None:
+        for hold in filter(is_due, self.core.holds.wanted()):
+            if hold.token in self._paths:
+                self.core.holds.ended(HoldOutcome(hold.token, path := self._paths.pop(hold.token)))
+                self._stored(path)
+                self._carry_out({})
+
+    def _next_path(self, folder: str) -> str:
+        self.core.reserved(
+            path := f"{folder}/{layout.checkpoint_name(self.core.first_free(folder))}"
+        )
+        return path
+
+    def _stored(self, path: str) -> None:
+        self.core.index.sized({path: self._size})
+        self._kept += 1
+        self.most_kept = max(self.most_kept, self._kept)
+        if (entry := self.core.index.entry(path)) is not None:
+            self._on_write(entry)
+
+    # As the core's storage
+
+    def hand_over(self, index: CheckpointIndex, *, drop: bool = True) -> Change:
+        change = index.review(drop=drop)
+        self._kept -= len(change.dropped)
+        return change
+
+    def foreign_checkpoints(self, folder: str) -> frozenset[str]:
+        return frozenset()
+
+    def has_news_for(self, index: CheckpointIndex) -> bool:
+        return False
+
+    def record_run(self, run: Run) -> None:
+        """A replay writes nothing."""
+
+    def check(self, index: CheckpointIndex) -> None:
+        """Nothing can have gone missing."""
+
+    def delete(self, paths: Iterable[str]) -> None:
+        """A replay deletes nothing."""

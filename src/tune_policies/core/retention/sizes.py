@@ -1,0 +1,85 @@
+"""Applying a byte budget to the checkpoints that the rules keep."""
+
+from collections.abc import Mapping
+
+from tune_policies.core.records import layout
+from tune_policies.core.records.types import Entry, Manifest
+from tune_policies.core.rules import reasons
+from tune_policies.core.rules.budget import Budget, Charge
+from tune_policies.core.rules.keep import rank
+from tune_policies.core.rules.plan import Plan
+from tune_policies.core.rules.scores import Bar
+from tune_policies.core.rules.standings import Standings
+
+Reasons = Mapping[str, tuple[str, ...]]
+
+
+class SizeLimit:
+    """A checkpoint counts once the writer has found its size.
+
+    One that stays only because the run needs it pushes no other out, since it will soon go.
+    """
+
+    def __init__(self, plan: Plan, standings: Standings, max_bytes: int) -> None:
+        self.budget = Budget(max_bytes)
+        self.sizes: dict[str, int] = {}
+        self.floor: Bar | None = None  # The best that has not fitted. Nothing below it is saved.
+        self.standings, self._objective = standings, plan.objective
+        self._evicted: set[str] = set()
+        self._essential: dict[str, int] = {}
+        self.essential_bytes = 0  # Of the bests, and of what the run needs.
+
+    def count(self, manifest: Manifest, found: Reasons, bests: set[str]) -> None:
+        groups = self.standings.groups
+        group = groups.group(manifest.folder) if groups else None
+        for entry in manifest.entries:
+            why, size = found[entry.path], self.sizes.get(entry.path)
+            self._uncount(entry.path)
+            if size is None:
+                continue
+            member = group if group and self.standings.is_placed(entry.path) else None
+            fixed = entry.path in bests or (member is not None and not member.full)
+            if fixed or any(map(reasons.is_need, why)):
+                self._essential[entry.path] = size
+                self.essential_bytes += size
+            if fixed or (entry.path not in self._evicted and not all(map(_is_passing, why))):
+                place = (
+                    (0, *member.rank) if member else (1, *rank(entry.candidate(self._objective)))
+                )
+                self.budget.put(Charge(place, entry.path, size), fixed=fixed)
+                self._evicted.discard(entry.path)
+
+    def evict(self, entries: Mapping[str, Manifest]) -> set[str]:
+        """Mark what does not fit. Returns the folders of those."""
+        paths = [item.id for item in self.budget.evict()]
+        self._evicted.update(paths)
+        for path in paths:
+            manifest = entries[layout.folder_of(path)]
+            self._raise_floor(next(entry for entry in manifest.entries if entry.path == path))
+        return set(map(layout.folder_of, paths))
+
+    def applied(self, found: Reasons) -> Reasons:
+        return {
+            path: tuple(filter(reasons.is_need, why)) if path in self._evicted else why
+            for path, why in found.items()
+        }
+
+    def forget(self, path: str) -> None:
+        self._uncount(path)
+        self.sizes.pop(path, None)
+        self._evicted.discard(path)
+
+    def _uncount(self, path: str) -> None:
+        self.budget.remove(path)
+        self.essential_bytes -= self._essential.pop(path, 0)
+
+    def _raise_floor(self, entry: Entry) -> None:
+        checkpoint = entry.candidate(self._objective)
+        if checkpoint.score is not None and self.standings.groups is None:
+            bar = Bar(checkpoint.score, checkpoint.tie, checkpoint._partial)
+            if self.floor is None or self.standings.is_lower(self.floor, bar):
+                self.floor = bar
+
+
+def _is_passing(reason: str) -> bool:
+    return reasons.is_need(reason) or reason in (reasons.UNFINISHED_BEST, reasons.UNFINISHED_LAST)

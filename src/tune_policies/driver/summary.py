@@ -1,0 +1,191 @@
+"""The lines that open and close a run's log."""
+
+import shlex
+from collections.abc import Mapping, Sequence
+
+from tune_policies.core.records.types import Entry
+from tune_policies.core.rules.groups import Summary
+from tune_policies.core.rules.keep import Latest, ParetoFront, TopK
+from tune_policies.core.rules.plan import Plan
+from tune_policies.core.rules.save import Every, OnImprovement
+from tune_policies.core.rules.scores import Objective, shown
+from tune_policies.text import cause, log, plural, size
+
+
+def _phrase(rule: object, goal: Objective) -> str:
+    if type(rule) is OnImprovement:
+        margin = f" by more than {shown(rule.min_delta)}" if rule.min_delta else ""
+        return f"when a result beats what is kept{margin}"
+    if type(rule) is Every:
+        by_steps = [f"every {rule.iterations} iterations"] if rule.iterations else []
+        by_time = [] if rule.seconds is None else [f"after {rule.seconds:g} s without a save"]
+        return " and ".join(by_steps + by_time)
+    if type(rule) is TopK:
+        place = "best" if rule.k == 1 else f"top {rule.k}"
+        if goal.over is not None:
+            return f"the {place} of the groups of {goal.repeats} over {goal.over!r}"
+        most = f" (at most {rule.per_trial} from a trial)" if rule.per_trial else ""
+        return f"the {place} of {'each trial' if rule.scope == 'trial' else 'the experiment'}{most}"
+    if type(rule) is ParetoFront:
+        scope = "each trial" if rule.scope == "trial" else "the experiment"
+        return f"the front of {scope} in {' and '.join(map(str, rule.goals))}"
+    if type(rule) is Latest:
+        return f"the last{'' if rule.n == 1 else f' {rule.n}'} of each trial"
+    return f"as {type(rule).__name__} decides"
+
+
+def opening(name: str, plan: Plan, mirrors: Sequence[str]) -> None:
+    goal = plan.objective
+    clauses = [
+        "saves " + " and ".join(_phrase(rule, goal) for rule in plan.save),
+        f"holds a new best for up to {plan.hold_seconds:g} s" if plan.hold_seconds else "",
+        "keeps " + " and ".join(dict.fromkeys(_phrase(rule, goal) for rule in plan.keep)),
+        f"stays within {size(plan.max_bytes)}" if plan.max_bytes else "",
+        f"mirrors the best to {', '.join(mirrors)}" if mirrors else "",
+    ]
+    warmup = f", after iteration {goal.warmup}" if goal.warmup else ""
+    log.info(
+        "%s on %s (%s%s): %s.",
+        name,
+        goal.metric,
+        goal.mode,
+        warmup + goal.qualifiers,
+        "; ".join(filter(None, clauses)),
+    )
+
+
+def score_of(goal: Objective, entry: Entry) -> str:
+    mean = f" (mean {entry.standing(goal)[0]:.6g})" if goal.smooth > 1 else ""
+    return f"{entry.score(goal):.6g}{mean}"
+
+
+def best(goal: Objective, entry: Entry | None, url: str | None) -> None:
+    if entry is None:
+        log.info("No checkpoint has a score for %s.", goal.metric)
+        return
+    log.info(
+        "Best %s: %s, trial %s, iteration %d, in %s",
+        goal.metric,
+        score_of(goal, entry),
+        entry.trial_id,
+        entry.iteration,
+        url,
+    )
+
+
+def groups(goal: Objective, kept: Sequence[Summary], finished: bool) -> None:
+    if kept and kept[0].full:
+        log.info(
+            "Best group: mean %s %.6g over %d trials%s.",
+            goal.metric,
+            kept[0].mean,
+            len(kept[0].scores),
+            f", {kept[0].cut_short} of them cut short" * bool(kept[0].cut_short),
+        )
+        if unfinished := sum(not group.full for group in kept):
+            log.warning(
+                "%s did not fill, since not all of its trials ended with a score. "
+                "`tune-policies ls` shows the members that are kept.",
+                plural(unfinished, "group"),
+            )
+    elif kept and finished:
+        log.warning(
+            "No group has %d trials that differ only in %r and ended with a score, so every "
+            "trial's best stays. A grid over it draws the other parameters afresh each time, "
+            "unless the searcher is BasicVariantGenerator(constant_grid_search=True).",
+            goal.repeats,
+            goal.over,
+        )
+
+
+def lagging(saved: int, last: int) -> None:
+    if saved < last:
+        log.info(
+            "Tune's get_best_result() has the metrics of iteration %d and %s, since report() "
+            "skipped the last save. Use best(results), whose metrics are its checkpoint's own, or "
+            "pass force=True to the last report().",
+            last,
+            f"the checkpoint of iteration {saved}" if saved else "no checkpoint",
+        )
+
+
+def closing(counts: Mapping[str, int], kept: int, why: str) -> None:
+    log.info(
+        "Checkpoints: %d written, %d skipped, %d kept. Stopped because %s.",
+        counts["written"],
+        counts["skipped"],
+        kept,
+        why,
+    )
+
+
+def stopped(why: str) -> None:
+    log.info("Stopped because %s.", why)
+
+
+def new_best(goal: Objective, entry: Entry, *, held: bool) -> None:
+    log.info(
+        "New best %s: %s, trial %s, iteration %d%s.",
+        goal.metric,
+        score_of(goal, entry),
+        entry.trial_id,
+        entry.iteration,
+        " (held, not yet written)" * held,
+    )
+
+
+def ties(goal: Objective, count: int) -> None:
+    if count:
+        by = goal.tie_break
+        log.info(
+            "%s had the same %s as the best. Of those, tie_break chose the %s.",
+            plural(count, "other result"),
+            goal.metric,
+            by if isinstance(by, str) else f"{by[1]} {by[0]}",
+        )
+
+
+def failed(trial_ids: Sequence[str]) -> None:
+    if trial_ids:
+        log.info(
+            "%s failed: %s%s. See error.txt in a trial's folder.",
+            plural(len(trial_ids), "trial"),
+            ", ".join(trial_ids[:10]),
+            ", ..." * (len(trial_ids) > 10),
+        )
+
+
+def promotion(mirror: str, run: str, refusal: str | None) -> None:
+    if refusal is None:
+        log.info("This run's best is now the best of %s.", mirror)
+    else:
+        log.info(
+            "This run's best is in %s, and was not promoted, because %s. To promote it: %s",
+            mirror,
+            refusal,
+            shlex.join(["tune-policies", "promote", mirror, run]),
+        )
+
+
+def gave_up(purpose: str, error: BaseException | None) -> None:
+    log.error("Gave up trying to %s: %s. Restoring the run tries again.", purpose, _why(error))
+
+
+def not_mirrored(
+    experiment: str,
+    checkpoint: str,
+    mirror: str,
+    options: Sequence[str],
+    error: BaseException | None,
+) -> None:
+    log.error(
+        "THE BEST CHECKPOINT DID NOT REACH %s: %s. It is in %s. To send it later, run: %s",
+        mirror,
+        _why(error),
+        checkpoint,
+        shlex.join(["tune-policies", "mirror", experiment, mirror, *options]),
+    )
+
+
+def _why(error: BaseException | None) -> str:
+    return cause(error) if error else "it made no progress"

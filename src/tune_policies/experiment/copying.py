@@ -1,0 +1,37 @@
+"""Copying the files of a checkpoint from one store to another."""
+
+from collections.abc import Sequence
+
+from tune_policies.core.records.types import File
+from tune_policies.storage.store import CHUNK, Progress, Store, each
+
+# A file this large is sent in parts, on threads of its own, and so waits its turn.
+_LARGE = 4 * CHUNK
+
+
+def copy_files(
+    source: Store,
+    target: Store,
+    files: Sequence[File],
+    progress: Progress,
+    done: set[str] | None = None,
+) -> None:
+    """Names in `done` are passed over, and each copied one is added, so a retry carries on."""
+    done = set() if done is None else done
+
+    def copy(file: File) -> None:
+        if file.is_folder:
+            target.make_empty_folder(file.name[:-1])
+        elif file.name not in done:
+            target.receive(file.name, source, file.name, file.size, progress)
+            done.add(file.name)
+        elif file.size:
+            progress(file.size)
+        progress(0)
+
+    target.make_folder("")
+    one_by_one = [f for f in files if f.size >= _LARGE and target.local is None]
+    together = [f for f in files if f.size < _LARGE or target.local is not None]
+    each(source if target.local else target, copy, together)
+    for file in one_by_one:
+        copy(file)

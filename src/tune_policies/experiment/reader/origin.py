@@ -1,0 +1,49 @@
+"""Where a checkpoint is, what it was ranked by, and which run made it."""
+
+from collections.abc import Callable, Mapping
+from typing import NamedTuple
+
+from tune_policies.core.records.types import Best, Entry, Kind
+from tune_policies.core.rules.scores import Objective
+from tune_policies.storage.store import Store
+
+
+class Provenance(NamedTuple):
+    run: str | None = None
+    experiment: str | None = None
+    tags: Mapping[str, str] = {}
+    mean: float | None = None  # Of its group.
+    promoted: bool = False
+    promotion: str | None = None  # The id of the promotion, where one is recorded.
+
+    @classmethod
+    def of(cls, store: Store, best: Best, *, promoted: bool) -> "Provenance":
+        """`promoted`: the record is the source's own, and not one that it keeps for a run."""
+        promoted = promoted and best.kind == "mirror"
+        experiment = best.experiment or experiment_of(store, best.kind)
+        promotion = best.promotion.id if promoted and best.promotion else None
+        return cls(best.run, experiment, best.tags, best.mean, promoted, promotion)
+
+
+def experiment_of(store: Store, kind: Kind) -> str | None:
+    if kind == "mirror":
+        return None
+    return (store.split()[0] if kind == "trial" else store).split()[1]
+
+
+class Origin(NamedTuple):
+    store: Store
+    objective: Objective
+    entry: Entry
+    reread: "Callable[[], Origin] | None" = None  # For a best: what its record says now.
+    provenance: Provenance = Provenance()
+
+    @classmethod
+    def of(cls, store: Store, best: Best, *, promoted: bool) -> "Origin":
+        provenance = Provenance.of(store, best, promoted=promoted)
+        return cls(store, best.objective, best.entry, None, provenance)
+
+    def successor(self) -> "Origin | None":
+        """The checkpoint that has replaced this one as the best, if any has."""
+        current = self.reread() if self.reread else self
+        return None if current.entry.path == self.entry.path else current

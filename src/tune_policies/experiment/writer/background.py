@@ -1,0 +1,233 @@
+"""Background tasks that retry their work, and the bounded wait for them."""
+
+import errno
+import os
+from collections.abc import Callable, Sequence
+
+from tune_policies import runtime
+from tune_policies.core.rules import arguments
+from tune_policies.storage.disk import is_held_open
+from tune_policies.text import Once, cause, log, size
+
+_PATIENCE = "TUNE_POLICIES_WAIT_SECONDS"
+_DEFAULT_PATIENCE_S = 60.0
+_LONGEST_PAUSE_S = 15.0
+_REPORT_EVERY_S = 5.0
+_REST_FACTOR = 10
+_RETRIES_TO_CATCH_UP = 2
+# One flush or one request shows no progress from outside, so work that is not failing gets longer.
+_SILENCE_FACTOR = 10
+_LEAST_PATIENCE_S = 0.5
+_LASTING = (errno.ENOSPC, errno.EDQUOT, errno.EROFS, errno.EACCES, errno.EPERM, errno.ENOENT)
+
+
+class _Abandoned(Exception):
+    pass
+
+
+def patience() -> float:
+    """How many seconds the end of a run waits for work that keeps failing."""
+    text = os.environ.get(_PATIENCE, _DEFAULT_PATIENCE_S)
+    try:
+        return max(arguments.number("", _PATIENCE, float(text), 0), _LEAST_PATIENCE_S)
+    except ValueError:
+        arguments.refuse("tune-policies", _PATIENCE, "a number of seconds", text)
+
+
+def silence_limit(*, remote: bool = False) -> float:
+    """How long it waits for work that shows nothing. A low setting cuts only a mirror short."""
+    return max(patience(), 0 if remote else _DEFAULT_PATIENCE_S) * _SILENCE_FACTOR
+
+
+class TaskGroup:
+    """Tasks that wake each other, and so must be waited for together."""
+
+    def __init__(self) -> None:
+        self.changed = runtime.condition()
+        self.tasks: list[Task] = []
+        self.closing = False
+        patience()  # A wrong setting fails before training.
+
+    def close(self) -> None:
+        """Wait until each task is idle or has stopped getting anywhere."""
+        with self.changed:
+            self.closing = True
+            for task in self.tasks:
+                task.hurry()
+            self._wait(lambda: [task for task in self.tasks if task.busy])
+
+    def wait_for(self, task: "Task") -> None:
+        """Wait until one task is idle or has failed."""
+        with self.changed:
+            task.hurry()
+            self._wait(lambda: [task] if task.busy and task.error is None else [])
+
+    def abandon(self) -> None:
+        """Stop every task where it is, with no more retries."""
+        with self.changed:
+            for task in self.tasks:
+                task.abandoned = True
+            self.changed.notify_all()
+            self.changed.wait_for(lambda: not any(task.running for task in self.tasks))
+
+    def is_idle(self) -> bool:
+        """Whether nothing is left but work that waits for a time of its own choosing."""
+        with self.changed:
+            return all(not task.busy or task.is_waiting for task in self.tasks)
+
+    def _wait(self, waiting: Callable[[], Sequence["Task"]]) -> None:
+        reported = runtime.now()
+        while busy := waiting():
+            for task in busy:
+                task.abandoned = task.is_hopeless()
+            if runtime.now() - reported >= _REPORT_EVERY_S:
+                reported = runtime.now()
+                log.info("Waiting to %s.", "; to ".join(task.status() for task in busy))
+            for task in self.tasks:
+                task.take_turn_if_threadless()
+            self.changed.wait(0.05)
+
+
+class Task:
+    """Runs `step` off the caller's thread whenever woken, and again after a failure.
+
+    `step` does whatever is outstanding. It may return seconds after which it wants another turn.
+    After a turn the task rests for a multiple of the time that it took, up to `longest_rest_s`,
+    so that a burst of bests, most of them soon displaced, does not take the machine from training.
+    """
+
+    def __init__(
+        self,
+        group: TaskGroup,
+        purpose: str,
+        step: Callable[[], float | None],
+        longest_rest_s: float = 0,
+        *,
+        remote: bool = False,
+    ) -> None:
+        self.purpose = purpose
+        self.error: BaseException | None = None
+        self.abandoned = self.running = False
+        self.expected: tuple[int, int] | None = None  # The bytes and files of this turn.
+        self._group, self._step, self._remote = group, step, remote
+        self._once = Once()
+        self._longest_rest_s, self._rested_at = longest_rest_s, 0.0
+        self._due: float | None = None
+        self._failures = 0
+        self._fruitless = 0  # The failed attempts since one got further than all before it.
+        self._advanced = self._moved = runtime.now()
+        self._has_thread = True
+        self._bytes = self._files = self._furthest = 0
+        group.tasks.append(self)
+
+    @property
+    def busy(self) -> bool:
+        return self.running and not self.abandoned
+
+    @property
+    def is_waiting(self) -> bool:
+        return bool(self._due) and not self._failures
+
+    def wake(self) -> None:
+        with self._group.changed:
+            if self._due is None or not self._failures:
+                self._due = 0.0
+            if not self.running and not self.abandoned:
+                self.running, self._advanced = True, runtime.now()
+                self._has_thread = runtime.start(self.purpose, self._loop) is not None
+            self._group.changed.notify_all()
+
+    def take_turn_if_threadless(self) -> None:
+        """Call with the group's lock held."""
+        if self.running and not self._has_thread:
+            if self._due is not None and self._due <= runtime.now() and not self.abandoned:
+                self._due = None
+                self._turn()
+            self.running = self._due is not None and not self.abandoned
+
+    def hurry(self) -> None:
+        self._failures, self._advanced = 0, runtime.now()
+        self._longest_rest_s = self._rested_at = 0.0
+        if self._due is not None:
+            self.wake()
+
+    def progress(self, count: int) -> None:
+        """A `Progress`. Only an attempt that gets further than the last is an advance."""
+        if self.abandoned:
+            raise _Abandoned
+        self._bytes += count
+        self._files += not count
+        self._moved = runtime.now()
+        if self._bytes + self._files > self._furthest:
+            self._furthest, self._advanced = self._bytes + self._files, self._moved
+            self._fruitless = 0
+
+    def is_hopeless(self) -> bool:
+        error, stalled_s = self.error, runtime.now() - self._advanced
+        if error is None:
+            return stalled_s > silence_limit(remote=self._remote)
+        is_lasting = getattr(error, "errno", None) in _LASTING and not is_held_open(error)
+        if self._fruitless <= _RETRIES_TO_CATCH_UP:  # A retry must first redo what had been sent.
+            stalled_s = runtime.now() - max(self._moved, self._advanced)
+        return (is_lasting and self._failures >= 2) or stalled_s > patience()
+
+    def status(self) -> str:
+        if self.error is not None:
+            return f"{self.purpose} (retrying after: {cause(self.error)})"
+        if self.expected is None:
+            return f"{self.purpose} ({self._files} files)" if self._files else self.purpose
+        total, files = self.expected
+        moved = f"{size(min(self._bytes, total))} of {size(total)}"
+        return f"{self.purpose} ({moved}, {min(self._files, files)} of {files} files)"
+
+    def _loop(self) -> None:
+        while self._await_turn():
+            self._turn()
+
+    def _turn(self) -> None:
+        self._bytes, self._files, started = 0, 0, runtime.now()
+        try:
+            pause = self._step()
+        except _Abandoned:
+            return
+        except BaseException as error:  # A store's client may raise asyncio's CancelledError.
+            if not self._has_thread and isinstance(error, KeyboardInterrupt):
+                raise
+            pause = self._failed(error)
+        else:
+            if self.error is not None and self._once.said:
+                log.info("It is possible again to %s.", self.purpose)
+            self.error, self._failures, self._furthest, self._fruitless = None, 0, 0, 0
+            now = self._advanced = runtime.now()
+            self._rested_at = now + min((now - started) * _REST_FACTOR, self._longest_rest_s)
+        with self._group.changed:
+            if pause is not None and (self._due is None or self._failures):
+                # A step's own wish to wait lapses at the end of the run.
+                hurried = self._group.closing and not self._failures
+                self._due = 0.0 if hurried or not pause else runtime.now() + pause
+
+    def _failed(self, error: BaseException) -> float:
+        self.error = error
+        self._failures += 1
+        self._fruitless += 1
+        if not self.abandoned:
+            self._once.warn(
+                "failure",
+                "Could not %s: %s. Training goes on, what is stored stays, and this is retried.",
+                self.purpose,
+                cause(error),
+            )
+        longest = 1.0 if self._group.closing else _LONGEST_PAUSE_S
+        return min(0.05 * 2.0 ** min(self._failures, 10), longest)
+
+    def _await_turn(self) -> bool:
+        with self._group.changed:
+            while self._due is not None and not self.abandoned:
+                due = self._due if self._group.closing else max(self._due, self._rested_at)
+                if (wait := due - runtime.now()) <= 0:
+                    self._due = None
+                    return True
+                self._group.changed.wait(wait)
+            self.running = False
+            self._group.changed.notify_all()
+            return False

@@ -1,0 +1,71 @@
+"""Deleting the checkpoints that the records no longer name."""
+
+import threading
+from collections.abc import Iterable
+
+from tune_policies import runtime
+from tune_policies.core.records import layout
+from tune_policies.experiment.writer.background import Task, TaskGroup
+from tune_policies.experiment.writer.file_cache import FileCache
+from tune_policies.experiment.writer.pending import Pending
+from tune_policies.experiment.writer.pins import Pins
+from tune_policies.experiment.writer.recorder import collecting
+from tune_policies.experiment.writer.user_files import spare_added
+
+
+class Deleter:
+    """Deletes only the paths that it is handed, each once no copy is reading it."""
+
+    def __init__(
+        self,
+        tasks: TaskGroup,
+        files: FileCache,
+        pins: Pins,
+        pending: Pending,
+    ) -> None:
+        self._tasks, self._files, self._pins, self._pending = tasks, files, pins, pending
+        pins.on_release = self.wake
+        self._task = Task(tasks, "delete the checkpoints that are not kept", self._step)
+        self._lock = threading.Lock()
+        self._deleting = runtime.lock()
+        self._paths: set[str] = set()
+
+    def add(self, paths: Iterable[str]) -> None:
+        with self._lock:
+            self._paths.update(paths)
+        self.wake()
+
+    def wake(self) -> None:
+        if self._paths:
+            self._task.wake()
+
+    def cancel(self, path: str) -> None:
+        """When this returns, the folder is either gone or left alone."""
+        with self._deleting, self._lock:
+            self._paths.discard(path)
+
+    def pending(self) -> set[str]:
+        with self._lock:
+            return set(self._paths)
+
+    def _step(self) -> None:
+        errors: list[Exception] = []
+        # What is to be deleted is never offered to a copy again, so a path that is free stays free.
+        for path in sorted(self.pending() - self._pins.paths()):
+            with collecting(errors), self._deleting:
+                if path in self._paths:
+                    self._delete(path)
+            self._task.progress(0)
+        if errors:
+            raise errors[0]
+
+    def _delete(self, path: str) -> None:
+        store = self._files.store
+        if (files := self._files.known(path)) is not None:
+            spare_added(store, path, files)
+        store.remove_folder(path)
+        self._files.forget(path)
+        with self._lock:
+            self._paths.discard(path)
+        if self._tasks.closing:  # So that no manifest is left saying that it is being deleted.
+            self._pending.touch(layout.folder_of(path))

@@ -1,0 +1,168 @@
+"""Where the best goes once it is stored: `best/`, the mirrors and the `on_best` callables."""
+
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from functools import partial
+
+from tune_policies.core.records import layout
+from tune_policies.core.records.types import Run, Top
+from tune_policies.core.rules.scores import Objective
+from tune_policies.experiment.checksums import mismatches
+from tune_policies.experiment.reader.origin import Origin, Provenance
+from tune_policies.experiment.reader.saved import SavedCheckpoint
+from tune_policies.experiment.writer import best_dir
+from tune_policies.experiment.writer.background import Task, TaskGroup
+from tune_policies.experiment.writer.file_cache import FileCache
+from tune_policies.experiment.writer.follower import Follower, delay_for
+from tune_policies.experiment.writer.mirror import MirrorWriter
+from tune_policies.experiment.writer.pending import Pending
+from tune_policies.experiment.writer.pins import Pins
+from tune_policies.text import Once, cause
+
+OnBest = Callable[[SavedCheckpoint, bool], object]
+
+
+class Deliveries:
+    """Each destination has a task of its own, so a slow one holds up no other."""
+
+    def __init__(
+        self,
+        tasks: TaskGroup,
+        files: FileCache,
+        pins: Pins,
+        pending: Pending,
+        run: Run,
+        *,
+        mirrors: Sequence[MirrorWriter],
+        on_best: Sequence[tuple[Objective, OnBest]],
+        best_dir: bool,
+    ) -> None:
+        self.run = run
+        self._files, self._best_dir, self._pending = files, best_dir, pending
+        self._final = self._interrupted = False
+        self._once = Once()
+
+        def delay(top: Top) -> float:
+            with suppress(FileNotFoundError):  # The delivery deals with that.
+                count = sum(len(files.files(entry.path)) for entry in top.entries)
+                return 0.0 if tasks.closing else delay_for(count)
+            return 0.0
+
+        def follower(
+            purpose: str, deliver: Callable[[Top, Task], None], *, remote: bool = False
+        ) -> Follower:
+            guarded = partial(self._unless_gone, deliver)
+            return Follower(tasks, purpose, guarded, pins, delay=delay, remote=remote)
+
+        self._copies = {
+            goal: follower(f"copy and hash the best {goal.metric}", self._copy)
+            for goal in run.objectives
+        }
+        self.mirrors = {
+            mirror: follower(
+                f"mirror to {mirror.url}", partial(self._send, mirror), remote="://" in mirror.url
+            )
+            for mirror in mirrors
+        }
+        self._calls = [
+            (
+                goal,
+                Follower(
+                    tasks,
+                    f"call {_name(call)}",
+                    partial(self._call, call),
+                    pins,
+                    longest_rest_s=0,
+                ),
+            )
+            for goal, call in on_best
+        ]
+
+    def decided(self, top: Top, *, again: bool = False) -> None:
+        """A mirror does not wait for the records: it matters most when this disk is failing."""
+        for mirror, follower in self.mirrors.items():
+            if mirror.objective == top.objective:
+                follower.offer(top.head(mirror.destination.k), again=again)
+
+    def recorded(self, top: Top) -> None:
+        best = _best_alone(top)
+        self._copies[top.objective].offer(best)
+        for objective, follower in self._calls:
+            if objective == top.objective:
+                follower.offer(best)
+
+    def will_hash(self, path: str) -> bool:
+        """The best is hashed in the same reading that copies it to `best/`."""
+        return any(follower.is_due(path) for follower in self._copies.values())
+
+    def retry(self, top: Top) -> None:
+        """A checkpoint that was missing may have been put back."""
+        if self._interrupted:
+            self._interrupted = False
+            self.decided(top, again=True)
+            self._copies[top.objective].offer(_best_alone(top), again=True)
+
+    def announced(self, top: Top) -> None:
+        """A restore found this best, so `on_best` has had it."""
+        for objective, follower in self._calls:
+            if objective == top.objective:
+                follower.offered = _best_alone(top).identity
+
+    def call_finally(self, top: Top) -> None:
+        self._final = True
+        for objective, follower in self._calls:
+            if objective == top.objective:
+                follower.offer(_best_alone(top), again=True)
+
+    def _unless_gone(self, deliver: Callable[[Top, Task], None], top: Top, task: Task) -> None:
+        try:
+            deliver(top, task)
+        except FileNotFoundError:
+            files = self._files
+            if not any(
+                (known := files.known(entry.path)) is None
+                or mismatches(files.store, entry.path, known)
+                for entry in top.entries
+            ):
+                raise
+            self._interrupted = True
+            self._pending.suspect(top.entries)
+
+    def _copy(self, top: Top, task: Task) -> None:
+        files = self._files
+        entry, store = files.listed(top.best), files.store
+        try:
+            if top.objective == self.run.objectives[0] and self._best_dir and store.local:
+                best_dir.refresh(store, self.run.id, entry, task.progress, cache=files)
+        finally:  # A disk with no room for the copy still has room for the checksums.
+            if self._copies[top.objective].offered == top.identity:
+                files.hashed(entry, task.progress)
+            self._pending.touch(layout.folder_of(entry.path))
+
+    def _send(self, mirror: MirrorWriter, top: Top, task: Task) -> None:
+        arrived = {entry.path for entry in mirror.arrived}
+        new = [self._files.listed(entry) for entry in top.entries if entry.path not in arrived]
+        task.expected = sum(entry.size for entry in new), sum(len(entry.files) for entry in new)
+        mirror.publish(self._files, top, self.run, task.progress)
+
+    def _call(self, call: OnBest, top: Top, task: Task) -> None:
+        try:
+            store, entry = self._files.store, self._files.listed(top.best)
+            made = Provenance(self.run.id, store.split()[1], mean=top.mean)
+            origin = Origin(store, top.objective, entry, None, made)
+            call(SavedCheckpoint(origin), self._final)
+        except BaseException as error:  # Even sys.exit, or asyncio's CancelledError.
+            self._once.warn(
+                (id(call), self._final),
+                "on_best: %s failed: %s. The run goes on.",
+                _name(call),
+                cause(error),
+            )
+
+
+def _best_alone(top: Top) -> Top:
+    return Top(top.objective, [[top.best]])
+
+
+def _name(call: object) -> str:
+    return getattr(call, "__name__", type(call).__name__)

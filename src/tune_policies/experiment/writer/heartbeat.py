@@ -1,0 +1,43 @@
+"""Saying that a run is alive, from a thread of its own: Tune's loop may be blocked for minutes."""
+
+import threading
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import replace
+
+from tune_policies import runtime
+from tune_policies.core.records import layout
+from tune_policies.core.records.types import Heartbeat
+from tune_policies.experiment import codec
+from tune_policies.experiment.reader.status import HEARTBEAT_S
+from tune_policies.storage.store import Store
+
+_FIRST_S, _LAST_WAIT_S = 5.0, 10.0
+_LEFT_AFTER_S = 900.0  # A second Ctrl-C can end `fit()` without a word, in a process that goes on.
+
+_newest: dict[str, "HeartbeatWriter"] = {}  # By experiment. A restore takes over.
+
+
+class HeartbeatWriter:
+    def __init__(self, store: Store, first: Heartbeat, is_closing: Callable[[], bool]) -> None:
+        self.beat = first  # The driver replaces it as the run goes.
+        self._store, self._is_closing, self._ended = store, is_closing, threading.Event()
+        _newest[store.url()] = self
+        self._thread = runtime.start("write the run's status", self._loop)
+
+    def close(self, *, wait: bool) -> None:
+        self._ended.set()
+        if self._thread is not None and wait:
+            self._thread.join(_LAST_WAIT_S)
+        _newest.pop(self._store.url(), None)
+
+    def _loop(self) -> None:
+        pause, has_ended = _FIRST_S, False
+        while not has_ended:
+            has_ended, pause, now = self._ended.wait(pause), HEARTBEAT_S, runtime.unix_time()
+            if _newest.get(self._store.url()) is not self:
+                return
+            if now - self.beat.time < _LEFT_AFTER_S or self._is_closing():
+                with suppress(Exception):  # The writer of the records says what is wrong.
+                    if self._store.has(layout.RUN):  # A folder that was deleted stays so.
+                        codec.write_heartbeat(self._store, replace(self.beat, time=now))

@@ -1,0 +1,161 @@
+"""Moving a mirror's `best.json`, while other writers may do the same."""
+
+import re
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import replace
+from typing import NamedTuple
+
+from tune_policies import runtime
+from tune_policies.core.records import layout
+from tune_policies.core.records.types import Best, Promotion
+from tune_policies.core.rules.promote import (
+    Promote,
+    compares,
+    is_comparable,
+    replaces,
+    surplus_runs,
+)
+from tune_policies.errors import RecordError
+from tune_policies.experiment import codec, envelope
+from tune_policies.experiment.checksums import mismatches
+from tune_policies.experiment.envelope import unless_damaged
+from tune_policies.experiment.reader.history import read_history
+from tune_policies.experiment.writer import best_dir
+from tune_policies.storage.store import Item, Progress, Store, attempts
+
+# A run that was killed looks as if it were still running. After this long it counts as ended.
+_ABANDONED_S = 2 * 24 * 3600
+_CLAIM = "promoting-"
+
+
+class Hand(NamedTuple):
+    """What a person adds to a promotion."""
+
+    note: str | None = None
+    pin: bool = False
+
+
+def move(
+    store: Store,
+    name: str,
+    best: Best,
+    veto: Callable[[Best | None], str | None],
+    hand: Hand | None = None,
+) -> str | None:
+    """Make the record `name` that of `best`, unless `veto` gives a reason, which is returned.
+
+    Every promotion comes through here. Call with the store's lock held. Where there is none, the
+    write is conditional. The log's entry goes first, so the log has each one that took effect.
+    """
+    best, promotion = replace(best, running=False), None
+    for _ in attempts(f"{store.url(name)} refused a conditional write"):
+        version, current = store.version(name), None
+        with suppress(RecordError):
+            current = codec.read_best(store, name)
+        in_effect = current.promotion if current else None
+        if promotion and in_effect and in_effect.id == promotion.id:
+            break  # The client has repeated a request that had succeeded.
+        if (reason := veto(current)) is not None:
+            return reason
+        if hand is None and current and current.entry.path == best.entry.path:
+            promotion, record = None, replace(best, promotion=in_effect)  # Only its top k differ.
+        else:
+            promotion = _log(store, best, current, hand)
+            record = replace(best, promotion=promotion)
+        if record == current:
+            break
+        if store.write_if(name, envelope.encode(codec.dump_best(record)), version):
+            break
+    if promotion is not None:
+        with suppress(OSError):  # The record says the same, and the next promotion will.
+            store.write(f"{layout.PROMOTIONS}/{promotion.id}.done", b"")
+    return None
+
+
+def sweeps_veto(store: Store, promote: Promote, best: Best, current: Best | None) -> str | None:
+    if current is not None and current.is_pinned:
+        return f"the mirror is pinned to run {current.run}"
+    if not compares(promote):
+        return None
+    if current is not None and mismatches(store, current.entry.path, current.entry.files):
+        current = None
+    if current is not None and not is_comparable(current.objective, best.objective):
+        return f"the mirror is now ranked by {current.objective}{current.objective.qualifiers}"
+    score, bar = best.standing, current.standing if current else None
+    if replaces(
+        score, bar, best.objective.mode, same_run=bool(current and current.run == best.run)
+    ):
+        return None
+    if score is None or current is None:
+        return f"its {'group' if best.objective.over else 'window of scores'} is not full"
+    return f"its {best.objective.metric}, {score:.6g}, does not beat {bar:.6g} of run {current.run}"
+
+
+def _log(store: Store, best: Best, current: Best | None, hand: Hand | None) -> Promotion:
+    promotion = Promotion(
+        id=layout.new_id(),
+        time=runtime.unix_time(),
+        by_hand=hand is not None,
+        new=best.named,
+        old=current.named if current else None,
+        previous=current.promotion.id if current and current.promotion else None,
+        tags=dict(best.tags),
+        **(hand or Hand())._asdict(),
+    )
+    path = f"{layout.PROMOTIONS}/{promotion.id}.json"
+    envelope.write(store, path, codec.dump_promotion(promotion))
+    return promotion
+
+
+@contextmanager
+def claimed(store: Store, run: str) -> Iterator[None]:
+    """Keep a run's files from being deleted while one of them is promoted, with or without a lock.
+
+    Read the run's record only after this. Whoever deletes changes that record first, then looks
+    for a claim, and then reads the mirror's own record. So one of the two sees the other.
+    """
+    claim = f"{layout.RUNS}/{run}/{_CLAIM}{runtime.unix_time():.0f}-{runtime.token(4)}"
+    store.write(claim, b"")
+    try:
+        yield
+    finally:
+        with suppress(OSError):
+            store.remove(claim)
+
+
+def has_claim(items: Iterable[Item]) -> bool:
+    """Among what is in a run's folder. One that a kill has left lapses."""
+    times = (re.match(rf"{_CLAIM}(\d+)-", item.name) for item in items)
+    return any(time and runtime.unix_time() - int(time[1]) < _ABANDONED_S for time in times)
+
+
+def refresh_best_dir(store: Store, progress: Progress, *, create: bool, check: bool) -> None:
+    """Call with the store's lock held. It follows `best.json`, whoever wrote that."""
+    if store.local and (create or unless_damaged(codec.read_marker, store) is not None):
+        best = unless_damaged(codec.read_best, store, layout.BEST)
+        if best is not None and not mismatches(store, best.entry.path, best.entry.files):
+            best_dir.refresh(store, best.run, best.entry, progress, check=check)
+
+
+def records_in(store: Store, folder: str) -> Iterable[Best]:
+    paths = (f"{folder}/{name}" for name in layout.best_records(store, folder))
+    return list(filter(None, (unless_damaged(codec.read_best, store, path) for path in paths)))
+
+
+def remove_old_runs(store: Store, own: str, limit: int) -> None:
+    """Call with the store's lock held."""
+    history = {best.run: best for best in read_history(store)}
+    now, spared = runtime.unix_time(), {own, *_promoted(store)}
+    spared |= {b.run for b in history.values() if b.running and now - (b.time or 0) < _ABANDONED_S}
+    for run in surplus_runs(list(history), spared, limit):
+        # Its record goes first, so that `history` never lists a run whose files are going.
+        store.remove(record := layout.of_run(run, layout.BEST))
+        if has_claim(store.children(f"{layout.RUNS}/{run}")) or run in _promoted(store):
+            codec.write_best(store, record, history[run])
+        else:
+            store.remove_folder(f"{layout.RUNS}/{run}")
+
+
+def _promoted(store: Store) -> set[str]:
+    return {best.run for best in records_in(store, layout.RECORDS)}

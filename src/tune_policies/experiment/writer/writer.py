@@ -1,0 +1,188 @@
+"""Brings storage into line with the driver's index, off the driver's loop.
+
+The driver hands over changes and never waits. From there a checkpoint moves one way: checked,
+recorded, then hashed and copied, and what it displaced is deleted once no copy is reading it.
+"""
+
+from collections.abc import Iterable, Sequence
+
+from tune_policies.core.records import layout
+from tune_policies.core.records.types import Entry, Run, ranked
+from tune_policies.core.retention.index import Change, CheckpointIndex
+from tune_policies.core.rules.scores import Objective
+from tune_policies.experiment.writer.background import Task, TaskGroup
+from tune_policies.experiment.writer.deleter import Deleter
+from tune_policies.experiment.writer.deliveries import Deliveries, OnBest
+from tune_policies.experiment.writer.file_cache import FileCache
+from tune_policies.experiment.writer.losses import Losses
+from tune_policies.experiment.writer.mirror import MirrorWriter
+from tune_policies.experiment.writer.pending import Batch, Pending
+from tune_policies.experiment.writer.pins import Pins
+from tune_policies.experiment.writer.recorder import Recorder
+from tune_policies.experiment.writer.trial_folders import TrialFolders
+from tune_policies.storage.store import Store, each
+from tune_policies.text import Once, cause
+
+# Several quick saves share one writing of the records, and one displaced meanwhile is not flushed.
+_LONGEST_RECORD_REST_S = 0.5
+
+
+class Writer:
+    def __init__(
+        self,
+        store: Store,
+        run: Run,
+        *,
+        mirrors: Sequence[MirrorWriter] = (),
+        on_best: Sequence[tuple[Objective, OnBest]] = (),
+        best_dir: bool = False,
+        trial_dirs: bool = False,
+        has_budget: bool = False,
+    ) -> None:
+        self.store = store
+        self.tasks = tasks = TaskGroup()
+        self.files = files = FileCache(store)
+        self.recorder = Recorder(files, run.id, run.objectives)
+        self.losses = Losses(files, run.id, mirrors)
+        purpose = f"write the records in {store.url()}"
+        rest_s = 0 if has_budget else _LONGEST_RECORD_REST_S  # A rest also puts off the deletes.
+        self._records = Task(tasks, purpose, self._record, rest_s)
+        self._pins, self._pending = Pins(), Pending(self._records.wake)
+        shared = tasks, files, self._pins, self._pending
+        self.deleter = Deleter(*shared)
+        self.deliveries = Deliveries(
+            *shared, run, mirrors=mirrors, on_best=on_best, best_dir=best_dir
+        )
+        self._trial_folders = TrialFolders(
+            *shared, trial_dirs=trial_dirs, hashed_elsewhere=self.deliveries.will_hash
+        )
+        self._older_folders = set(layout.trial_folders(store))
+        self._once = Once()
+
+    # What the driver calls
+
+    def foreign_checkpoints(self, folder: str) -> frozenset[str]:
+        """What another run has left in the folder of a trial that is new to this one."""
+        is_older = folder in self._older_folders
+        return frozenset(layout.checkpoints_in(self.store, folder) if is_older else ())
+
+    def delete(self, paths: Iterable[str]) -> None:
+        """These were never recorded."""
+        self.deleter.add(paths)
+
+    def has_news_for(self, index: CheckpointIndex) -> bool:
+        return bool(self._pending.lost) or (index.limit is not None and self.files.has_new_sizes)
+
+    def hand_over(self, index: CheckpointIndex, *, drop: bool = True) -> Change:
+        """Tell the index what storage has shown since, review it, and take on the change."""
+        index.sized(self.files.take_sizes())
+        if settles_losses := bool(self._pending.lost):
+            for path in self._pending.lost:
+                self.files.forget(path)
+            spared = [e for e in self._pending.undo(index) if self.files.known(e.path) is not None]
+            index.sized({entry.path: self.files.listed(entry).size for entry in spared})
+        change = index.review(drop=drop)
+        self._pending.add(change, settles_losses=settles_losses)
+        for top in change.tops:
+            self.deliveries.decided(top)
+        self._records.wake()
+        return change
+
+    def record_run(self, run: Run) -> None:
+        before, self.deliveries.run = self.deliveries.run, run
+        if (run.stop_reason, run.state) != (before.stop_reason, before.state):
+            for top in list(self._pending.tops.values()):
+                self.deliveries.decided(top, again=True)
+        self._records.wake()
+
+    def check(self, index: CheckpointIndex) -> None:
+        """Look for every kept checkpoint, and wait until what is missing has been dealt with."""
+        manifests = [manifest for manifest in index.manifests.values() if manifest.entries]
+        try:
+            found = each(
+                self.store, lambda m: layout.checkpoints_in(self.store, m.folder), manifests
+            )
+        except OSError as error:
+            self._once.warn("list", "Could not list %s: %s.", self.store.url(), cause(error))
+            return
+        for manifest, present in zip(manifests, found, strict=True):
+            self._pending.suspect(
+                e for e in manifest.all_entries if layout.name_of(e.path) not in present
+            )
+        self._pending.suspect(top.best for top in list(self._pending.tops.values()))
+        self.tasks.wait_for(self._records)
+
+    def close(self) -> list[Task]:
+        """Wait for the work in hand. Returns the tasks that had to be given up."""
+        self.tasks.closing = True
+        for folder, manifest in list(self.recorder.manifests.items()):
+            if manifest.discarded:
+                self._pending.touch(folder)
+        self._records.wake()
+        self.tasks.close()
+        for top in self.recorder.tops.values():
+            self.deliveries.call_finally(top)
+        self.tasks.close()
+        return [task for task in self.tasks.tasks if task.abandoned]
+
+    # The recording task
+
+    def _record(self) -> None:
+        run = self.deliveries.run  # First, so that a stop is never recorded before its winner.
+        batch = self._pending.take(self.deleter.pending())
+        if batch is None or not self._commit(batch):
+            return
+        self.recorder.write_run(run)
+        spent = self._pending.spent(
+            self.deleter.pending() | self._pins.paths(), closing=self.tasks.closing
+        )
+        each(self.store, self.recorder.retire, spent)
+        self._pending.retired(spent)
+
+    def _commit(self, batch: Batch) -> bool:
+        entries = [self.recorder.unrecorded(manifest) for manifest in batch.manifests]
+        try:
+            if self._finds_losses(batch, [entry for some in entries for entry in some]):
+                return False
+            self.recorder.commit(batch.manifests, batch.tops, self._records.progress)
+        except BaseException:
+            self._pending.give_back(batch)
+            raise
+        finally:
+            for top in self.recorder.tops.values():
+                self.deliveries.recorded(top)
+        for manifest, its_entries in zip(batch.manifests, entries, strict=True):
+            self._trial_folders.offer(manifest, its_entries)
+        self._trial_folders.withdraw(entry.path for entry in batch.dropped)
+        self.deleter.add(entry.path for entry in batch.dropped)
+        self._pending.done(batch)
+        return True
+
+    def _finds_losses(self, batch: Batch, entries: list[Entry]) -> bool:
+        """Nothing is deleted in favour of a checkpoint that has not just been seen to be there."""
+        bests = [entry for top in batch.tops for entry in top.entries]
+        trial_bests = [
+            entry
+            for manifest in batch.manifests
+            for objective in manifest.objectives[:1]
+            for entry in ranked(manifest.entries, objective)[:1]
+        ]
+        seen = [e for e in (*bests, *trial_bests) if self.files.known(e.path) is not None]
+        relied_on = [*batch.suspects, *(seen if batch.dropped else ())]
+        lost = self.losses.find([*entries, *bests], relied_on, batch.dropped)
+        if not lost:
+            for top in batch.tops if batch.suspects else ():
+                self.deliveries.retry(top)
+            return False
+        recovered = []
+        if gone := [entry.path for entry in bests if entry.path in lost]:
+            self._once.warn(
+                "lost", "%s is missing or empty, so it no longer counts.", self.store.url(gone[0])
+            )
+            for entry in self.losses.earlier_bests():
+                self.deleter.cancel(entry.path)
+                if entry.path not in lost and self.losses.ensure_whole(entry):
+                    self.files.learn(entry)
+                    recovered.append(entry)
+        self._pending.give_back(batch, lost, recovered)
+        return True

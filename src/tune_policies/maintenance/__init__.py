@@ -1,1 +1,0 @@
-"""Prunes and verifies an experiment."""

@@ -1,1 +1,0 @@
-"""Turns plain events into log lines and plots."""

@@ -1,1 +1,0 @@
-"""Finds, before Ray starts, what would kill a sweep."""

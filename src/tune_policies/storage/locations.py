@@ -1,0 +1,95 @@
+"""From a path or URI to its store."""
+
+import os
+import re
+from collections.abc import Mapping
+from typing import Any
+from urllib.parse import unquote
+
+from tune_policies.errors import StorageError
+from tune_policies.storage import fsspec_store, s3_settings
+from tune_policies.storage.local import LocalStore
+from tune_policies.storage.store import Store
+from tune_policies.text import cause, is_secret, redact, without_password
+
+Options = Mapping[str, Any]
+
+_SCHEME = re.compile(r"([a-zA-Z][\w+.-]+)(?:://|::)|(file):/", re.IGNORECASE)
+_MISTYPED = re.compile(r"(s3a?|gs|gcs|az|abfs):(?!//)", re.IGNORECASE)
+_FILE = re.compile(r"(?:file|local):(?://(?:localhost(?=/))?)?(?:/(?=[a-z]:))?(.*)", re.I | re.S)
+
+
+def scheme_of(location: str) -> str | None:
+    if match := _SCHEME.match(location):
+        return (match[1] or match[2]).lower()
+    if match := _MISTYPED.match(location):
+        raise ValueError(
+            f"A location that starts with {match[0]!r} needs two slashes, as in "
+            f"{match[1]}://bucket/prefix. Pass a URI as a string: pathlib.Path drops one of them."
+        )
+    return None
+
+
+def open_store(location: str | os.PathLike[str], options: Options | None = None) -> Store:
+    """The store at a path or URI. `options` may hold a mapping for each scheme, by its name."""
+    location = os.fspath(location)
+    scheme = scheme_of(location)
+    if scheme is None:
+        return LocalStore(location)
+    if file := _FILE.fullmatch(location):
+        return LocalStore(unquote(file[1]))
+    options = as_dict(options or {})
+    own = options if "::" in location.partition("://")[0] else _for_scheme(scheme, options)
+    if scheme in ("s3", "s3a"):
+        from tune_policies.storage.s3 import S3Store
+
+        store: Store = S3Store(s3_settings.parse(location, own))
+    else:
+        try:
+            store = fsspec_store.from_uri(location, own)
+        except Exception as error:
+            why = without_password(cause(error), location)
+            raise StorageError(f"Cannot open {redact(location)}: {why}.") from None
+    store.options = options
+    return store
+
+
+def _for_scheme(scheme: str, options: Options) -> Options:
+    """A key is a scheme's only if fsspec knows it as one, under any of that scheme's names."""
+    if not any(isinstance(value, Mapping) for value in options.values()):
+        return options
+    from fsspec.registry import known_implementations, registry
+
+    def kind(name: str) -> object:
+        return known_implementations.get(name, {}).get("class") or registry.get(name)
+
+    shared, own = {}, dict[str, Any]()
+    for name, value in options.items():
+        if not isinstance(value, Mapping) or kind(name) is None:
+            shared[name] = value
+        elif kind(name) == kind(scheme):
+            own.update(value)
+    return {**shared, **own}
+
+
+def as_dict(options: Options) -> dict[str, Any]:
+    """Hydra has mappings of its own type, and botocore's Config cannot be stored as it is."""
+    values = {
+        k: getattr(v, "__dict__", {}).get("_user_provided_options", v) for k, v in options.items()
+    }
+    return {k: as_dict(v) if isinstance(v, Mapping) else v for k, v in values.items()}
+
+
+def without_secrets(options: Options) -> dict[str, Any]:
+    """The options that are safe to store: plain values whose names suggest no credential."""
+    safe: dict[str, Any] = {}
+    for name, value in options.items():
+        if is_secret(name):
+            continue
+        if isinstance(value, Mapping):
+            safe[name] = without_secrets(value)
+        elif isinstance(value, str | os.PathLike):
+            safe[name] = redact(os.fspath(value))
+        elif isinstance(value, int | float | None):
+            safe[name] = value
+    return safe

@@ -1,0 +1,232 @@
+"""The trial's side: a thread that reports for the function, which is inside `trainer.fit()`."""
+
+import secrets
+import threading
+from collections import Counter
+from collections.abc import Mapping
+from typing import Any
+
+import ray
+from ray import tune
+
+from tune_policies import runtime
+from tune_policies.core import messages
+from tune_policies.core.messages import NOTES, WORKERS, Notes
+from tune_policies.ray_compat import actors, train, worker
+from tune_policies.ray_compat.mailbox import Mailbox
+from tune_policies.text import cause
+from tune_policies.worker import asking, holding
+from tune_policies.worker.train import relay
+from tune_policies.worker.train.relay import Order, Question
+
+_EXIT_S = 4.0
+
+
+class _Parts:
+    """A checkpoint that every rank holds a part of."""
+
+    takes_room = True
+
+    def __init__(self, link: "Link", order: Order, iteration: int) -> None:
+        self._link, self._order, self._iteration = link, order, iteration
+        self._actors, self.path = link.workers.actors if link.workers else [], order.slot.path
+
+    def write(self) -> None:
+        from tune_policies.worker.train.rank import write_held
+
+        _, slot, token, _ = self._order
+        calls = [actors.call(actor, write_held, token, slot) for actor in self._actors]
+        for answer in list(map(actors.answer, calls)):
+            if isinstance(answer, BaseException):
+                slot.remove()
+                raise answer
+        self._link.stored(slot, self._iteration)
+
+    def free_memory(self) -> None:
+        self.takes_room = False
+        self._link.held.discard(self._order.token)
+
+    discard = free_memory
+
+
+class Link:
+    def __init__(self, name: str) -> None:
+        if not worker.in_function_trainable():
+            raise RuntimeError(f"Call {name} inside the function that Tune runs.")
+        self.relay, self._trainable = relay.start(), worker.own_trainable()
+        self.workers: train.Workers | None = None
+        self.held: set[str] = set()
+        self._function, self._has_left = threading.current_thread(), False
+        checkpoint = tune.get_checkpoint()
+        place = checkpoint and (checkpoint.path, checkpoint.filesystem)
+        self._newest: tuple[str, Any, int] = "", place, worker.trial_progress()[0]
+        self._unfinished: list[Any] = []  # Slots that a rank may have half filled.
+        self._key = ""
+        self._begin_round()
+        self._holder = holding.holder_of(self._trainable)
+        worker.before_leaving(self._trainable, self._leave)
+        runtime.start("report for Ray Train", self._serve)
+
+    def stored(self, slot: Any, iteration: int) -> None:
+        self._newest = max(self._newest, (slot.name, slot.place, iteration), key=lambda one: one[0])
+
+    def _begin_round(self) -> None:
+        self._reports: dict[int, Question] = {}  # By rank.
+        self._done: list[Question] = []
+        self._asked: Counter[int] = Counter()  # How often each rank has called `should_save`.
+        self._wanted: list[bool] = []  # The answers that rank 0 got.
+        self._waiting: list[tuple[int, Question]] = []
+
+    def _serve(self) -> None:
+        while self._function.is_alive() and not self._has_left:
+            try:
+                question = ray.get(self.relay.receive.remote())
+            except ray.exceptions.RayError:
+                break  # The relay goes with the trial, and Train's calls fail by themselves.
+            try:
+                if question is not None:
+                    getattr(self, f"_on_{question.kind}")(question)
+            except SystemExit:  # So `tune.report` ends its thread when Tune stops the trial.
+                break
+            except Exception as error:
+                problem = RuntimeError(f"The result could not be reported to Tune: {cause(error)}.")
+                self._answer({*self._pending(), question.id}, problem)
+                self._begin_round()
+        self._release()
+
+    def _pending(self) -> list[int]:
+        waiting = self._done or self._reports.values()
+        return [one.id for one in (*waiting, *(question for _, question in self._waiting))]
+
+    def _answer(self, ids: Any, value: Any = None) -> None:
+        self.relay.answer.remote(list(ids), value)
+
+    def _leave(self) -> None:
+        """Tune is giving up the actor. If Train is still running, its workers end here."""
+        if self._has_left:
+            return
+        self._has_left = True
+        self._holder.drain()
+        if self.workers is not None and self._function.is_alive():
+            controller = self.workers.controller
+            worker.end_function_quietly(lambda: ray.kill(controller), _EXIT_S)
+        self._release()
+
+    def _release(self) -> None:
+        workers, self.workers = self.workers, None
+        if workers is not None:
+            train.free(workers.group)
+            self._tell_driver(None)
+        while self._unfinished:
+            self._unfinished.pop().remove()
+
+    def _tell_driver(self, group: str | None) -> None:
+        if (gate := asking.received_gate()) is not None and group is not None:
+            self._key = f"{WORKERS}{gate.trial_id}/{group}"
+            Mailbox(gate.channel).put(self._key, group)
+        elif gate is not None:
+            Mailbox(gate.channel).delete(self._key)
+
+    # From Train's controller
+
+    def _on_started(self, question: Question) -> None:
+        self._begin_round()
+        self._adopt(question.content)
+        self._answer([question.id])
+
+    def _adopt(self, workers: train.Workers | None) -> None:
+        if workers is not None and workers.group != (self.workers and self.workers.group):
+            self._release()
+            self.workers = workers
+            self._tell_driver(workers.group)
+
+    def _on_ending(self, question: Question) -> None:
+        """The workers have finished, or one has failed. Those that live still have their parts."""
+        self._holder.drain()
+        self._answer([question.id])
+
+    def _on_copy(self, question: Question) -> None:
+        """A checkpoint in Train's own folder, which Train does not delete while it waits."""
+        metrics, checkpoint, workers, warnings = question.content
+        self._adopt(workers)
+        wanted = (
+            checkpoint is not None and asking.within(asking.received_gate(), metrics) is not None
+        )
+        notes = Notes(asked=True, by_train=checkpoint is not None, warnings=warnings)
+        source = tune.Checkpoint(checkpoint.path, checkpoint.filesystem) if wanted else None
+        tune.report(self._noted(metrics, notes), checkpoint=source)
+        self._answer([question.id])
+
+    # From the ranks
+
+    def _on_hello(self, question: Question) -> None:
+        _, place, iteration = self._newest
+        worker.rewind(iteration)
+        self._answer([question.id], (place, iteration))
+
+    def _on_should_save(self, question: Question) -> None:
+        if question.rank == 0:
+            self._wanted.append(asking.within(asking.received_gate(), question.content) is not None)
+        self._waiting.append((self._asked[question.rank], question))
+        self._asked[question.rank] += 1
+        self._answer_the_waiting()
+
+    def _answer_the_waiting(self) -> None:
+        """A rank's nth question gets the answer to rank 0's nth, or else to rank 0's report."""
+        for turn, question in list(self._waiting):
+            if turn < len(self._wanted) or 0 in self._reports:
+                self._waiting.remove((turn, question))
+                is_known = turn < len(self._wanted)
+                wanted = self._wanted[turn] if is_known else self._within(offered=True) is not None
+                self._answer([question.id], wanted)
+
+    def _within(self, *, offered: bool) -> float | None:
+        metrics, notes, now, _ = self._reports[0].content
+        scored = {key: value for key, value in metrics.items() if key not in notes.stale}
+        if not offered or now:
+            return 0.0 if offered else None
+        return asking.within(asking.received_gate(), scored, own=not notes.asked)
+
+    def _on_report(self, question: Question) -> None:
+        self._reports[question.rank] = question
+        self._answer_the_waiting()
+        if self.workers is None or len(self._reports) < len(self.workers.actors):
+            return None
+        offered = any(one.content[3] for one in self._reports.values())
+        within, gate = self._within(offered=offered), asking.received_gate()
+        metrics, notes, *_ = self._reports[0].content
+        if within is None:
+            tune.report(self._noted(metrics, notes._replace(skipped=offered)))
+            self._answer(self._pending(), Order("skip", held=tuple(self.held)))
+            return self._begin_round()
+        token, self._hold = secrets.token_hex(8), None
+        if within and gate is not None:
+            most = gate.most_held(own=not notes.asked)
+            self._hold = messages.Order(gate.channel, gate.trial_id, token, within, most)
+            self._holder.make_room(self._hold)
+        slot = worker.Slot(self._trainable)
+        self._order = Order("hold" if self._hold else "write", slot, token, tuple(self.held))
+        self._unfinished.append(slot)
+        return self._answer(self._pending(), self._order)
+
+    def _on_done(self, question: Question) -> None:
+        self._done.append(question)
+        if len(self._done) < len(self._reports) or not self._reports:
+            return
+        (metrics, notes, *_), order = self._reports[0].content, self._order
+        iteration = worker.trial_progress()[0] + 1
+        self._unfinished.remove(order.slot)
+        if self._hold is None:
+            self.stored(order.slot, iteration)
+            worker.report_stored(self._noted(metrics, notes), order.slot)
+        else:
+            self.held.add(order.token)
+            path = self._holder.hold(self._hold, lambda: _Parts(self, order, iteration))
+            notes = notes._replace(token=order.token, path=path, within_s=self._hold.within_s)
+            tune.report(self._noted(metrics, notes))
+        self._answer(self._pending())
+        self._begin_round()
+
+    def _noted(self, metrics: Mapping[str, Any], notes: Notes) -> dict[str, Any]:
+        """Only a driver that has sent a gate takes the notes out again."""
+        return {**metrics, NOTES: tuple(notes)} if asking.received_gate() else dict(metrics)
