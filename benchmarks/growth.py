@@ -1,10 +1,12 @@
 """Costs that must not grow: with a trial's steps, a checkpoint's files or a log's length."""
 
 import json
+import os
 import shutil
 import statistics
 import subprocess
 import sys
+import tempfile
 import time
 from contextlib import redirect_stdout
 from pathlib import Path
@@ -101,6 +103,41 @@ def many_files(scratch, settings):
     base = medians["stock Tune and one copy"]["seconds"]
     rows = [[name, one["time"], f"{one['seconds'] / base:.2f}"] for name, one in medians.items()]
     table([f"3 checkpoints of {files} files", "seconds", "ratio"], rows)
+
+
+def _reports_many_files(config):
+    """Each result says how long the report before it took."""
+    seconds = 0
+    for step in range(config["steps"]):
+        with tempfile.TemporaryDirectory() as folder:
+            for name in range(config["files"]):
+                Path(folder, str(name)).write_text("weights")
+            started, checkpoint = time.perf_counter(), tune.Checkpoint.from_directory(folder)
+            tune.report({"accuracy": step}, checkpoint=checkpoint)
+            seconds += time.perf_counter() - started
+    tune.report({"seconds": seconds})
+
+
+def reports_of_many_files(scratch, settings):
+    config, folder = {"files": 20 if settings.small else 5000, "steps": 6}, scratch / "run"
+
+    def once(policies):
+        os.sync()
+        with redirect_stdout(None):
+            options = {"storage_path": str(folder), "callbacks": policies, "verbose": 0}
+            analysis = tune.run(_reports_many_files, config=config, **options)
+        shutil.rmtree(folder)
+        return {"seconds": analysis.trials[0].last_result["seconds"]}
+
+    contenders = {
+        "stock Tune": [],
+        "KeepBest": [KeepBest("accuracy", "max")],
+        "KeepBest(hold_seconds=60)": [KeepBest("accuracy", "max", hold_seconds=60)],
+    }
+    medians = in_turn(contenders, settings.repeats, once)
+    base = medians["stock Tune"]["seconds"]
+    rows = [[name, one["time"], f"{one['seconds'] / base:.2f}"] for name, one in medians.items()]
+    table([f"6 reports of {config['files']} files", "seconds", "ratio"], rows)
 
 
 _REPLAY = """

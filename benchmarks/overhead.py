@@ -1,5 +1,6 @@
 """What the package costs when there is little to save."""
 
+import os
 import shutil
 import statistics
 import subprocess
@@ -41,18 +42,33 @@ def many_trials(scratch, settings):
         ],
     )
 
-    def command(*arguments):
+    time_commands(scratch / "sweep", "best", "status")
+
+
+def many_experiments(scratch, settings):
+    """A folder of 100 copies of a real experiment, in which each of 100 trials keeps its best."""
+    count = 3 if settings.small else 100
+    curves = [CURVES[n % 48][n % 27 :][:3] for n in range(count)]
+    fit(scratch, curves, size=1000, callbacks=[KeepBest("accuracy", "max")])
+    for number in range(count):
+        shutil.copytree(scratch / "sweep", scratch / f"results/{number}", copy_function=os.link)
+    time_commands(scratch / "results", "best", "ls", "status")
+
+
+def time_commands(source, *names):
+    def seconds(*arguments):
         with measured() as found:
             subprocess.run([sys.executable, *arguments], check=True, capture_output=True)
         return found["seconds"]
 
-    python = statistics.median(command("-c", "") for _ in range(5))
-    print(f"\nPython's own start: {python:.2f} s.")
-    for name in ("best", "status"):
-        answer = statistics.median(
-            command("-m", "tune_policies", name, scratch / "sweep") for _ in range(5)
-        )
-        print(f"`tune-policies {name}`: {answer:.2f} s.")
+    commands = {"Python's own start": ("-c", "")}
+    commands |= {f"`tune-policies {name}`": ("-m", "tune_policies", name, source) for name in names}
+    rows = [
+        [name, f"{statistics.median(seconds(*one) for _ in range(5)):.2f}"]
+        for name, one in commands.items()
+    ]
+    print()
+    table(["command", "seconds"], rows)
 
 
 class Probe(tune.Callback):

@@ -7,6 +7,7 @@ import time
 from functools import partial
 from unittest import mock
 
+import link
 import torch
 from measure import in_turn, measured, table
 from ray import tune
@@ -58,8 +59,10 @@ class Start(tune.Callback):
 
 
 def contenders(s3):
-    def keep_best(scope, hold=0, mirror=None, **rest):
-        policy = KeepBest("accuracy", "max", scope=scope, hold_seconds=hold, mirror=mirror)
+    def keep_best(scope, hold=0, mirror=None, best_dir=True, **rest):
+        policy = KeepBest(
+            "accuracy", "max", scope=scope, hold_seconds=hold, mirror=mirror, best_dir=best_dir
+        )
         return lambda: {"callbacks": [policy], **rest}
 
     stock = {"checkpoint_frequency": 1, "num_to_keep": 1, "checkpoint_score_attribute": "accuracy"}
@@ -69,7 +72,9 @@ def contenders(s3):
         "by hand": lambda: {"trainable": ByHand},
         "trial, floor": lambda: {"trainable": partial(floor, scope="trial")},
         "trial": keep_best("trial"),
+        "trial, no best/": keep_best("trial", best_dir=False),
         "trial, held": keep_best("trial", 60),
+        "trial, snapshot, no best/": keep_best("trial", 60, best_dir=False, trainable=Snapshotting),
         "trial, snapshot": keep_best("trial", 60, trainable=Snapshotting),
         "trial, snapshot, function": keep_best("trial", 60, trainable=function),
         NEEDED: lambda: {"callbacks": [NeededWrites()]},
@@ -83,12 +88,13 @@ def contenders(s3):
         storage = storage_path(s3)
         found["experiment, S3 mirror"] = keep_best("experiment", mirror=f"{s3}/sweep")
         found["trial, on S3"] = keep_best("trial", storage=storage)
+        found["trial, on S3, hold_seconds=None"] = keep_best("trial", None, storage=storage)
         found["trial, on S3, held"] = keep_best("trial", 60, storage=storage)
     return found
 
 
-def storage_path(s3):
-    server = os.environ.get("AWS_ENDPOINT_URL", "").split("://")
+def storage_path(s3, endpoint=None):
+    server = (endpoint or os.environ.get("AWS_ENDPOINT_URL", "")).split("://")
     return s3 + (f"?endpoint_override={server[1]}&scheme={server[0]}" if server[0] else "")
 
 
@@ -138,6 +144,7 @@ def compare(
             training_s = time.perf_counter() - start.at
         kept = set(earned_on(open_store(options.get("storage", folder)).at("sweep")))
         writes = (folder / "tally").stat().st_size
+        left = sum(open_store(folder).walk("sweep").values()) if "storage" not in options else 0
         shutil.rmtree(folder)
         if settings.s3:
             open_store(settings.s3).remove_folder("sweep")
@@ -147,6 +154,7 @@ def compare(
             **found,
             "seconds": training_s,
             "writes": writes,
+            "left": left,
             "trials": len(bests & kept),
             "best": has_best,
         }
@@ -165,6 +173,7 @@ def compare(
             f"{figures['seconds'] / medians[base]['seconds']:.2f}",
             f"{figures['writes']:.0f}",
             f"{figures['peak'] / 1e9:.1f}",
+            f"{figures['left'] / 1e9:.1f}",
             "yes" if figures["best"] == 1 else "no",
             f"{figures['trials']:.0f}",
         ]
@@ -177,6 +186,7 @@ def compare(
             f"time / {base}",
             "saves",
             "peak disk, GB",
+            "disk at the end, GB",
             "best stored",
             "trials' bests stored",
         ],
@@ -213,7 +223,7 @@ def own_checkpoints(scratch, settings):
     for place in (None, *([storage_path(settings.s3)] if settings.s3 else ())):
         print(f"\nOn {'S3' if place else 'a disk'}:\n")
         among = unedited_contenders(unedited, place)
-        names = [STOCK, "held", "held, through run" if place else "KeepBest"]
+        names = [STOCK, "KeepBest", "held", *(["held, through run"] if place else [])]
         compare(
             scratch,
             settings,
@@ -224,6 +234,25 @@ def own_checkpoints(scratch, settings):
             base=STOCK,
             among=among,
         )
+
+
+def slow_link(scratch, settings):
+    """Default arguments, with the storage behind a link of 10 MB/s."""
+    if not (settings.s3 and "AWS_ENDPOINT_URL" in os.environ):
+        return
+    with link.limited(os.environ["AWS_ENDPOINT_URL"], 10**7) as endpoint:
+        storage = storage_path(settings.s3, endpoint)
+        policy = {"storage": storage, "callbacks": [KeepBest("accuracy", "max")]}
+        among = {
+            NO_SAVING: lambda: {"storage": storage},
+            STOCK: unedited_contenders(unedited, storage)[STOCK],
+            "KeepBest, a function": lambda: {**policy, "trainable": unedited},
+            "KeepBest, a class": lambda: policy,
+        }
+        for step_s, steps in ((1, 15), (0.25, 30)):
+            print(f"\nSteps of {step_s} s:\n")
+            curves = [curve[:steps] for curve in CURVES[8:12]]
+            compare(scratch, settings, curves, None, step_s=step_s, size=5 * 10**6, among=among)
 
 
 def rays_callbacks(scratch, settings):

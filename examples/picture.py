@@ -1,4 +1,4 @@
-"""Draw the README's picture from a real run: python examples/picture.py docs/run.png"""
+"""Draw the manual's picture from a real run: python examples/picture.py docs/run.png"""
 
 import sys
 

@@ -10,6 +10,8 @@ from hypothesis import settings
 
 from support import loopback, s3, shared_ray
 
+RELEASES = ["27e4168", "f5bc1a3", "ceebcbf"]  # The commits of 0.1.0, 0.2.0 and 0.3.0.
+
 loopback.isolate()
 os.environ["KERAS_BACKEND"] = "torch"  # Before Ray starts, so that its workers have it too.
 settings.register_profile("quick", derandomize=True, max_examples=150, deadline=None, database=None)
@@ -20,7 +22,7 @@ settings.load_profile("quick")
 def pytest_collection_modifyitems(items):
     for item in items:
         uses_bucket = "bucket" in item.fixturenames or "s3" in item.name.partition("[")[2]
-        if uses_bucket and item.path.parent.name in ("stores", "writer"):
+        if uses_bucket and item.path.parent.name in ("storage", "experiment"):
             item.add_marker(pytest.mark.contract)
 
 
@@ -77,16 +79,20 @@ def trace(tmp_path):
     return tmp_path / "trace"
 
 
-@pytest.fixture(scope="session")
-def first_release(tmp_path_factory):
-    """The source of the first release, from this repository's history."""
-    folder = tmp_path_factory.mktemp("first-release")
-    command = ["git", "-C", Path(__file__).parents[1], "archive", "27e4168", "src"]
-    archive = subprocess.run(command, capture_output=True)
-    if archive.returncode:
-        pytest.skip("needs a clone with its history")
-    subprocess.run(["tar", "-x", "-C", folder], input=archive.stdout, check=True)
-    return folder / "src"
+@pytest.fixture
+def release(tmp_path_factory):
+    """Gives the source of the release with this number, from this repository's history."""
+
+    def source(number):
+        folder, commit = tmp_path_factory.mktemp("release"), RELEASES[number - 1]
+        command = ["git", "-C", Path(__file__).parents[1], "archive", commit, "src"]
+        archive = subprocess.run(command, capture_output=True)
+        if archive.returncode:
+            pytest.skip("needs a clone with its history")
+        subprocess.run(["tar", "-x", "-C", folder], input=archive.stdout, check=True)
+        return folder / "src"
+
+    return source
 
 
 @pytest.fixture
@@ -113,5 +119,5 @@ def cli(capsys, caplog):
 @pytest.fixture(autouse=True)
 def _without_rests(request, monkeypatch):
     """The rests between turns only spare a training run's machine, and these tests have none."""
-    if request.path.parent.name in ("records", "stores", "writer"):
+    if request.path.parent.name in ("experiment", "storage"):
         monkeypatch.setattr("tune_policies.experiment.writer.background._REST_FACTOR", 0)

@@ -80,7 +80,7 @@ def test_a_pages_snippets_run_in_order(ray_cluster, bucket, tmp_path, page):
         *(text.replace("s3://models", bucket.uri) for text in blocks(page, "python")),
     ]
     (tmp_path / "page.py").write_text(
-        "\n".join([*script, EXPERIMENTS * (page.stem in ("README", "command-line", "watching"))])
+        "\n".join([*script, EXPERIMENTS * (page.stem in ("README", "command-line", "results"))])
     )
     script = (
         "tune.Tuner(Trainable, run_config=tune.RunConfig(stop={'training_iteration': 3})).fit()"
@@ -107,7 +107,8 @@ def test_json_parses_and_links_lead_somewhere(page):
     assert all(isinstance(json.loads(text), dict) for text in blocks(page, "json"))
     is_code = re.compile(r"^(from|import) |\w\(.*\)$|^tune-policies ", re.MULTILINE)
     assert not list(filter(is_code.search, blocks(page, "text"))), "a text fence is never run"
-    for target, anchor in re.findall(r"\]\(([\w./-]+)(?:#([\w-]+))?\)", page.read_text()):
+    for target, anchor in re.findall(r"\]\(([\w./-]*)(?:#([\w-]+))?\)", page.read_text()):
+        target = target or page.name
         assert (page.parent / target).exists()
         if anchor:
             headings = re.findall(r"^#+ (.*)", (page.parent / target).read_text(), re.MULTILINE)

@@ -35,17 +35,36 @@ def assert_scores_again(output):
     "name",
     [
         "pbt_convnet",
+        "extend",
         "lightning_digits",
         "xgboost_digits",
-        "hold",
         *(
             pytest.param(name, marks=pytest.mark.release)
-            for name in ("asha_optuna", "k_fold", "averaging", "distributed")
+            for name in ("asha_optuna", "k_fold", "averaging", "distributed", "snapshot")
         ),
     ],
 )
 def test_an_example_loads_a_model_that_scores_what_was_recorded(run, name):
     assert_scores_again(run(f"{name}.py"))
+
+
+def test_the_lora_example_on_a_tiny_base(run, tmp_path):
+    import transformers
+
+    words = {
+        *re.findall(r"[a-z]+", (EXAMPLES / "lora.py").read_text()),
+        "[UNK]",
+        "[CLS]",
+        "[SEP]",
+        "[PAD]",
+    }
+    sizes = {"hidden_size": 8, "num_hidden_layers": 1, "num_attention_heads": 1}
+    config = transformers.BertConfig(vocab_size=len(words) + 1, intermediate_size=8, **sizes)
+    transformers.BertModel(config).save_pretrained(base := tmp_path / "base")
+    vocabulary = {word: number for number, word in enumerate(sorted(words))}
+    transformers.BertTokenizer(vocab=vocabulary).save_pretrained(base)
+    assert_scores_again(run("lora.py", "--base", base))
+    assert not list(tmp_path.glob("served-intent/**/*.pt"))
 
 
 def test_the_reader_gets_what_the_nightly_sweep_promoted(run, bucket):
@@ -83,5 +102,5 @@ def test_the_picture_is_drawn(run, tmp_path):
 @pytest.mark.timeout(900)
 def test_the_benchmark_runs(run, bucket):
     output = run("../benchmarks", "--small", "--repeats=1", "--s3", bucket.uri, own_ray=True)
-    assert len(re.findall(r"^## (\w+)", output, re.MULTILINE)) == 14
+    assert len(re.findall(r"^## (\w+)", output, re.MULTILINE)) == 18
     assert re.search(r"^\| trial, snapshot, function \|.*\| yes \| 2 \|$", output, re.MULTILINE)

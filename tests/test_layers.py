@@ -21,7 +21,7 @@ def imports(path):
 
 
 def test_rules_see_no_ray_no_file_and_no_clock():
-    paths = [path for module, path in MODULES.items() if module[0] == "rules"]
+    paths = [path for module, path in MODULES.items() if module[:2] == ("core", "rules")]
     used = {name.split(".")[0] for path in paths for name in imports(path)}
     assert used <= {
         "tune_policies",
@@ -39,6 +39,8 @@ def test_rules_see_no_ray_no_file_and_no_clock():
         "numbers",
         "operator",
         "typing",
+        "enum",
+        "fnmatch",
     }
 
 

@@ -1,5 +1,6 @@
 """Checkpoint and stopping plugins for Ray Tune."""
 
+import sys
 from importlib import import_module
 from typing import TYPE_CHECKING
 
@@ -8,8 +9,11 @@ from tune_policies.core.rules.keep import Candidate, KeepRule, Latest, ParetoFro
 from tune_policies.core.rules.save import Every, OnImprovement, SaveRule, Step
 from tune_policies.errors import NoCheckpointError, StorageError, TrainableError
 from tune_policies.experiment.reader.saved import Group, SavedCheckpoint
+from tune_policies.migrations import OldModules
 
-__version__ = "0.3.0"
+__version__ = "0.4.0"
+
+sys.meta_path.append(OldModules())  # Python asks it last, and so only for a module that is gone.
 
 __all__ = [
     "Candidate",
@@ -36,6 +40,7 @@ __all__ = [
     "TrialPatience",
     "best",
     "check",
+    "extend",
     "groups",
     "history",
     "plot",
@@ -52,6 +57,7 @@ __all__ = [
 if TYPE_CHECKING:
     from tune_policies.api.callbacks import CheckpointPolicy, KeepBest
     from tune_policies.api.check import check
+    from tune_policies.api.extending import extend
     from tune_policies.api.mirrors import Mirror
     from tune_policies.api.promoting import history, promote
     from tune_policies.api.reporting import report, should_save
@@ -65,6 +71,7 @@ else:
         "KeepBest": "api.callbacks",
         "Mirror": "api.mirrors",
         "check": "api.check",
+        "extend": "api.extending",
         "history": "api.promoting",
         "promote": "api.promoting",
         "plot": "api.watching",

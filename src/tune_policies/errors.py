@@ -20,6 +20,10 @@ class NewerFormatError(StorageError):
     """A record was written by a later release."""
 
 
+class NoMatchError(StorageError, ValueError):
+    """The patterns of `files=` choose none of a checkpoint's files."""
+
+
 class TrainableError(ValueError):
     """The trainable or its search space cannot run as it is."""
 

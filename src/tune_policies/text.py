@@ -4,10 +4,11 @@ import logging
 import re
 from datetime import datetime, timezone
 
-# A password may hold slashes and @. Only "host:port/" is something else, and S3 has no ports.
-_PASSWORD = re.compile(
+# This finds the credentials in a URI. A password may contain slashes and @. "host:port/" is not a
+# login, except under S3, which has no ports. Nor is "docker://image:tag@sha256:...".
+URI_CREDENTIALS = re.compile(
     r"(?:(?<=s3://)|(?<=s3a://)|(?<=://)(?![^\s:/@]*:\d+(?:[/?]|$))(?!\[))"
-    r"[^\s:/@?]*:(?P<password>[^\s@]*(?:@[^\s/@?]*)*)@"
+    r"[^\s:/@?]*:(?P<password>[^\s@]*(?:@[^\s/@?]*)*)@(?!sha\d+:)"
     r"|(?:(?<=http://)|(?<=https://))(?P<token>[^\s/?]+)@",
     re.IGNORECASE,
 )
@@ -28,13 +29,16 @@ def redact(text: str) -> str:
     """Remove the credentials from every URI in `text`."""
     if "://" not in text:
         return text
-    text = _PASSWORD.sub("", text)
+    text = URI_CREDENTIALS.sub("", text)
     return _QUERY_ITEM.sub(lambda item: f"{item[1]}=" if is_secret(item[1]) else item[0], text)
 
 
 def without_password(message: str, uri: str) -> str:
-    """A library that cannot parse a URI may quote a piece of its password."""
-    for match in _PASSWORD.finditer(uri):
+    """Take the pieces of a URI's password out of a message.
+
+    A library that cannot parse the URI may have quoted them.
+    """
+    for match in URI_CREDENTIALS.finditer(uri):
         for piece in re.split(r"[/@?#]", match["password"] or match["token"] or ""):
             message = message.replace(repr(piece), "'...'") if piece else message
     return message

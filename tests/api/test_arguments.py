@@ -32,7 +32,7 @@ from tune_policies import (
     ],
 )
 def test_sizes_as_people_type_them(typed, count):
-    assert KeepBest("score", "max", max_bytes=typed)._max_bytes == count
+    assert KeepBest("score", "max", max_bytes=typed).max_bytes == count
 
 
 @pytest.mark.parametrize(

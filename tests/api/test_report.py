@@ -20,7 +20,9 @@ def test_a_gated_function_writes_about_what_a_class_does(tmp_path, trace, said):
     results = sweep(tmp_path, CURVES, policy, trainable=replay_gated, config={"trace": str(trace)})
     scores = sorted((score for curve in CURVES for score in curve), reverse=True)
     assert [saved.score for saved in ranking(results)] == scores[:3]
-    assert len(on_disk(results.experiment_path)) == 3
+    # The trial that leads by last score also keeps the checkpoint of its end, for Tune's results.
+    last = results.get_best_result("score", "max").checkpoint.path
+    assert on_disk(results.experiment_path) == {last, *(saved.path for saved in ranking(results))}
     assert 25 <= len(traced(trace, "save")) <= 25 * 1.25
     assert said() == []
     assert_sound(results)
@@ -36,8 +38,9 @@ def test_the_gate_follows_warmup_recovery_points_and_a_plateau(tmp_path, trace):
         config={"trace": str(trace)},
         stop=GlobalPlateau("b", mode="max", patience=9),
     )
-    assert len(traced(trace, "save")) == 4  # Steps 1 and 5 for b, 2 for a, and 4 to recover from.
-    assert iterations_on_disk(results[0].path) == [2, 5]
+    # It saves steps 1 and 5 for b, 2 for a, 4 to recover from, and 7 as it ends.
+    assert len(traced(trace, "save")) == 5
+    assert iterations_on_disk(results[0].path) == [2, 5, 7]
 
 
 def test_with_no_policy_it_always_saves(tmp_path):
@@ -78,10 +81,8 @@ def test_should_save_serves_a_function_that_reports_by_itself(tmp_path):
     assert list(results[0].metrics_dataframe["wanted"]) == [True, True, False, True, False]
 
 
-@pytest.mark.parametrize(("curve", "lags"), [([1, 9, 2], True), ([1, 2, 9], False)])
-def test_the_log_says_when_tunes_best_result_has_an_earlier_checkpoint(tmp_path, said, curve, lags):
+@pytest.mark.parametrize(("curve", "differs"), [([1, 9, 2], True), ([1, 2, 9], False)])
+def test_the_log_says_when_tunes_best_result_is_another_model(tmp_path, said, curve, differs):
     sweep(tmp_path, [curve], KeepBest("score", "max"), trainable=replay_gated)
-    lines = [line for line in said(logging.INFO) if "force=True" in line]
-    assert ["iteration 3 and the checkpoint of iteration 2" in line for line in lines] == [
-        True
-    ] * lags
+    lines = [line for line in said(logging.INFO) if "get_best_result()" in line]
+    assert ["another model: score 2 in trial" in line for line in lines] == [True] * differs

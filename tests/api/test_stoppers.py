@@ -167,8 +167,9 @@ def test_prune_spares_the_winner_of_a_run_with_no_policy(tmp_path, cli):
 
 @pytest.mark.any_ray
 def test_a_resumed_run_says_that_a_new_stop_rule_is_not_used(tmp_path, said):
-    def run(threshold, **options):
-        stop = GlobalThreshold("score", threshold, mode="max") | (lambda trial_id, result: False)
+    def run(limit, **options):
+        stop = GlobalThreshold("score", 5, mode="max") | (lambda trial_id, result: False)
+        stop |= {"training_iteration": limit}
         where = {"name": "sweep", "storage_path": str(tmp_path), "verbose": 0}
         tune.run(Replay, config={"curve": [1, 2]}, stop=stop, **where, **options)
 
@@ -177,6 +178,4 @@ def test_a_resumed_run_says_that_a_new_stop_rule_is_not_used(tmp_path, said):
     assert not said()
     run(7, resume=True, callbacks=[KeepBest("score", "max")])
     [warning] = said()
-    assert (
-        warning.index("threshold=7") < warning.index("is not used") < warning.index("threshold=5")
-    )
+    assert warning.index("7.0}") < warning.index("is not used") < warning.index("5.0}")

@@ -90,13 +90,14 @@ def test_best_as_json_has_the_fields_of_a_saved_checkpoint(cli, root):
 
 
 def test_ls_gives_each_checkpoints_score_size_and_reason(cli, root):
+    picked = "saved by the trial that get_best_result() picks"
     assert cli("ls", root).splitlines() == [
         "score  trial  iteration  size  checkpoint         kept because",
         "    5  b              2   2 B  checkpoint_000002  best score of the trial",
-        "    4  b              4   2 B  checkpoint_000004  last of the trial",
-        "    3  a              1   2 B  checkpoint_000001  best score of the trial",
-        "    1  a              3   2 B  checkpoint_000003  last of the trial",
-        f"4 checkpoints, 10 B with the copy in best/, in {root}",
+        "    4  b              4   2 B  checkpoint_000004  newest of the trial",
+        f"    3  a              1   2 B  checkpoint_000001  best score of the trial, best {picked}",
+        f"    1  a              3   2 B  checkpoint_000003  newest of the trial, newest {picked}",
+        f"4 checkpoints, 14 B with the copies in best/, in {root}",
     ]
     assert scores(cli("ls", root / "a", "--json")) == [3, 1]
 
@@ -152,7 +153,7 @@ def test_paths_as_people_type_them(cli, root, tmp_path, monkeypatch):
     for source in ("~/runs/digits", f"{root}/", ".", "../digits//", root.as_uri()):
         assert cli("best", source, "--json")["score"] == 5
     shutil.copytree(root, root.with_name("other"))
-    assert "holds 2: digits, other. Name one" in cli("ls", "~/runs", status=1)
+    assert "holds 2: digits, other. Name one" in cli("fetch", "~/runs", "model", status=1)
     assert "There is nothing at" in cli("verify", "~/typo", status=1)
     assert "There is nothing at" in cli("best", "~/typo", "--json", status=1)["error"]
     assert "is a file" in cli("fetch", root, root / "best/score", status=1)
@@ -216,3 +217,21 @@ def test_long_work_draws_a_bar_on_a_terminal(root, tmp_path):
     command = [sys.executable, "-c", script, "fetch", root, tmp_path / "model"]
     subprocess.run(command, stderr=terminal, check=True)
     assert re.search(rb"Fetching: +\d+%", os.read(screen, 1000))
+
+
+@pytest.mark.parametrize(
+    "words",
+    ["winner of its trial", "resume point", "saved by the script", "best x of the experiment"],
+)
+def test_the_words_of_a_users_reason_do_not_change_what_prune_does(cli, tmp_path, words):
+    class Mine:
+        def keep(self, checkpoints):
+            return {one.id: words for one in checkpoints}
+
+    run = BareRun(tmp_path, keep=(Mine(),))
+    for score in (1, 2, 3):
+        run.save("a", score)
+    run.end("a")
+    run.close()
+    assert [row["reasons"][0] for row in cli("ls", tmp_path, "--json")] == [words] * 3
+    assert scores(cli("prune", tmp_path, "--keep=1", "--json")["keep"]) == [3]

@@ -70,7 +70,8 @@ def test_without_a_metric_or_with_a_wrong_one_it_says_what_to_give(cli, stock):
     assert "with --metric and --mode" in cli("best", stock / "class", status=1)
     said = cli("prune", stock / "class", "--keep=1", "--metric=scores", "--mode=max", status=1)
     assert "Did you mean 'score'?" in said
-    assert "holds 2: class, function" in cli("best", stock, *BY_SCORE, status=1)
+    assert "holds 2: class, function" in cli("fetch", stock, "model", *BY_SCORE, status=1)
+    assert cli("best", stock, *BY_SCORE, "--json")["score"] == 9
 
 
 @pytest.mark.any_ray

@@ -43,7 +43,7 @@ def play(history, way, *goal, **settings):
     ranked = [
         entry
         for entry in kept(player.core.index)
-        if any("of the experiment" in r for r in entry.reasons)
+        if any("of the experiment" in str(r) for r in entry.reasons)
     ]
     return sorted(written), {entry.iteration - 1 for entry in ranked}
 

@@ -2,9 +2,12 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from tune_policies.core.records.types import Entry
 from tune_policies.core.rules.gate import ALWAYS, Gate, Pause
+from tune_policies.core.rules.plan import AT_ONCE
 from tune_policies.core.rules.scores import Objective
-from tune_policies.core.rules.stop import AllMarks, Mark, Plateau, Threshold, judge
+from tune_policies.core.rules.stop import AllMarks, Mark, Patience, Plateau, Threshold, judge
+from tune_policies.core.stops import Stops
 
 histories = st.lists(st.tuples(st.sampled_from("ab"), st.integers(-3, 3)), max_size=25)
 modes = st.sampled_from([("max", 1), ("min", -1)])
@@ -58,7 +61,7 @@ def test_small_gains_add_up_on_a_plateau(scores, at):
 def test_a_gate_opens_for_a_stopper_a_scheduler_or_in_doubt(pause, inclusive, result, opens):
     mark = Mark(Objective("score", "max"), 5, inclusive)
     assert (
-        Gate("a", "run", marks=(AllMarks((mark,)),), pause=pause).save_within(result) == 0
+        Gate("a", "run", marks=(AllMarks((mark,)),), pause=pause).save_within(result) == AT_ONCE
     ) is opens
 
 
@@ -72,3 +75,41 @@ def test_joined_thresholds_fire_once_each_has_its_streak(history, first, second)
             for at, count in enumerate(confirms.values())
         )
         assert bool(judge(rules, "trial", n, {"a": int(a), "b": int(b)}).reason) == expected
+
+
+def recorded(*scores):
+    """One trial's checkpoints, from pairs of an iteration and a score."""
+    results = [{"training_iteration": iteration, "score": score} for iteration, score in scores]
+    return [Entry.label(f"a/{n}", "a", result, [], n) for n, result in enumerate(results)]
+
+
+def test_a_plateau_from_an_old_snapshot_learns_of_the_recorded_best():
+    rule, stops = Plateau(Objective("score", "max"), 3, 0), Stops()
+    for iteration in (1, 2, 3):
+        rule.observe("a", iteration, 1)
+    stops.join("stop", [rule], recorded((1, 1), (4, 9), (5, 3)))
+    assert stops.winner_of("stop").iteration == 4
+    assert rule.observe("a", 6, 5) == (False, None)
+
+
+@pytest.mark.parametrize(("saved", "fires"), [((3, 9), True), ((3, 0), False), ((4, 9), False)])
+def test_a_streak_from_an_old_snapshot_goes_on_only_through_recorded_scores(saved, fires):
+    rule = Threshold(Objective("score", "max"), 5, 4)
+    for iteration in (1, 2):
+        rule.observe("a", iteration, 9)
+    Stops().join("stop", [rule], recorded(saved))
+    assert rule.observe("a", saved[0] + 1, 9).wins == fires
+
+
+def test_a_threshold_whose_winner_is_recorded_has_fired():
+    stops, entries = Stops(), recorded((2, 9))
+    stops.winners["stop"] = entries[0]
+    stops.join("stop", [Threshold(Objective("score", "max"), 5, 1)], entries)
+    assert stops.reason("stop") == "score reached 9 (>= 5) in trial a at iteration 2"
+
+
+def test_a_trials_patience_from_an_old_snapshot_learns_of_its_recorded_best():
+    rule = Patience(Objective("score", "max"), 2, 0)
+    assert not any(rule.is_out("a", iteration, {"score": 1}) for iteration in (1, 2))
+    rule.catch_up("a", 3, {"score": 9})
+    assert [rule.is_out("a", iteration, {"score": 1}) for iteration in (4, 5)] == [False, True]

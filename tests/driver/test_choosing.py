@@ -91,7 +91,8 @@ def test_the_best_group_wins_and_not_the_luckiest_fold(tmp_path, cli, options):
         )
         assert [member.score for member in group.members] == [0.82, 0.81, 0.80]
         assert best(source).score == 0.82
-    assert len(on_disk(results.experiment_path)) == 3
+    # A function that leads by last score also keeps what it saved as it ended.
+    assert len(on_disk(results.experiment_path)) == 3 + ("trainable" in options)
     assert "mean 0.81, 3 of 3 trials" in cli("best", results.experiment_path)
     assert_sound(results)
 
@@ -202,7 +203,7 @@ def test_when_no_group_can_fill_every_trials_best_stays(tmp_path, said, options,
     [
         (Replay, 0, "earliest", 1, 1),
         (Snapshotting, 600, "latest", 3, 1),
-        (replay_gated, 0, ("loss", "min"), 2, 2),
+        (replay_gated, 0, ("loss", "min"), 2, 3),  # It also saves as it ends.
     ],
 )
 def test_a_tie(tmp_path, trace, trainable, hold, tie_break, step, saves):
@@ -242,7 +243,7 @@ def test_a_byte_budget_leaves_the_best_that_fit(tmp_path, cli):
     )
     assert [saved.score for saved in ranking(results)] == [9, 8, 6]
     assert max(most) <= 3 + 3  # A resume point, and two on their way in or out.
-    assert "3 checkpoints, 4.0 MB with the copy in best/" in cli("ls", results.experiment_path)
+    assert "3 checkpoints, 4.0 MB with the copies in best/" in cli("ls", results.experiment_path)
     assert_sound(results)
 
 

@@ -15,10 +15,11 @@ pytestmark = pytest.mark.slow
 
 SCRIPT = """
 import json, sys
+from pathlib import Path
 import ray
 from ray import tune
 from ray.cluster_utils import Cluster
-from support.sweeps import Seen, named_by, sweep
+from support.sweeps import Seen, iteration_in, named_by, sweep
 from support.trainables import Replay, replay_gated
 from tune_policies import KeepBest
 
@@ -28,7 +29,15 @@ cluster = Cluster(True, head_node_args={"num_cpus": 0, "include_dashboard": Fals
 nodes = [cluster.add_node(num_cpus=1, **small)]
 ray.init(cluster.address, log_to_driver=False)
 
+# The fifth step waits until the background writes of these iterations have reached storage.
+awaited, stored = {2, 4}, Path(f"{trace}.stored")
+
 class Killer(Seen):
+    def on_checkpoint(self, iteration, trials, trial, checkpoint, **info):
+        awaited.discard(iteration_in(checkpoint))
+        if not awaited:
+            stored.touch()
+
     def on_trial_result(self, iteration, trials, trial, result, **info):
         super().on_trial_result(iteration, trials, trial, result)
         if len(self.results) == 6:
@@ -41,7 +50,7 @@ class Killer(Seen):
 killer = Killer()
 results = sweep(
     storage,
-    [[1, 9, 2, 3, 2, 2, 2, 8], [4, 5, 1]],
+    [[1, 9, 2, 3, {"score": 2, "await": str(stored)}, 2, 2, 8], [4, 5, 1]],
     KeepBest("score", "max", k=2, scope="experiment", recovery_iterations=4),
     killer,
     trainable=Replay if kind == "class" else replay_gated,
@@ -78,13 +87,14 @@ def test_a_hold_on_another_node_is_written_there_or_lost_with_it(tmp_path, bucke
     endpoint = os.environ["AWS_ENDPOINT_URL"].removeprefix("http://")
     storage = f"{bucket.uri}?endpoint_override={endpoint}&scheme=http"
     script = SCRIPT.replace("recovery_iterations=4", "recovery_iterations=4, hold_seconds=600")
+    script = script.replace("{2, 4}", "{4}")
     ended = subprocess.run(
         [sys.executable, "-c", script, storage, "class", trace],
         capture_output=True,
         text=True,
         check=True,
     )
-    assert "held for iteration 2 is lost" in ended.stderr
+    assert "at iteration 2 could not be stored, and is lost" in ended.stderr
     kept = ranking(f"{bucket.uri}/sweep")
     assert [saved.score for saved in kept] == [8, 5]
     for saved in kept:

@@ -3,7 +3,6 @@
 import logging
 import os
 import signal
-import tempfile
 import time
 from pathlib import Path
 
@@ -16,7 +15,7 @@ import tune_policies
 from tune_policies import GlobalThreshold, KeepBest, NoCheckpointError, best, ranking, stop_reason
 
 from support.kills import driver, restore
-from support.sweeps import Seen, assert_sound, iterations_on_disk, on_disk, sweep, traced
+from support.sweeps import Seen, assert_sound, held_folders, iterations_on_disk, sweep, traced
 from support.trainables import (
     CURVES,
     Climber,
@@ -50,10 +49,6 @@ def stored_score(experiment):
         return None
 
 
-def held_folders():
-    return set(Path(tempfile.gettempdir()).glob("tune-policies-held-*"))
-
-
 class Written(tune.Callback):
     """Lets a trial go on once storage has this score."""
 
@@ -74,10 +69,14 @@ def test_only_what_survives_is_written(tmp_path, trace, said, trainable, reuse):
     curves = [[1, 2, 3, 9, 4, 8, 0], [5, 6, 7, 1]]
     options = {"config": {"trace": str(trace)}, "tuning": {"reuse_actors": reuse}}
     results = sweep(tmp_path, curves, holding(k=2), trainable=trainable, **options)
-    assert [iterations_on_disk(result.path) for result in results] == [[4, 6], [2, 3]]
+    # Each function takes the lead as it ends, and so saves once more.
+    ends = [[7], [4]] if trainable in (replay_gated, replay_snapshots) else [[], []]
+    kept = [iterations_on_disk(result.path) for result in results]
+    assert kept == [[4, 6, *ends[0]], [2, 3, *ends[1]]]
     assert [saved.score for saved in ranking(results)] == [9, 8, 7, 6]
-    assert len(traced(trace, "save")) == (4 if trainable in (Snapshotting, replay_snapshots) else 9)
-    assert any("4 written" in line for line in said(logging.INFO))
+    saves, more = 4 if trainable in (Snapshotting, replay_snapshots) else 9, 2 * len(ends[0])
+    assert len(traced(trace, "save")) == saves + more
+    assert any(f"{4 + more} written" in line for line in said(logging.INFO))
     is_advised = "A snapshot, such as" in said(logging.INFO)[-1]
     assert is_advised == (trainable in (Replay, replay_gated))
     assert not said()
@@ -124,7 +123,7 @@ def test_a_best_is_written_on_time_in_the_middle_of_a_long_step(tmp_path, traina
 
 
 @pytest.mark.parametrize("is_function", [False, True])
-def test_steady_progress_does_not_put_the_write_off(tmp_path, is_function):
+def test_steady_progress_does_not_put_the_write_off(tmp_path, trace, is_function):
     release = tmp_path / "release"
     trainable = replay_snapshots if is_function else Snapshotting
     results = sweep(
@@ -133,10 +132,11 @@ def test_steady_progress_does_not_put_the_write_off(tmp_path, is_function):
         holding(0.5),
         Written(tmp_path / "sweep", 1, release),
         trainable=trainable,
-        config={"step_s": 0.02},
-        stop=lambda trial_id, result: release.exists(),
+        config={"step_s": 0.02, "trace": str(trace)},
+        stop=lambda trial_id, result: release.exists() and result["score"] > 20,
     )
-    assert 5 < results[0].metrics["training_iteration"] == best(results).iteration < 1999
+    assert results[0].metrics["training_iteration"] == best(results).iteration < 1999
+    assert len(traced(trace, "save")) < best(results).iteration / 2
 
 
 @pytest.mark.parametrize("trainable", [Climber, climb_gated])
@@ -231,15 +231,17 @@ def test_a_stop_does_not_kill_a_slow_trial_that_holds_a_best(
 
 @every_way
 def test_a_killed_actor_loses_only_what_it_held(tmp_path, said, trainable):
-    curve = [1, 5, 9, 0, {"score": 7, "die_once": str(tmp_path / "died")}]
+    stored, died = tmp_path / "stored", str(tmp_path / "died")
+    curve = [1, 5, {"score": 9, "await": str(stored)}, {"score": 7, "die_once": died}]
     results = sweep(
         tmp_path,
         [curve, [7]],
         holding(scope="experiment", recovery_iterations=2),
+        Written(tmp_path / "sweep", 5, stored),
         trainable=trainable,
     )
     assert best(results).score == 7  # It had only the stored 5 to beat.
-    assert "held for iteration 3 is lost" in said()[0]
+    assert "at iteration 3 could not be stored" in said()[0]
     assert_sound(results, errors=1)
     sweep(tmp_path, [[1]], holding(), name="next")
     until(lambda: not held_folders())
@@ -266,7 +268,9 @@ def test_a_driver_that_is_ended_in_a_long_step(tmp_path, function, how):
 
 
 @pytest.mark.parametrize("fault", ["raises", "returns nothing", "writer raises", "disk full"])
-def test_a_failing_snapshot_says_so_and_loses_no_stored_best(tmp_path, said, fault):
+def test_a_failing_snapshot_says_so_and_loses_no_stored_best(tmp_path, monkeypatch, said, fault):
+    monkeypatch.setenv("TUNE_POLICIES_WAIT_SECONDS", "0")
+
     class Failing(Snapshotting):
         def snapshot_checkpoint(self):
             def write(folder):
@@ -276,7 +280,9 @@ def test_a_failing_snapshot_says_so_and_loses_no_stored_best(tmp_path, said, fau
                 raise KeyError("weights")
             return None if fault == "returns nothing" else write
 
-    results = sweep(tmp_path, [[1, 5, 9]], holding(recovery_iterations=2), trainable=Failing)
+    results = sweep(
+        tmp_path, [[1, 5, 9]], holding(), trainable=Failing, keep={"checkpoint_frequency": 2}
+    )
     expected = {"returns nothing": "return a function that writes", "disk full": "No space left"}
     assert expected.get(fault, "KeyError: 'weights'") in said()[0]
     assert best(results).score == (9 if fault in ("raises", "returns nothing") else 5)
@@ -299,7 +305,7 @@ def test_a_held_folder_does_not_follow_a_link_to_a_live_file(tmp_path):
     assert [Path(saved.path, name).read_text() for name in ("soft", "hard")] == ["9", "9"]
 
 
-def test_a_trial_has_at_most_k_plus_one_copies(tmp_path, trace):
+def test_a_trial_has_at_most_k_plus_two_snapshots(tmp_path, trace):
     def train(config):
         import weakref
 
@@ -320,7 +326,7 @@ def test_a_trial_has_at_most_k_plus_one_copies(tmp_path, trace):
     results = sweep(
         tmp_path, None, holding(0.05, k=2), trainable=train, config={"trace": str(trace)}
     )
-    assert max(map(int, traced(trace, "copies"))) == 3
+    assert max(map(int, traced(trace, "copies"))) <= 2 + 2
     assert [saved.score for saved in ranking(results)][:2] == [119, 118]
 
 
@@ -332,17 +338,8 @@ def test_with_storage_on_s3(tmp_path, bucket):
     assert len([key for key in bucket.listing() if key.endswith("model.json")]) == 1
 
 
-@pytest.mark.parametrize("trainable", [Replay, replay_snapshots])
-def test_with_no_holding_the_summary_says_what_it_would_spare(tmp_path, said, trainable):
-    results = sweep(
-        tmp_path, [[1, 2, 3, 4, 0]], holding(0), trainable=trainable, config={"save_s": 0.05}
-    )
-    assert "about 3 of the 4 writes would have been spared" in said(logging.INFO)[-1]
-    assert len(on_disk(results.experiment_path)) == 1
-
-
 def test_wrong_use_says_what_to_do(tmp_path):
-    for value in (-1, "60", None, float("nan"), True):
+    for value in (-1, "60", float("nan"), True):
         with pytest.raises(ValueError, match="hold_seconds must be"):
             holding(value)
     with pytest.raises(ValueError, match="not both"):

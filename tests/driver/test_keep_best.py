@@ -139,8 +139,9 @@ def test_recovery_seconds_count_training_time_since_the_last_save(tmp_path, trac
     curve = [{"score": -step, "time_this_iter_s": 250} for step in range(8)]
     policy = KeepBest("score", "max")
     results = sweep(tmp_path, [curve], policy, trainable=trainable, config={"trace": str(trace)})
-    assert len(traced(trace, "save")) == 3
-    assert iterations_on_disk(results[0].path) == [1, 7]
+    is_function = trainable is replay_gated  # It also saves as it ends.
+    assert len(traced(trace, "save")) == 3 + is_function
+    assert iterations_on_disk(results[0].path) == [1, 7 + is_function]
 
 
 def test_every_kind_of_score(tmp_path, said):

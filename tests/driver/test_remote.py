@@ -195,7 +195,7 @@ def test_an_experiment_on_s3_is_pruned_recorded_and_copied_on_the_server(tmp_pat
             assert_labelled(saved, saved.download(tmp_path / "model"))
     stored = {key.rpartition("/")[0] for key in bucket.listing("runs") if "/checkpoint_" in key}
     assert {f"{bucket.name}/{folder}" for folder in stored} == named_by(results)
-    assert len(stored) == 2
+    assert len(stored) == 3  # The top two, and the leader's last.
     assert not any("/best/" in key for key in bucket.listing())
     assert (
         best(best(results).path.replace(f"/{Path(best(results).checkpoint.path).name}", "")).score

@@ -91,6 +91,7 @@ def marks(figure):
     return {one.get_label(): one.get_offsets().tolist() for one in figure.axes[0].collections}
 
 
+@pytest.mark.minimums
 def test_the_plot_has_what_happened(ray_cluster, tmp_path, cli, said):
     policy, stop = (
         KeepBest("score", "max", scope="experiment"),

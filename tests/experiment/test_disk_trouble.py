@@ -8,6 +8,7 @@ import threading
 import pytest
 
 from tune_policies import StorageError, best
+from tune_policies.experiment.writer import trial_folders
 from tune_policies.worker.memory import room_in_cgroups
 from tune_policies.worker.staging import Staging, remove_abandoned
 
@@ -22,6 +23,11 @@ def run(tmp_path):
     run.save("a", 1)
     until(lambda: run.idle)
     return run
+
+
+@pytest.fixture(autouse=True)
+def _without_settling(monkeypatch):
+    monkeypatch.setattr(trial_folders, "_SETTLE_S", 0)
 
 
 @pytest.mark.parametrize("code", [5, 32])
@@ -90,17 +96,33 @@ def test_a_disk_that_has_room_again_catches_up(run, said):
     assert "possible again" in said(logging.INFO)[-1]
 
 
-def test_a_disk_without_links_gets_copies(run):
-    def no_links(event, paths):
-        if event == "os.link":
-            raise OSError(errno.EPERM, "Operation not permitted")
+def test_editing_any_best_folder_harms_no_checkpoint(run):
+    assert run.close() == []
+    for folder in ("best", "a/best"):
+        (run.root / folder / "score").write_text("9")
+    assert (run.root / "a/checkpoint_000001/score").read_text() == "1"
 
-    assert (run.root / "a/best/score").stat().st_nlink == 2
-    with injected(no_links):
-        run.save("a", 2)
-        assert run.close() == []
-    assert (run.root / "a/best/score").read_text() == "2"
-    assert not any(path.is_symlink() for path in run.root.rglob("*"))
+
+def test_a_restore_replaces_the_hard_links_of_an_earlier_release(run):
+    run.close()
+    (link := run.root / "a/best/score").unlink()
+    os.link(run.root / "a/checkpoint_000001/score", link)
+    assert BareRun(run.root, keep=PER_TRIAL, run_id=run.id).resume().close() == []
+    assert (link.read_text(), link.stat().st_nlink) == ("1", 1)
+
+
+def test_a_burst_of_bests_costs_a_trial_one_copy(tmp_path, monkeypatch):
+    monkeypatch.setattr(trial_folders, "_SETTLE_S", 600)
+    burst, swaps = BareRun(tmp_path / "burst", keep=PER_TRIAL), []
+    with injected(lambda event, paths: paths.endswith("burst/a/best") and swaps.append(event)):
+        for score in range(10):
+            burst.save("a", score)
+            until(lambda: len(list(burst.root.glob("a/checkpoint_*"))) == 1)
+        burst.end("a")
+        until(lambda: (burst.root / "a/best/score").exists())
+        burst.close()
+    assert swaps.count("os.rename") == 1
+    assert (burst.root / "a/best/score").read_text() == "9"
 
 
 def test_editing_the_experiments_best_folder_harms_nothing(tmp_path, run):

@@ -84,10 +84,10 @@ def test_runs_and_neighbours_in_one_bucket_keep_their_files(tmp_path, bucket, sa
     neighbour.close()
     before = set(bucket.listing())
 
-    first = BareRun(tmp_path / "first", f"{bucket.uri}/models")
+    first = BareRun(tmp_path / "first", f"{bucket.uri}/models", promote="live")
     first.save("a", 10)
     until(lambda: first.idle)
-    second = BareRun(tmp_path / "second", f"{bucket.uri}/models")
+    second = BareRun(tmp_path / "second", f"{bucket.uri}/models", promote="live")
     for run, score in [(second, 1), (first, 11), (second, 2)]:
         run.save("a", score)
         until(lambda run=run: run.idle)
@@ -96,7 +96,7 @@ def test_runs_and_neighbours_in_one_bucket_keep_their_files(tmp_path, bucket, sa
     assert before <= set(bucket.listing())
     scores = {bucket.read(f"models/{one}score") for one in bucket.generations("models/")}
     assert scores == {b"11", b"2"}
-    assert "takes over its best.json" in said()[0]
+    assert said() == []
 
 
 def test_a_download_starts_again_when_the_best_changes_under_it(tmp_path, bucket):

@@ -14,6 +14,9 @@ import pytest
 
 from tune_policies import NoCheckpointError, StorageError, TopK, best, ranking
 from tune_policies.core.rules.scores import Objective
+from tune_policies.experiment import codec
+from tune_policies.experiment.writer import promotion
+from tune_policies.storage.locations import open_store
 
 from support.bare_run import BareRun, assert_whole
 from support.waiting import until
@@ -161,7 +164,7 @@ def test_the_mirror_command_promotes_as_asked_and_survives_a_change_of_mode(tmp_
         run.save("a", score)
     run.close()
     for mode, score in (("min", 1), ("max", 5), ("min", 1), ("max", 5)):
-        cli("mirror", run.root, mirror, "--metric", "score", "--mode", mode)
+        cli("mirror", run.root, mirror, "--metric", "score", "--mode", mode, "--promote=live")
         assert_serves(mirror, score, tmp_path)
     worse = BareRun(tmp_path / "worse")
     worse.save("a", 2)
@@ -255,3 +258,39 @@ def test_on_best_may_raise_what_is_no_exception(tmp_path, said):
     run.save("a", 1)
     assert run.close() == []
     assert "CancelledError" in said()[0]
+
+
+@pytest.mark.minimums
+def test_by_default_a_worse_run_is_not_served(nightly, mirror, cli, tmp_path):
+    nightly("good", 1, 9)
+    nightly("bad", 2, 3)
+    unmirrored = BareRun(tmp_path / "unmirrored")
+    unmirrored.save("a", 4)
+    unmirrored.close()
+    assert "does not beat 9" in cli("mirror", unmirrored.root, mirror)
+    assert_serves(mirror, 9, tmp_path)
+
+
+def test_keep_runs_spares_a_run_that_has_ended_and_is_about_to_promote(
+    nightly, mirror, tmp_path, monkeypatch
+):
+    worse, real = nightly("worse", 5), promotion.move
+
+    def move_after_the_other_run_has_tidied(store, *arguments):
+        promotion.remove_old_runs(store, worse, 1)
+        return real(store, *arguments)
+
+    monkeypatch.setattr(promotion, "move", move_after_the_other_run_has_tidied)
+    better = nightly("better", 9, promote="final_if_better")
+    assert_serves(mirror, 9, tmp_path)
+    assert not codec.read_best(open_store(mirror), f"policies/runs/{better}/best.json").running
+
+
+def test_a_model_whose_files_are_gone_is_not_promoted(nightly, mirror, tmp_path):
+    nightly("served", 5)
+    store = open_store(mirror)
+    lost = codec.read_best(store, f"policies/runs/{nightly('lost', 9, promote='never')}/best.json")
+    store.remove(f"{lost.entry.path}/score")
+    with pytest.raises(StorageError, match=r"Nothing was promoted.*score is missing"):
+        promotion.move(store, "policies/best.json", lost, lambda current: None)
+    assert_serves(mirror, 5, tmp_path)

@@ -9,8 +9,9 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from tune_policies import NoCheckpointError, StorageError, best, ranking, stop_reason
+from tune_policies import NoCheckpointError, StorageError, best, migrations, ranking, stop_reason
 from tune_policies.core.records.plain import from_json, plain, to_json
+from tune_policies.core.rules.reasons import Why
 
 from support.bare_run import PER_TRIAL, BareRun, assert_whole, forge
 
@@ -114,8 +115,8 @@ def test_a_path_that_leads_outside_is_refused_on_delete(tmp_path, run, path):
     for record in (tmp_path / "mirror").glob("policies/**/best.json"):
         forge(record, lambda d: d.update(path=path, files=[]))
 
-    again = BareRun(run.root, tmp_path / "mirror", keep=PER_TRIAL, run_id=run.id).resume()
-    again.save("a", 9)
+    again = BareRun(run.root, tmp_path / "mirror", keep=PER_TRIAL, run_id=run.id, promote="live")
+    again.resume().save("a", 9)
     again.close()
     assert all(folder.exists() for folder in precious)
     assert best(tmp_path / "mirror").score == 9
@@ -144,12 +145,13 @@ def test_a_best_whose_files_are_gone_is_not_handed_out(run):
 def test_a_source_that_is_none_says_what_it_is(tmp_path, run):
     for source, message in [
         (tmp_path / "typo", "There is nothing at"),
-        (tmp_path, "is not an experiment, but holds 2: mirror, run"),
         (run.root / "best", "is not the folder of an experiment, a trial or a mirror"),
     ]:
         for ask in (best, ranking, stop_reason):
             with pytest.raises(NoCheckpointError, match=message):
                 ask(source)
+    with pytest.raises(NoCheckpointError, match="is not an experiment, but holds 2: mirror, run"):
+        stop_reason(tmp_path)
 
 
 leaves = st.none() | st.booleans() | st.integers() | st.floats() | st.text("ab\x00é\ud800")
@@ -174,5 +176,21 @@ def test_what_json_cannot_hold_becomes_a_description():
         "loop": [math.inf, "..."],
         "1": "<Hostile>",
         "big": "<list of 5000 items>",
-        "db": "pg://host/x",
+        "db": "pg://me:hunter2@host/x",
     }
+
+
+@pytest.mark.parametrize(
+    ("words", "reason"),
+    [
+        ("winner of GlobalPlateau('a', patience=2)", Why.WINNER("GlobalPlateau('a', patience=2)")),
+        ("winner of its trial", Why.RULE("winner of its trial")),
+        ("top 3 loss of the experiment", Why.TOP_OF_EXPERIMENT("top 3 loss")),
+        ("member of the best group, cut short", Why.GROUP_MEMBER("the best group, cut short")),
+        ("kept by an earlier start, for a (max)", Why.EARLIER_METRIC("a (max)")),
+        ("last of the trial", Why.RULE("newest of the trial")),
+        ("resume point", Why.RESUME_POINT()),
+    ],
+)
+def test_a_reason_that_was_stored_as_words_gets_its_kind(words, reason):
+    assert migrations.reason(words) == (reason.kind.name, reason.detail)

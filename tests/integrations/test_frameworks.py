@@ -167,7 +167,7 @@ def test_lightning(tmp_path, on, every):
         results = under_asha(tmp_path, train, "val/loss")
     else:
         results = sweep(tmp_path, None, KeepBest("val/loss", "min"), trainable=train, config=RATES)
-        assert list(results[0].metrics_dataframe["val/loss"].notna()) == [False, True] * 3
+        assert list(results[0].metrics_dataframe["val/loss"].notna()) == [False] + [True] * 5
     assert_rescored(results, "val/loss", rescore)
 
 
@@ -305,7 +305,7 @@ def test_rllib(tmp_path, said):
     algorithm.stop()
 
 
-def train_with(make_callback, storage):
+def train_with(make_run_config, storage):
     """A trial that runs Ray Train, which keeps only its newest checkpoint."""
 
     def loop(config):
@@ -316,11 +316,12 @@ def train_with(make_callback, storage):
 
     def train(config):
         from ray.train.v2.api.data_parallel_trainer import DataParallelTrainer
+        from ray.tune.integration.ray_train import TuneReportCallback
 
-        run = ray.train.RunConfig(
+        run = make_run_config(
             name=tune.get_context().get_trial_id(),
             storage_path=str(storage),
-            callbacks=[make_callback()],
+            callbacks=[TuneReportCallback()],
             checkpoint_config=ray.train.CheckpointConfig(num_to_keep=1),
         )
         DataParallelTrainer(loop, train_loop_config=config, run_config=run).fit()
@@ -329,28 +330,25 @@ def train_with(make_callback, storage):
 
 
 def test_ray_train(tmp_path, said):
-    from tune_policies.integrations.ray_train import TuneReportCallback
+    from tune_policies.integrations.ray_train import run_config
 
     scheduler = ASHAScheduler(metric="loss", mode="min", grace_period=3, reduction_factor=2)
     results = sweep(
         tmp_path,
         [[5, 1, 3, 4], [9, 7, 8, 8, 8]],
         KeepBest("loss", "min", mirror=tmp_path / "mirror"),
-        trainable=train_with(TuneReportCallback, tmp_path / "train"),
+        trainable=train_with(run_config, tmp_path / "train"),
         tuning={"scheduler": scheduler, "reuse_actors": False},
     )
     assert [result.metrics["training_iteration"] for result in results] == [4, 3]
     assert (results.num_errors, said()) == (0, [])
     assert_rescored(results, "loss", lambda saved: float(Path(saved.path, "loss").read_text()))
     assert (tmp_path / "mirror/best/loss").read_text() == "1"
-    trains_own = (tmp_path / "train" / results[0].metrics["trial_id"]).glob("checkpoint_*/loss")
-    assert [file.read_text() for file in trains_own] == ["4"]
+    assert list(tmp_path.glob("train/*/checkpoint_*")) == []  # The workers wrote to the trial.
 
 
 def test_rays_own_train_callback_is_noticed(tmp_path, said):
-    from ray.tune.integration.ray_train import TuneReportCallback
-
-    trainable = train_with(TuneReportCallback, tmp_path / "train")
+    trainable = train_with(ray.train.RunConfig, tmp_path / "train")
     sweep(tmp_path, [[2, 1]], KeepBest("loss", "min"), trainable=trainable)
     [message] = said()
     assert "Use run_config() from tune_policies.integrations.ray_train" in message

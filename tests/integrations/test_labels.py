@@ -1,7 +1,9 @@
 """Each integration takes the arguments of Ray's, and labels the weights that earned the score."""
 
+import ast
 import inspect
 from importlib import import_module
+from importlib.util import find_spec
 from pathlib import Path
 
 import numpy as np
@@ -20,16 +22,44 @@ EARNED = [3.0, 9.0, 1.0, 7.0, 2.0, 5.0]  # After each of three epochs' two batch
 
 @pytest.mark.parametrize(
     ("ours", "theirs"),
-    [("lightning", "pytorch_lightning"), ("xgboost", "xgboost"), ("lightgbm", "lightgbm")],
+    [
+        ("lightning.TuneReportCheckpointCallback", "tune/integration/pytorch_lightning.py"),
+        ("lightning.RayTrainReportCallback", "train/lightning/_lightning_utils.py"),
+        ("xgboost.TuneReportCheckpointCallback", "tune/integration/xgboost.py"),
+        (
+            "lightgbm.TuneReportCheckpointCallback",
+            "train/lightgbm/_lightgbm_utils.py:RayReportCallback",
+        ),
+        ("keras.TuneReportCheckpointCallback", "train/tensorflow/keras.py:RayReportCallback"),
+        (
+            "transformers.RayTrainReportCallback",
+            "train/huggingface/transformers/_transformers_utils.py",
+        ),
+    ],
 )
 def test_the_arguments_are_those_of_rays_callback(ours, theirs):
-    def arguments(module):
-        signature = inspect.signature(import_module(module).TuneReportCheckpointCallback.__init__)
-        return [(p.name, p.default, p.kind) for p in signature.parameters.values()]
+    """Ray's source is read and not imported, since its Keras callback needs TensorFlow."""
+    (module, name), (file, _, their_name) = ours.split("."), theirs.partition(":")
+    tree = ast.parse(Path(find_spec("ray").origin).parent.joinpath(file).read_text())
+    [found] = [node for node in tree.body if getattr(node, "name", "") == (their_name or name)]
+    [init] = [node for node in found.body if getattr(node, "name", "") == "__init__"]
+    callback = getattr(import_module(f"tune_policies.integrations.{module}"), name)
+    parameters = list(inspect.signature(callback).parameters.values())
+    assert [one.name for one in parameters] == [one.arg for one in init.args.args[1:]]
+    for one, default in zip(parameters, init.args.defaults, strict=True):
+        assert one.default == getattr(default, "value", None) or one.name == "filename"
 
-    assert arguments(f"tune_policies.integrations.{ours}") == arguments(
-        f"ray.tune.integration.{theirs}"
-    )
+
+def test_lightnings_train_callback_refuses_by_name_what_it_cannot_honour():
+    from ray.train import CheckpointUploadMode
+
+    from tune_policies.integrations.lightning import RayTrainReportCallback
+
+    RayTrainReportCallback(CheckpointUploadMode.SYNC, False, 2)
+    refused = {"checkpoint_upload_mode": CheckpointUploadMode.ASYNC, "validation": True}
+    for name, value in {**refused, "checkpoint_frequency": 0}.items():
+        with pytest.raises(ValueError, match=f"RayTrainReportCallback: {name}"):
+            RayTrainReportCallback(**{name: value})
 
 
 def lightning_trial(config):
@@ -113,8 +143,9 @@ def test_lightning_labels_the_weights_that_earned_the_score_from_every_hook(tmp_
     for saved in ranking(results):
         assert torch.load(Path(saved.path, "checkpoint"))["state_dict"]["earned"] == saved.score
         found.setdefault((saved.config["logs_in"], str(saved.config["on"])), []).append(saved.score)
-    for place in places:
+    for place in places[:-1]:
         assert found[place, "train_epoch_end"] == [9, 7, 5]
+    assert ("on_epoch", "train_epoch_end") not in found  # A mean over steps has no weights.
     assert found["on_validation_epoch_end", "validation_end"] == [9, 7, 5]
     assert hold or found["on_validation_epoch_end", "validation_epoch_end"] == [9, 7, 5]
     assert hold or found["on_train_batch_end", "train_batch_end"] == sorted(EARNED, reverse=True)
@@ -166,9 +197,7 @@ def test_a_booster(tmp_path, library, hold):
     assert saved.iteration < 12
     assert rescore(saved.checkpoint) == pytest.approx(saved.score, rel=1e-4) == errors.min()
     assert rescore(results[0].checkpoint) == pytest.approx(results[0].metrics["error"], rel=1e-4)
-    assert results[0].metrics_dataframe["checkpoint_dir_name"].count() == (
-        1 if hold else saved.iteration + 1
-    )
+    assert results[0].metrics_dataframe["checkpoint_dir_name"].count() == saved.iteration + 1
 
 
 def test_xgboosts_closing_report_confirms_nothing(tmp_path):
@@ -294,5 +323,5 @@ def test_lightning_with_averaged_weights_a_module_for_a_setting_and_a_second_fit
     for kind in ("exchanged", "copied"):
         module = Module.load_from_checkpoint(saved[kind], weights_only=False)
         assert lightning.Trainer(**QUIET).validate(module, [0], verbose=False) == [{"score": 0.125}]
-    for kind in ("copied", "unsaved"):
+    for kind in ("exchanged", "copied", "unsaved"):
         assert Module.load_from_checkpoint(saved[kind], weights_only=False).weight == 0.125

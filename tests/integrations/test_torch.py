@@ -1,9 +1,12 @@
 """`State`, its snapshots, and using several kept models together."""
 
 import gc
+import os
+import pickle
 import random
 import tempfile
 from collections import Counter, OrderedDict
+from contextlib import nullcontext
 from pathlib import Path
 
 import numpy as np
@@ -15,7 +18,11 @@ from tune_policies import TopK, ranking
 
 from support.bare_run import BareRun
 
-pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore::UserWarning")]
+pytestmark = [
+    pytest.mark.slow,
+    pytest.mark.minimums,
+    pytest.mark.filterwarnings("ignore::UserWarning"),
+]
 
 
 @pytest.fixture(autouse=True)
@@ -277,3 +284,39 @@ def test_the_layouts_that_people_have(tmp_path, layout):
             ours.load_best(tmp_path, model)
     ours.load_best(tmp_path, model := torch.nn.Linear(1, 1), **options)
     assert (model.weight, ours.average(ranking(tmp_path), **options)["weight"]) == (3, 2)
+
+
+@pytest.mark.parametrize("trick", [None, "an item is a pickle", "a path leads out", "a class"])
+def test_a_sharded_folder_gives_tensors_and_runs_nothing(tmp_path, trick):
+    import torch
+    from torch.distributed import checkpoint
+
+    from tune_policies.integrations.torch import load_best
+
+    class Runs:
+        def __reduce__(self):
+            if trick == "a class":
+                return checkpoint.FileSystemWriter, (str(tmp_path / "ran"),)
+            return os.mkdir, (str(tmp_path / "ran"),)
+
+    run, place, weight = BareRun(tmp_path / "run"), ("weight",), torch.full((1, 1), 3.0)
+    path, trial, result = run.write("a", 1)
+    home = run.root / path / "model.sharded"
+    checkpoint.save(
+        {repr(place): Runs() if trick == "an item is a pickle" else weight}, checkpoint_id=home
+    )
+    torch.save({"state": {"weight": None}, "places": [place]}, home / "rest.pt")
+    metadata = pickle.loads((home / ".metadata").read_bytes())
+    item = metadata.state_dict_metadata[repr(place)]
+    item.size, item.properties = weight.size(), checkpoint.metadata.TensorProperties(weight.dtype)
+    for stored in metadata.storage_data.values() if trick == "a path leads out" else ():
+        stored.relative_path = str(home / stored.relative_path)
+    metadata.planner_data = Runs() if trick == "a class" else None
+    (home / ".metadata").write_bytes(pickle.dumps(metadata))
+    run.enter(path, trial, result)
+    run.close()
+
+    model = torch.nn.Linear(1, 1, bias=False)
+    with pytest.raises(pickle.UnpicklingError) if trick else nullcontext():
+        load_best(run.root, model)
+    assert (model.weight.item() == 3, (tmp_path / "ran").exists()) == (not trick, False)

@@ -1,11 +1,13 @@
 """A trial's process: it runs its calls in order, and holds with the package's own `Holder`."""
 
+import errno
 import math
 from collections import deque
 
 from tune_policies.core.messages import Notes, Order
 from tune_policies.core.records import layout
 from tune_policies.core.records.types import Saved
+from tune_policies.core.rules.gate import unless_no_quicker
 from tune_policies.worker.holder import Holder
 
 from simulator.scenario import SIZE
@@ -19,18 +21,31 @@ def files_of(result):
 
 class Mailbox(dict):
     def put(self, name, value):
-        self[name] = list(value)
+        self[name] = value
         return True
 
 
 class Held:
-    takes_room = True
+    """A copy on the node. Its write may stall, or fail with a part of the files written."""
 
     def __init__(self, actor, result):
         self.actor, self.result, self.path = actor, result, actor.next_path()
+        self.takes_room, self.is_retry = True, False
+        actor.copies.append(self)
+        actor.tune.oracle.check_copies(actor)
 
     def write(self):
-        self.actor.store(self.path, self.result)
+        actor, tune = self.actor, self.actor.tune
+        if self.is_retry:
+            tune.oracle.disk.top[actor.trial.folder].pop(layout.name_of(self.path), None)
+        if actor.chance.random() < tune.scenario.stall_rate:
+            actor.system.sleep(tune.scenario.step_s * 8 * actor.chance.random())
+        if actor.chance.random() < tune.scenario.late_failure_rate:
+            self.is_retry = True
+            tune.oracle.failing(self.path, self.result)
+            tune.store.create(f"{self.path}/model", b"cut off")
+            raise OSError(errno.EIO, "a simulated error")
+        actor.store(self.path, self.result)
 
     def free_memory(self):
         self.takes_room = False
@@ -42,6 +57,7 @@ class Actor:
     def __init__(self, tune, trial):
         self.tune, self.system, self.chance = tune, tune.system, tune.world.chance
         self.trial, self.number, self.gate, self.holder = trial, trial.number, None, None
+        self.copies = []
         self.result = {"training_iteration": 0, "time_total_s": 0.0}
         self.calls, self.called, self.is_alive = deque(), self.system.condition(), True
         self.system.spawn(f"actor of {trial.id}", self.serve).process = self
@@ -69,7 +85,7 @@ class Actor:
         return f"{self.trial.folder}/{layout.checkpoint_name(self.number - 1)}"
 
     def store(self, path, result):
-        self.tune.oracle.writing(path)
+        self.tune.oracle.writing(path, result)
         for name, data in files_of(result).items():
             self.tune.store.create(f"{path}/{name}", data)
         self.tune.oracle.unfinished.discard(path)
@@ -99,7 +115,7 @@ class Actor:
             "training_iteration": iteration,
             "time_total_s": self.result["time_total_s"] + seconds,
             "timestamp": int(EPOCH + self.system.now()),
-            "done": scenario.kind == "class" and iteration >= scenario.steps,
+            "done": scenario.kind == "class" and iteration >= self.trial.steps,
             "config": self.trial.config,
         }
         return (dict(result), Notes(), None) if scenario.kind == "class" else self.report(result)
@@ -109,14 +125,17 @@ class Actor:
             self.tune.scenario.kind == "stock",
             Notes(asked=self.tune.scenario.kind != "stock"),
         )
-        within = self.gate.own_within(result) if own else self.gate.save_within(result)
+        within = self.gate.save_within(result, own=own)
         result = {**result, "checkpoint_dir_name": None}
         if within is None:
             return result, notes._replace(skipped=True), None
-        if not within:
+        if (
+            unless_no_quicker(within, is_own_disk=self.tune.scenario.own_disk, has_snapshot=False)
+            < 0
+        ):
             path = self.save().path
             return {**result, "checkpoint_dir_name": layout.name_of(path)}, notes, path
-        order = Order("", self.trial.id, self.system.token(4), within, self.gate.most_held(own=own))
+        order = Order("", self.trial.id, self.system.token(4), within, self.gate.most_held)
         return (
             result,
             notes._replace(token=order.token, path=self.hold(order), within_s=within),
@@ -130,10 +149,6 @@ class Actor:
     def hold(self, order):
         self.holder = self.holder or Holder(lambda channel: self.tune.mailbox)
         return self.holder.hold(order, lambda: Held(self, self.result))
-
-    def update(self, drop, sooner):
-        if self.holder is not None:
-            self.holder.update(drop, sooner)
 
     def stop(self):
         if self.holder is not None:

@@ -22,33 +22,51 @@ class Oracle:
         self.world, self.scenario, self.store, self.mirror = world, scenario, store, mirror
         self.disk, self.policy = store.disk, (scenario.policies or [{}])[0]
         self.results = {}  # By id: each with its folder and time.
+        self.contents = {}  # By path: the id of the result whose state was written there.
         self.this_life = []
         self.floors = {}  # What each record's score must not fall below.
         self.written, self.unfinished, self.orphans = set(), set(), set()
+        self.failed = set()  # Where a write of this life has failed.
         self.discarded = set()  # What a manifest has listed as dropped since it was written.
         self.may_have_missed = self.has_ended_early = False
+        self.after_stop = False  # Whether a result has come after a stopper had fired.
         self.users_files = 0
         self.promotions = {}  # By id: each that has been seen in effect.
 
     # What the scripted Tune tells it
 
-    def reported(self, trial, result):
+    def reported(self, trial, result, is_late):
         self.results[result["id"]] = result
         self.this_life.append((self.world.now, trial.folder, result))
+        self.after_stop |= is_late
         self.check_delay()
         if self.scenario.user_files and self.world.chance.random() < 0.3:
             self.users_files += 1
             name = f"checkpoint_{999_000 - 1000 * self.users_files}"
             self.disk.put(f"{trial.folder}/{name}/mine", File(MINE))
 
-    def writing(self, path):
+    def writing(self, path, result):
+        self.contents[path] = result["id"]
         assert not self.disk.find(path), f"{path} is written a second time"
         self.written.add(path)
         self.discarded.discard(path)
         self.unfinished.add(path)
 
+    def failing(self, path, result):
+        """What a failed write leaves must be gone in the end, unless a kill comes first."""
+        self.writing(path, result)
+        self.failed.add(path)
+
     def loading(self, saved):
-        self.check_files(self.disk, saved.path, saved.result, "a resume point")
+        metrics = {"id": self.contents[saved.path], **saved.result}
+        self.check_files(self.disk, saved.path, metrics, "a resume point")
+
+    def resuming(self, trial):
+        """After an exception or a pause, an unedited function goes on from its last result."""
+        own = [result for _, folder, result in self.this_life if folder == trial.folder]
+        is_plain = self.scenario.kind == "stock" and self.scenario.scheduler != "pbt"
+        if own and is_plain and not self.may_have_missed:
+            assert trial.latest and trial.latest.result["id"] == own[-1]["id"], "a retry goes back"
 
     def restored(self, trials):
         newest = self.at_death
@@ -68,7 +86,7 @@ class Oracle:
         self.orphans |= self.on_disk() - self.discarded - self.recorded().keys()
         self.orphans |= {f"{f}/{name}" for f, m in manifests.items() for name in m["foreign"]}
         self.at_death = {path.partition("/")[0]: path for path in sorted(self.recorded())}
-        self.this_life, self.has_ended_early = [], True
+        self.this_life, self.has_ended_early, self.failed = [], True, set()
         self.check_log()
         self.check()
         for store in filter(None, (self.store, self.scenario.mirror and self.mirror)):
@@ -97,6 +115,10 @@ class Oracle:
             )
             for part in (manifest, *(parse(self.disk.find(name).data) for name in names)):
                 found.update({f"{folder}/{entry['path']}": entry for entry in part["checkpoints"]})
+        for path, entry in found.items():
+            if "id" not in entry["metrics"]:  # It was saved after its function had returned.
+                assert entry["at_end"] and set(entry["scores"].values()) == {None}, "it is ranked"
+                found[path] = {**entry, "metrics": {"id": self.contents[path]}}
         return found
 
     def on_disk(self):
@@ -123,7 +145,11 @@ class Oracle:
     # The checks
 
     def check_files(self, disk, path, metrics, what, flushed=False):
-        for name, data in files_of(self.results[metrics["id"]]).items():
+        files = files_of(self.results[metrics["id"]])
+        if disk is self.mirror.disk and disk.find(f"{path}/a") is None:  # A copy with `files=`.
+            assert self.scenario.mirror["files"], f"{what}, {path}, lacks a file"
+            del files["a/b"]
+        for name, data in files.items():
             file = disk.find(f"{path}/{name}")
             assert file and file.data == data, f"{what}, {path}, is not whole or is mislabelled"
             assert not flushed or file.unflushed_at is None, f"{what}, {path}, is not flushed"
@@ -166,13 +192,19 @@ class Oracle:
         logged = {one.id for one in read_promotions(self.mirror)}
         assert logged == self.promotions.keys(), "the log is not what took effect"
 
+    def check_copies(self, actor):
+        """The bests, what the script's own settings keep, one being written, and the new one."""
+        bests = sum(policy.get("k", 4) for policy in self.scenario.policies)
+        mirrored = self.scenario.mirror["k"] if self.scenario.mirror else 0
+        most = bests + mirrored + (self.scenario.script.num_to_keep or 1) + 2
+        assert sum(copy.takes_room for copy in actor.copies) <= most, "too many copies on a node"
+
     def check_delay(self):
         """A result is on record once its hold is over, and the writing has had its time."""
         scenario = self.scenario
-        if self.policy and not (
-            self.may_have_missed or scenario.fault_rate or "over" in self.policy
-        ):
-            before = self.world.now - self.policy["hold_seconds"] - 8
+        is_slow = scenario.fault_rate or scenario.stall_rate or scenario.late_failure_rate
+        if self.policy and not (self.may_have_missed or is_slow or "over" in self.policy):
+            before = self.world.now - (self.policy["hold_seconds"] or 0) - 8
             owed = self.scores(result for when, _, result in self.this_life if when < before)
             if owed and "smooth" not in self.policy:
                 assert self.floors.get(self.disk, -1) >= owed[0], "a best is overdue"
@@ -195,16 +227,47 @@ class Oracle:
         assert all(t.latest is None or t.latest.path in recorded for t in tune.trials), "a latest"
         strays = (self.on_disk() & self.written) - recorded.keys() - self.orphans - self.unfinished
         assert not strays or self.may_have_missed, f"left over: {sorted(strays)}"
+        assert not self.failed & self.unfinished & self.on_disk(), "a failed write is left over"
         files = self.disk.files()
         assert not [name for name in files if "/swap-" in name], "a swap is left over"
         assert sum(getattr(f, "data", b"") == MINE for f in files.values()) == self.users_files
         assert verify(self.store, lambda count: None).findings == []
-        self.check_kept(tune, recorded)
+        self.check_kept(tune, {p: e for p, e in recorded.items() if "score" in e["metrics"]})
+        self.check_extension(tune)
+        self.check_leader(tune)
+        self.check_plateau(tune, recorded)
         best = self.disk.find("policies/best.json")
         if best and self.policy["best_dir"] and not self.disk.is_bucket:
             self.check_files(self.disk, "best", parse(best.data)["metrics"], "best/", flushed=True)
         if best and self.scenario.mirror:
             self.check_mirror(parse(best.data))
+
+    def check_extension(self, tune):
+        if tune.extensions:
+            run = parse(self.disk.find("policies/run.json").data)
+            assert (run["stop_reason"], "winner" in run) == (None, False), "the old stop stands"
+        for trial in tune.trials:
+            if trial.reopened and trial.reopened.is_chosen and trial.status == "TERMINATED":
+                assert trial.last["training_iteration"] == trial.steps, "not extended to its end"
+
+    def check_leader(self, tune):
+        """Tune's best result has the checkpoint of its metrics, although `report` skips saves."""
+        scenario, lasts = self.scenario, [t.last.get("score", math.nan) for t in tune.trials]
+        if scenario.kind != "report" or not self.policy or self.policy["max_bytes"]:
+            return
+        if self.has_ended_early or scenario.death_rate or scenario.stopper:
+            return  # These cut a trial off in the middle of a step.
+        if scenario.scheduler != "pbt" and (scores := [s for s in lasts if not math.isnan(s)]):
+            leader = tune.trials[lasts.index(max(scores))]
+            has_last = leader.latest and self.contents[leader.latest.path] == leader.last["id"]
+            assert has_last, "the leader's checkpoint is not of its last result"
+
+    def check_plateau(self, tune, recorded):
+        """Whatever Tune's snapshot forgot, no kept checkpoint beats a plateau's winner."""
+        if hasattr(self.scenario.stopper, "patience") and (winner := tune.core.run.winner):
+            scores = [entry["metrics"].get("score") for entry in recorded.values()]
+            best = max(score for score in scores if isinstance(score, int))
+            assert winner[1].metrics["score"] >= best or self.after_stop, "a wrong winner"
 
     def check_mirror(self, best):
         self.check_log()

@@ -5,6 +5,7 @@ import math
 import random
 from contextlib import contextmanager, suppress
 from dataclasses import replace
+from functools import partial
 from typing import NamedTuple
 from unittest import mock
 
@@ -62,7 +63,7 @@ class _Bugs(logging.Handler):
 @contextmanager
 def _small(bugs):
     with (
-        mock.patch("tune_policies.core.retention.index.PAGE_SIZE", 2),
+        mock.patch("tune_policies.core.records.types.PAGE_SIZE", 2),
         mock.patch("tune_policies.experiment.envelope._MOST_INDENTED", 0),
         mock.patch.multiple(log, handlers=[bugs], propagate=False),
     ):
@@ -75,6 +76,7 @@ def simulate(seed, chooses=True):
     if chooses:
         scenarios.add_choosing(scenario, random.Random(f"choosing {seed}"))
         scenarios.add_promoting(scenario, random.Random(f"promoting {seed}"))
+    scenarios.add_extending(scenario, random.Random(f"extending {seed}"))
     try:
         with _small(bugs := _Bugs(world)):
             crashes = _lives(world, scenario, bugs)
@@ -98,7 +100,10 @@ def _lives(world, scenario, bugs):
             world.system.has_crashed = True
 
     world.on_change = check
-    for life, ending in enumerate([*scenario.endings, None, None]):
+    endings, extension = [*scenario.endings, None, None], 0
+    life = -1
+    while endings:
+        life, ending = life + 1, endings.pop(0)
         is_crash = ending in ("kill", "power cut")
         after = int(chance.expovariate(1 / chance.choice([8, 25, 70]))) if is_crash else math.inf
         system = System(world, after, scenario.fault_rate * (ending is not None or not life))
@@ -109,7 +114,7 @@ def _lives(world, scenario, bugs):
         for _ in range(scenario.people):
             system.spawn("person", lambda: _person(world, scenario, store, mirror, oracle))
         try:
-            system.run(lambda tune=tune, life=life: tune.fit(is_restore=life > 0))
+            system.run(partial(tune.fit, life > 0, extension))
         except OSError as error:  # At the start, an error of the store's ends the script.
             assert "a simulated error" in str(error), error
             system.has_crashed = True
@@ -117,7 +122,9 @@ def _lives(world, scenario, bugs):
         if not system.has_crashed and tune.is_finished():
             with runtime.replaced(System(world)):
                 oracle.check_end(tune)
-            return crashes
+            if extension or scenario.extension is None:
+                return crashes
+            endings, extension, ending = [*scenario.extension, None, None], 1, "extend"
         crashes += system.has_crashed
         world.trace.append(f"== {ending}")
         if ending == "power cut":  # The system writes data back in the order of its age.

@@ -39,6 +39,10 @@ def draw(chance):
         ),
         mirror_on_bucket=one(False, True),
         people=0,
+        extension=None,
+        own_disk=sometimes(0.3, True, False),
+        stall_rate=sometimes(0.3, 0.5, 0),
+        late_failure_rate=sometimes(0.3, 0.4, 0),
     )
     goal = Objective("score", "max")
     s.script = Script(
@@ -52,7 +56,7 @@ def draw(chance):
         "mode": "max",
         "k": one(1, 1, 2, 3),
         "scope": one("trial", "experiment"),
-        "hold_seconds": one(0, 0, 1, 4, 600),
+        "hold_seconds": one(None, 0, 0, 0, 0.01, 1, 4, 600),
         "tie_break": one("earliest", "earliest", "latest", ("loss", "min")),
         "warmup": sometimes(0.1, 1, 0),
         "recovery_iterations": sometimes(0.2, 2),
@@ -89,7 +93,14 @@ def add_promoting(s, chance):
     if s.mirror and chance.random() < 0.5:
         s.mirror["promote"] = chance.choice([s.mirror["promote"], "final_if_better", "never"])
         s.mirror["keep_runs"] = chance.choice([None, 1])
+        s.mirror["files"] = chance.choice([None, "!a"])
         s.people = chance.choice([0, 1, 2])
+
+
+def add_extending(s, chance):
+    """The ways in which the lives of an extension end, before its last."""
+    if s.policies and s.scheduler != "pbt" and chance.random() < 0.25:
+        s.extension = [chance.choice(["kill", "ctrl-c"]) for _ in range(chance.choice([0, 2, 6]))]
 
 
 def resolve(scenario):

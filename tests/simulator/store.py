@@ -157,14 +157,6 @@ class SimulatedStore(Store):
 
         self._do(f"rename {old} to", new, rename)
 
-    def link(self, old, new):
-        def link():
-            if (file := self.disk.find(self._full(old))) is None:
-                raise FileNotFoundError(self.url(old))
-            self.disk.put(self._full(new), file)
-
-        self._do("link", new, link)
-
     def make_folder(self, path):
         if not self.disk.is_bucket:
             self.disk.world.system.check()

@@ -6,19 +6,22 @@ import pytest
 
 from tune_policies import TopK
 from tune_policies.core.core import Core
+from tune_policies.core.holds import Holds
 from tune_policies.core.records.types import Saved
 from tune_policies.core.trial import TrialRecord
 from tune_policies.experiment.restore import Remembered, Restore
 from tune_policies.experiment.writer import promotion
 from tune_policies.experiment.writer.writer import Writer
-from tune_policies.worker.holder import Holder
+from tune_policies.worker.holder import Holder, Unwritable
 
+from simulator import scenario
 from simulator.run import Failure, simulate
 from simulator.store import SimulatedStore
 from support.bare_run import BareRun
 
 SEEDS = 300
 FAILED_ONCE = [
+    2468,
     5587,
     11403,
     13432,
@@ -32,7 +35,6 @@ FAILED_ONCE = [
     34450,
     41223,
     76335,
-    88087,
 ]
 
 
@@ -58,6 +60,16 @@ def test_a_number_that_only_tunes_snapshot_lists_is_not_used_again(tmp_path):
     trials = [Remembered(TrialRecord("a", "a", {}), [lost], lost)]
     Restore(run.core, run.writer, trials, resumes_finished=False)
     assert run.core.first_free("a") == 8
+    run.close()
+
+
+def test_a_save_at_a_trials_end_that_only_tunes_snapshot_lists_is_known_as_one(tmp_path):
+    run = BareRun(tmp_path)
+    path, *_ = run.write("a", 1)
+    saved = Saved(path, {"training_iteration": 1})
+    trials = [Remembered(TrialRecord("a", "a", {}, is_function=True), [saved], saved)]
+    Restore(run.core, run.writer, trials, resumes_finished=False)
+    assert run.core.index.entry(path).at_end
     run.close()
 
 
@@ -100,10 +112,29 @@ def drop_a_held_best_when_its_trial_ends(patch):
     real = Holder.drain
 
     def drain(self, tokens=None):
-        self.update([held.order.token for held in self._held], {})
+        for held in self._held:
+            held.dropped = True
         real(self)
 
     patch.setattr(Holder, "drain", drain)
+
+
+def give_up_a_late_write_at_its_first_error(patch):
+    real = Holder._failed
+    patch.setattr(Holder, "_failed", lambda self, held, error: real(self, held, Unwritable()))
+
+
+def retry_a_trial_before_its_writes_have_landed(patch):
+    """Few seeds have an unedited function that raises during a slow write, so here all do."""
+    real = scenario.draw
+
+    def draw(chance):
+        drawn = real(chance)
+        vars(drawn).update(kind="stock", own_disk=False, stall_rate=1, death_rate=0.2)
+        return drawn
+
+    patch.setattr(scenario, "draw", draw)
+    patch.setattr(Holds, "has_any", lambda self, folder: False)
 
 
 def promote_whatever_the_score(patch):
@@ -123,13 +154,14 @@ def promote_without_the_conditional_write(patch):
         skip_the_flush,
         reuse_a_number_after_a_restore,
         drop_a_held_best_when_its_trial_ends,
+        give_up_a_late_write_at_its_first_error,
+        retry_a_trial_before_its_writes_have_landed,
         promote_whatever_the_score,
         promote_without_the_conditional_write,
     ],
 )
 def test_a_planted_fault_is_found(monkeypatch, plant):
     plant(monkeypatch)
-    with pytest.raises(Failure, match="AssertionError") as found:
+    with pytest.raises(Failure, match="AssertionError"):
         for seed in range(SEEDS):
             simulate(seed)
-    print(plant.__name__, found.value)

@@ -7,13 +7,14 @@ from functools import partial
 
 from tune_policies.core import commands
 from tune_policies.core.core import Core
-from tune_policies.core.messages import OUTCOMES, WRITE_NOW, HoldOutcome
+from tune_policies.core.messages import OUTCOMES, UPDATES, HoldOutcome
 from tune_policies.core.records import layout
-from tune_policies.core.records.types import Saved
+from tune_policies.core.records.types import Reopened, Saved
 from tune_policies.core.rules.gate import Pause
-from tune_policies.core.rules.stop import AllMarks, judge
 from tune_policies.core.trial import Ending, TrialRecord
 from tune_policies.experiment import start
+from tune_policies.experiment.reader.listing import read_listing
+from tune_policies.experiment.reader.lookup import Reader
 from tune_policies.experiment.restore import Remembered, Restore
 
 from simulator import scenario as scenarios
@@ -35,6 +36,8 @@ class Trial:
     failures: int = 0
     cut_short: bool = False
     was_lent: bool = False  # At its newest result.
+    steps: int = 0
+    reopened: Reopened | None = None
 
 
 class Tune:
@@ -44,12 +47,13 @@ class Tune:
         self.interrupt_after = interrupt_after
         self.events, self.posted, self.mailbox = deque(), self.system.condition(), Mailbox()
         self.actors, self.all_actors, self.saving, self.holders, self.donor = {}, [], {}, {}, None
-        self.unreported, self.restore, self.reason = [], None, None
+        self.unreported, self.restore, self.reason, self.retries = [], None, None, []
 
-    def fit(self, is_restore):
+    def fit(self, is_restore, extension=0):
+        """`extension` is the number of the extension to begin, unless a snapshot has it."""
         scenario, snapshot = self.scenario, self.snapshots[-1] if self.snapshots else None
-        _, stamp, self.trials, self.stopper = copy.deepcopy(
-            snapshot or (0, None, [], scenario.stopper)
+        _, stamp, self.trials, self.stopper, self.extensions = copy.deepcopy(
+            snapshot or (0, None, [], scenario.stopper, 0)
         )
         self.prefix = self.trials[0].id[:4] if self.trials else self.system.token(2)
         policies = [
@@ -69,18 +73,40 @@ class Tune:
         self.writer.recorder.write_run(run)
         for trial in self.trials:
             trial.status = "TERMINATED" if trial.status == "TERMINATED" else "PENDING"
+        if snapshot and extension > self.extensions:
+            self.reopen(extension)
         if carries_on:
             known = [self.remembered(trial) for trial in self.trials if trial.folder]
-            self.restore = Restore(self.core, self.writer, known, resumes_finished=False)
+            self.restore = Restore(self.core, self.writer, known, False, self.extensions)
             self.carry_out()
             self.oracle.restored(self.trials)
-        self.reason = run.stop_reason
+        self.reason = self.core.run.stop_reason
+        if self.stopper:
+            self.core.stopper_joined("stopper", [self.stopper])
+            self.reason = self.reason or self.core.stops.reason("stopper")
         while not self.is_finished() and self.interrupt_after > 0:
             self.step()
         self.end()
 
+    def reopen(self, extension):
+        """Two more steps for the best trial and the cut ones, one more sample, and no stopper."""
+        listing = read_listing(Reader(self.store))
+        chosen = [layout.folder_of(entry.path) for entry in listing.ranked()[:1]]
+        for trial in self.trials:
+            if trial.status == "TERMINATED" and (trial.folder in chosen or trial.cut_short):
+                kept = [e.path for e in listing.entries if layout.folder_of(e.path) == trial.folder]
+                first = layout.number_after(map(layout.name_of, kept))
+                trial.reopened = Reopened(extension, first, trial.folder in chosen)
+                trial.status, trial.cut_short, trial.steps = "PENDING", False, trial.steps + 2
+        self.stopper, self.extensions = None, extension
+        self.snapshot()
+
+    @property
+    def total(self):
+        return self.scenario.trials + self.extensions
+
     def is_finished(self):
-        more = len(self.trials) < self.scenario.trials and self.reason is None
+        more = len(self.trials) < self.total and self.reason is None
         return not more and all(t.status in ("TERMINATED", "ERROR") for t in self.trials)
 
     def post(self, handler, actor, answer):
@@ -97,7 +123,7 @@ class Tune:
     def step(self):
         if self.reason is None:
             self.start_trials()
-        self.take_event(1.0)
+        self.take_event(0.1 if self.core.holds.expected() else 1.0)
         if self.reason is not None and not self.saving:
             self.stop_all()
         if (
@@ -106,13 +132,13 @@ class Tune:
         ):
             self.snapshot()
         self.review()
-        awaited = self.core.winners.awaited.get("stopper", [None])[0]
+        awaited = self.core.stops.awaited.get("stopper", [None])[0]
         if (
             self.reason
             and not self.core.run.stop_reason
             and all(t.folder != awaited for t in self.saving)
         ):
-            self.core.stopped(self.reason, ("stopper", self.stopper.objective))
+            self.core.stopped(self.reason, "stopper")
 
     def end(self):
         if self.is_finished():
@@ -138,7 +164,13 @@ class Tune:
         trials = [replace(trial, registered=list(trial.registered)) for trial in self.trials]
         if trials:
             self.snapshots.append(
-                (self.world.now, self.core.run.id, trials, copy.deepcopy(self.stopper))
+                (
+                    self.world.now,
+                    self.core.run.id,
+                    trials,
+                    copy.deepcopy(self.stopper),
+                    self.extensions,
+                )
             )
 
     # Trials
@@ -153,25 +185,34 @@ class Tune:
     def remembered(self, trial):
         record, is_waiting = self.record(trial), trial.status == "PENDING"
         record.ending = None if is_waiting else self.ending(trial)
-        return Remembered(record, trial.registered, trial.latest, trial.number, is_waiting)
+        return Remembered(
+            record, trial.registered, trial.latest, trial.number, is_waiting, trial.reopened
+        )
 
     def by_folder(self, folder):
         return next(trial for trial in self.trials if trial.folder == folder)
 
     def start_trials(self):
         while len(self.actors) < self.scenario.slots:
-            if (n := len(self.trials)) < self.scenario.trials and not any(
+            if (n := len(self.trials)) < self.total and not any(
                 t.status == "PENDING" for t in self.trials
             ):
                 self.trials.append(
-                    new := Trial(f"{self.prefix}_{n}", {"group": n // 2, "fold": n % 2})
+                    new := Trial(
+                        f"{self.prefix}_{n}",
+                        {"group": n // 2, "fold": n % 2},
+                        steps=self.scenario.steps,
+                    )
                 )
                 if self.restore and (folder := self.restore.claim(new.id, new.config)):
                     new.folder = folder
                     self.carry_out()
                 continue
             waiting = [
-                t for status in ("PENDING", "PAUSED") for t in self.trials if t.status == status
+                t
+                for status in ("PENDING", "PAUSED")
+                for t in self.trials
+                if t.status == status and t not in self.retries
             ]
             if not waiting:
                 return
@@ -184,23 +225,35 @@ class Tune:
         self.core.started(self.record(trial), trial.latest, trial.number)
         self.before_step(trial)
         trial.status = "RUNNING"
+        self.oracle.resuming(trial)
         if trial.latest is not None:
             actor.call("restore", trial.latest)
         self.decide(trial, "continue", trial.latest.result if trial.latest else {})
 
     def before_step(self, trial):
         if self.scenario.kind != "class" and trial in self.actors:
-            marks = (AllMarks((self.stopper.mark(),)),) if self.stopper else ()
             pauses = self.scenario.scheduler in ("pause", "pbt")
             pause = Pause("training_iteration", EVERY) if pauses else None
-            self.core.update_gate(trial.folder, marks, pause)
+            self.core.update_gate(trial.folder, pause)
         self.carry_out()
 
     def decide(self, trial, decision, result):
-        if decision == "continue" and result.get("training_iteration", 0) < self.scenario.steps:
+        if decision == "continue" and result.get("training_iteration", 0) < trial.steps:
             self.actors[trial].call("train", then=self.on_result)
+        elif decision == "continue" and self.scenario.kind != "class" and self.returns(trial):
+            self.saving[trial] = ["stop", False]
         else:
             self.release(trial, "PAUSED" if decision == "pause" else "TERMINATED")
+
+    def returns(self, trial):
+        """Its function returns. Gives whether that has started a save."""
+        self.about_to_end(trial, trial.last, returned=True)
+        return trial in self.saving
+
+    def about_to_end(self, trial, result, returned):
+        score, place = self.core.index.needs.last_score(result), self.trials.index(trial)
+        self.core.about_to_end(trial.folder, result, score, place, returned=returned)
+        self.carry_out()
 
     def release(self, trial, status):
         trial.status = status
@@ -225,16 +278,18 @@ class Tune:
     def on_result(self, actor, answer):
         trial, scenario, chance = actor.trial, self.scenario, self.world.chance
         if self.actors.get(trial) is not actor:
-            self.unreported += filter(None, [answer != "raised" and answer[2]])
+            self.unreported += filter(None, [answer != "raised" and (answer[2] or answer[1].path)])
             return None
         if answer == "raised":
             return self.on_failure(actor, None)
         self.interrupt_after -= 1
         result, notes, path = answer
-        iteration, decision, wins = result["training_iteration"], "continue", False
+        iteration, decision = result["training_iteration"], "continue"
+        is_late = self.reason is not None
         if self.stopper and self.reason is None:
-            wins, self.reason = judge([self.stopper], trial.id, iteration, result)
-        acts = iteration % EVERY == 0 and iteration < scenario.steps
+            self.reason = self.core.stops.observe("stopper", trial.id, result)
+        acts = iteration % EVERY == 0 and iteration < trial.steps
+        acts &= not (trial.reopened and trial.reopened.is_chosen)
         is_donor = trial.was_lent = False
         if (
             self.reason
@@ -254,19 +309,21 @@ class Tune:
         is_due = is_donor or decision == "pause" or bool(frequency and iteration % frequency == 0)
         if notes.token:
             self.holders[notes.token] = actor
-        self.oracle.reported(trial, result)
+        self.oracle.reported(trial, result, is_late)
         self.core.result(
             trial.folder,
             result,
             notes,
-            wins=["stopper"] * wins,
             tune_saves=is_due or trial not in self.actors,
             may_hold=self.reason is None,
+            is_own_disk=scenario.own_disk,
         )
         self.before_step(trial)
         trial.last = result
         if trial not in self.actors:
             return None
+        if decision == "stop" and scenario.kind != "class":
+            self.about_to_end(trial, result, returned=False)
         if path is not None:  # Tune registers a function's checkpoint in a turn of its own.
             self.saving[trial] = []
             self.post(self.on_saved, actor, Saved(path, result))
@@ -278,7 +335,8 @@ class Tune:
         return None
 
     def on_saved(self, actor, saved):
-        trial, is_class = actor.trial, self.scenario.kind == "class"
+        trial = actor.trial
+        is_class = self.scenario.kind == "class" or self.core.trials[trial.folder].end_label
         if self.actors.get(trial) is not actor:
             return self.core.saved(trial.folder, *saved) if is_class else None
         decision, is_donor = self.saving.pop(trial)
@@ -296,8 +354,8 @@ class Tune:
         if self.actors.get(trial := actor.trial) is actor:
             trial.failures += 1
             self.release(trial, "ERROR" if trial.failures > 1 else "PENDING")
-            self.write_holds(trial.folder)
-            self.core.gave_up(trial.folder, trial.number)
+            self.retries.append(trial)
+            self.core.failed(trial.folder, trial.number)
 
     # What the session does
 
@@ -306,16 +364,15 @@ class Tune:
             trial = self.by_folder(command.folder) if hasattr(command, "folder") else None
             actor = self.actors.get(trial)
             match command:
-                case commands.Save():
+                case commands.Save() | commands.SaveAtEnd():
                     self.save(trial)
-                case commands.Hold(_, order):
+                case commands.CopyState(_, order):
                     self.holders[order.token] = actor
                     actor.call("hold", order, then=partial(self.on_held, order.token))
-                case commands.UpdateHolds(drop, sooner):
-                    for holder in dict.fromkeys(self.holders[token] for token in (*drop, *sooner)):
-                        holder.call("update", drop, sooner)
-                case commands.WriteNow(displaced):
-                    self.mailbox.put(WRITE_NOW, displaced)
+                case commands.UpdateHolds(trial_id, updates):
+                    self.mailbox.put(UPDATES + trial_id, updates)
+                case commands.AnnounceSave(_, entry):
+                    self.oracle.loading(Saved(entry.path, entry.metrics))
                 case commands.SendGate(_, gate):
                     actor.call("set", "gate", gate)
                 case commands.NumberFrom(_, number, starting):
@@ -323,6 +380,8 @@ class Tune:
                     if starting:
                         actor.call("set", "number", number)
                 case commands.ListCheckpoints(folder, entries, gone, latest, ends_loan):
+                    if entries is None and trial.status != "RUNNING":
+                        entries = self.core.index.manifests[folder].all_entries
                     kept = [saved for saved in trial.registered if saved.path not in gone]
                     trial.registered = (
                         kept if entries is None else [Saved(e.path, e.result) for e in entries]
@@ -339,7 +398,7 @@ class Tune:
     def on_held(self, token, actor, path):
         if token in self.core.holds:
             self.core.reserved(path)
-            self.core.holds.taken(token)
+            self.core.holds.on_copy_made(token, path)
 
     def poll_holds(self):
         holds = self.core.holds
@@ -353,15 +412,13 @@ class Tune:
             if token in holds and not actor.is_alive:
                 holds.lost(token, "its trial's process died")
             elif token in holds and self.actors.get(actor.trial) is not actor:
-                holds.released(token)
+                holds.make_due(token)
         self.carry_out()
 
-    def write_holds(self, folder=None):
-        holds = self.core.holds
-        if folder is None:
-            holds.hurry()
+    def write_holds(self):
+        self.core.holds.write_all_now()
         self.poll_holds()
-        while holds.wanted(folder) if folder else any(token in holds for token in self.holders):
+        while any(token in self.core.holds for token in self.holders):
             self.system.sleep(0.1)
             self.poll_holds()
 
@@ -391,3 +448,4 @@ class Tune:
             self.take_loans()
             self.core.reviews.review()
         self.carry_out()
+        self.retries = [t for t in self.retries if self.core.holds.has_any(t.folder)]

@@ -2,10 +2,13 @@
 
 import gc
 import os
+import pickle
+import re
 
 import fsspec
 import pyarrow.fs
 import pytest
+from fsspec.implementations.memory import MemoryFileSystem
 
 from tune_policies import StorageError, best
 from tune_policies.storage.arrow import from_arrow
@@ -28,7 +31,7 @@ def test_a_mirror_gets_many_awkward_files_whole_and_keeps_one_generation(tmp_pat
     files = {**AWKWARD, "big": os.urandom(300_000), **{f"part/{n}": b"p" for n in range(20)}}
     place = f"{server.uri}/models/[a]"
     (tmp_path / "served/models/a").mkdir(parents=True)  # What the name matches as a pattern.
-    run = BareRun(tmp_path / "run", place)
+    run = BareRun(tmp_path / "run", place, promote="live")
     run.save("a", 1, files)
     until(lambda: run.idle)
     source = run.save("a", 2, files)
@@ -83,3 +86,26 @@ def test_tunes_own_file_system_shows_what_a_worker_has_just_written(tmp_path, se
     assert store.walk("") == {"first": 1}
     (tmp_path / "served/runs/second").write_text("22")
     assert store.walk("") == {"first": 1, "second": 2}
+
+
+class ContainerFirst(MemoryFileSystem):
+    """It reads container@account/path as container/path, as Azure's file system does."""
+
+    protocol = "containers"
+
+    @classmethod
+    def _strip_protocol(cls, path):
+        return super()._strip_protocol(re.sub(r"^\w+://(\w+)@[^/]*", r"\1", path))
+
+
+@pytest.mark.parametrize("folder", ["", "/digits", "/models/models"])
+def test_a_uri_that_spells_its_container_apart_gives_paths_that_open(tmp_path, folder):
+    fsspec.register_implementation("containers", ContainerFirst, clobber=True)
+    ContainerFirst.store.clear()
+    uri = f"containers://models@account.invalid{folder}"
+    run = BareRun(tmp_path / "run", uri)
+    run.save("a", 1)
+    assert run.close() == []
+    saved = best(uri)
+    assert saved.path.startswith(f"{uri}/policies/runs/")
+    assert (pickle.loads(pickle.dumps(saved)).download(tmp_path / "got") / "score").exists()

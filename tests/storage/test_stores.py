@@ -11,10 +11,11 @@ import fsspec
 import pyarrow.fs
 import pytest
 from fsspec.implementations.local import LocalFileSystem
+from pyarrow import fs
 
-from tune_policies import KeepBest, Mirror, StorageError, best
+from tune_policies import KeepBest, Mirror, StorageError, TopK, best
 from tune_policies.storage import disk, s3_settings
-from tune_policies.storage.arrow import from_arrow
+from tune_policies.storage.arrow import ArrowStore, from_arrow
 from tune_policies.storage.local import LocalStore
 from tune_policies.storage.locations import open_store
 from tune_policies.storage.store import no_progress
@@ -65,6 +66,7 @@ def store(request, tmp_path):
     )
 
 
+@pytest.mark.minimums
 def test_the_contract(store, tmp_path):
     assert store.children() == []
     with pytest.raises(FileNotFoundError):
@@ -305,3 +307,28 @@ def test_checksums_tags_and_metadata_survive_an_upload_and_a_copy(tmp_path, buck
         tags = bucket.client.get_object_tagging(Bucket=bucket.name, Key=key)["TagSet"]
         assert (head["ContentLength"], tags) == (size, [{"Key": "team", "Value": "vision"}])
         assert {name.lower(): value for name, value in head["Metadata"].items()} == {"by": "sweep"}
+
+
+@pytest.mark.minimums
+def test_a_stream_to_s3_is_sent_in_no_more_parts_than_s3_takes(tmp_path, bucket, monkeypatch):
+    monkeypatch.setattr("tune_policies.storage.s3._MOST_PARTS", 2)
+    (tmp_path / "file").write_bytes(bytes(size := 25_000_000))
+    source = ArrowStore(fs.LocalFileSystem(), str(tmp_path))
+    open_store(bucket.uri).receive("file", source, "file", size, no_progress)
+    head = bucket.client.head_object(Bucket=bucket.name, Key="file")
+    assert (head["ContentLength"], head["ETag"][-3:]) == (size, '-2"')
+
+
+@pytest.mark.parametrize("scores", [(5, 1), (1, 5)])
+def test_an_empty_checkpoint_gets_a_warning_whatever_its_rank(tmp_path, said, scores):
+    run = BareRun(tmp_path, keep=(TopK(2),))
+    run.save("a", scores[0])
+    run.settle()
+    (tmp_path / "a/checkpoint_000002").mkdir()
+    run.enter("a/checkpoint_000002", "a", {"score": scores[1], "training_iteration": 2})
+    run.settle()
+    run.close()
+    assert said() == [
+        f"{tmp_path}/a/checkpoint_000002 is missing or empty, so it no longer counts."
+    ]
+    assert best(tmp_path).score == scores[0]

@@ -36,8 +36,6 @@ def tree(folder):
 
 
 class BareRun:
-    """Its trials never need a resume point, so only the keep rules keep a checkpoint."""
-
     def __init__(
         self,
         root,
@@ -58,7 +56,6 @@ class BareRun:
         policy = ResolvedPolicy("BareRun", plan, True, places, on_best)
         self.writer = make_writer(self.store, self.run, [policy], restored=False)
         self.core = Core(self.run, [plan], Script(), self.writer)
-        self.core.index.needs.of = lambda manifest, **facts: ()
         self._count = 0
 
     def write(self, trial, score, files=None):
@@ -107,7 +104,8 @@ class BareRun:
     @property
     def idle(self):
         """Nothing is left but hashes that wait for their trial to settle."""
-        return self.writer.tasks.is_idle()
+        with self.writer.tasks.changed:
+            return all(not task.busy or task.is_waiting for task in self.writer.tasks.tasks)
 
     def settle(self):
         """Take in what the writer has found, as the driver's next steps would."""

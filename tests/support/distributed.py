@@ -1,8 +1,10 @@
 """Ray Train's loops for the tests: real gloo workers, whose weights say which epoch they are of."""
 
 import os
+import threading
 from pathlib import Path
 
+import pytest
 import ray.train
 from ray import tune
 
@@ -15,7 +17,8 @@ def make_model():
     import torch
 
     torch.manual_seed(0)
-    return torch.nn.Sequential(torch.nn.Linear(5, 7), torch.nn.Linear(7, 1))
+    frozen = torch.nn.Linear(5, 5).requires_grad_(False)
+    return torch.nn.Sequential(frozen, torch.nn.Linear(5, 7), torch.nn.Linear(7, 1))
 
 
 def trained(epochs, model=None, optimizer=None):
@@ -43,7 +46,7 @@ def loop(config):
     import torch
     from torch.distributed.fsdp import fully_shard
 
-    from tune_policies.integrations.torch import State
+    from tune_policies.integrations.torch import State, without_frozen
 
     context, model = ray.train.get_context(), make_model()
     rank, is_last = (
@@ -56,10 +59,15 @@ def loop(config):
         else torch.nn.parallel.DistributedDataParallel(model)
     )
     optimizer = torch.optim.Adam(model.parameters(), lr=0.01)
-    state = State(model=model, optimizer=optimizer)
+    if config.get("fsdp"):
+        with pytest.raises(TypeError, match="does not support FSDP2"):
+            without_frozen(model)
+    state = State(model=model if config.get("fsdp") else without_frozen(model), optimizer=optimizer)
     start = state.resume()
     note(config, f"start{rank}", start)
     for epoch in range(start + 1, len(config["curve"]) + 1):
+        if is_last and once(config, "stalls_at", epoch):
+            threading.Event().wait()  # The test ends this worker by killing the driver.
         trained(1, model, optimizer)
         if is_last and once(config, "raises_at", epoch):
             raise RuntimeError("a planned failure")

@@ -18,6 +18,7 @@ from ray.tune.schedulers import ASHAScheduler, HyperBandScheduler, PopulationBas
 
 import tune_policies
 
+from support.link import Link
 from support.trainables import read_model, write_model
 from support.waiting import until
 
@@ -25,13 +26,20 @@ STEPS = 20
 
 
 def score_of(config, iteration):
-    settings = json.loads(Path(config["folder"], "settings.json").read_text())
+    def read():
+        return json.loads(Path(config["folder"], "settings.json").read_text())
+
+    def is_held():
+        is_named = [config["number"], iteration] in read().get("hold", ())
+        return is_named and not Path(config["folder"], "release").exists()
+
+    settings = read()
     if [config["number"], iteration] in settings.get("hold", ()):
         Path(config["folder"], f"held-{config['number']}").touch()
-        until(Path(config["folder"], "release").exists, timeout=200)
+        until(lambda: not is_held(), timeout=200)
     if [config["number"], iteration] == settings.get("fail"):
         raise RuntimeError("a planned failure")
-    assert iteration <= STEPS, "trained past the end"
+    assert iteration <= config.get("steps", STEPS), "trained past the end"
     time.sleep(settings.get("step_s", 0))
     if [config["number"], iteration] == settings.get("peak"):
         return settings["peak_score"]
@@ -49,7 +57,7 @@ class Model(tune.Trainable):
     def step(self):
         Path(self.config["folder"], "started").touch()
         self.score = score_of(self.config, self.iteration + 1)
-        return {"score": self.score, "done": self.iteration + 1 == STEPS}
+        return {"score": self.score, "done": self.iteration + 1 == self.config.get("steps", STEPS)}
 
     def save_checkpoint(self, folder):
         save(folder, self.config, self.trial_id, self.iteration, self.score)
@@ -66,7 +74,7 @@ def model(config):
     if checkpoint := tune.get_checkpoint():
         with checkpoint.as_directory() as folder:
             start = read_model(folder)["iteration"]
-    for iteration in range(start + 1, STEPS + 1):
+    for iteration in range(start + 1, config.get("steps", STEPS) + 1):
         Path(config["folder"], "started").touch()
         score = score_of(config, iteration)
         if (
@@ -114,8 +122,11 @@ def run(folder):
     chosen = tuning(settings.get("tuning"))
     if "search_alg" in chosen:
         space["number"] = tune.randint(0, 1000)
+    link = Link(folder / "link").options if settings.get("link") else {}
+    if more := settings.get("extend"):
+        return tune_policies.extend(folder / "sweep", trainable, param_space=space, **more).fit()
     if "restore" in settings:
-        options = {"param_space": space, **settings["restore"]}
+        options = {"param_space": space, **link, **settings["restore"]}
         place, mark, query = storage.partition("?")
         return tune.Tuner.restore(f"{place}/sweep{mark}{query}", trainable, **options).fit()
     keep = settings.get("stock", {"checkpoint_at_end": False})
@@ -143,6 +154,7 @@ def run(folder):
             stop=stop,
             checkpoint_config=tune.CheckpointConfig(**keep),
             verbose=0,
+            **link,
         ),
     ).fit()
 

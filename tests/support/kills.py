@@ -1,6 +1,7 @@
 """Killing real drivers. `python -m support.kills 30`, from tests/, gives the count in the docs."""
 
 import json
+import math
 import os
 import random
 import signal
@@ -67,24 +68,38 @@ def fetched(source, folder):
     return answer["score"]
 
 
+def best_saved(folder, before=math.inf):
+    log = folder / "saves"
+    lines = log.read_text().split("\n")[:-1] if log.exists() else []
+    scores = [float(score) for at, score in map(str.split, lines) if float(at) < before]
+    return max(scores, default=None)
+
+
+def best_recorded(folder):
+    record = folder / "sweep/policies/best.json"
+    return json.loads(record.read_text())["score"] if record.exists() else None
+
+
 def kill(folder, seed, grace_s=None, **settings):
     """Kill a driver at a seeded moment, and return the best score that must outlast it.
 
     That is the best on record or, with `grace_s`, the best saved over that long before. How soon a
-    save is recorded depends on the machine, so only the measurement gives `grace_s`.
+    save is recorded depends on the machine, so only the measurement gives `grace_s`. The tests
+    require instead that the best of the first half of the run gets into the record.
     """
     chance = random.Random(seed)
     snapshot_s, slots = chance.choice(["auto", 1]), chance.choice([None, 2])
     with driver(folder, snapshot_s, seed=seed, step_s=0.1, slots=slots, **settings):
         until((folder / "started").exists)
-        time.sleep(chance.uniform(0.3, 4))  # The moment itself is what is being drawn.
+        time.sleep(half := chance.uniform(0.3, 4) / 2)  # The moment itself is what is being drawn.
+        early = best_saved(folder)
+        time.sleep(half)
         if grace_s is None:
-            record = folder / "sweep/policies/best.json"
-            return json.loads(record.read_text())["score"] if record.exists() else None
+            if early is not None and "storage" not in settings:
+                until(lambda: (best_recorded(folder) or 0) >= early)
+            return best_recorded(folder)
         due = time.time() - grace_s
-    log = folder / "saves"
-    saves = [line.split() for line in log.read_text().splitlines()] if log.exists() else []
-    return max((float(score) for at, score in saves if float(at) < due), default=None)
+    return best_saved(folder, before=due)
 
 
 def round_with_the_pack(folder, seed, mirror=None, grace_s=None):

@@ -1,6 +1,7 @@
 """Running a small sweep, and checking the promises on what it leaves."""
 
 import json
+import tempfile
 from pathlib import Path
 
 from ray import tune
@@ -26,6 +27,27 @@ class Seen(tune.Callback):
 
     def on_trial_complete(self, iteration, trials, trial, **info):
         self.completed.append(trial.trial_id)
+
+
+class When(tune.Callback):
+    """Runs `action` at the first turn of Tune's loop at which `condition(trials)` holds."""
+
+    def __init__(self, condition, action):
+        self.condition, self.action, self.has_run = condition, action, False
+
+    def on_step_end(self, iteration, trials, **info):
+        if not self.has_run and self.condition(trials):
+            self.has_run = True
+            self.action()
+
+
+def iteration_in(checkpoint):
+    with checkpoint.as_directory() as folder:
+        return read_model(folder)["iteration"]
+
+
+def held_folders():
+    return set(filter(Path.is_dir, Path(tempfile.gettempdir()).glob("tune-policies-held-*")))
 
 
 def sweep(

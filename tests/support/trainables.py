@@ -158,3 +158,17 @@ def climb_gated(config, snapshots=False):
         save = partial(write_model, config=config, trial_id=trial_id, **state)
         how = {"snapshot": lambda save=save: save} if snapshots else {"save": save}
         tune_policies.report({"score": score, "own_iteration": iteration}, **how)
+
+
+class Rising(Replay):
+    """Its score is its rate times its epoch, and its config says how many epochs it trains."""
+
+    def step(self):
+        note(self.config, "step", self.trial_id)
+        epoch = self.iteration + 1
+        return {"score": self.config["rate"] * epoch, "done": epoch >= self.config["epochs"]}
+
+
+def rising(config):
+    curve = [config["rate"] * epoch for epoch in range(1, config["epochs"] + 1)]
+    replay_gated({**config, "curve": curve})

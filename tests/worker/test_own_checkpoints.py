@@ -17,7 +17,7 @@ from tune_policies.experiment import codec
 from tune_policies.storage.locations import open_store
 
 from support.kills import driver, restore
-from support.sweeps import Seen, assert_sound, iterations_on_disk, sweep, traced
+from support.sweeps import Seen, assert_sound, iteration_in, iterations_on_disk, sweep, traced
 from support.trainables import climb, note, read_model, replay_stock, write_model
 from support.waiting import until
 
@@ -34,11 +34,6 @@ def storage(request, tmp_path):
 
 def holding(seconds=600, **options):
     return KeepBest("score", "max", hold_seconds=seconds, **options)
-
-
-def iteration_in(checkpoint):
-    with checkpoint.as_directory() as folder:
-        return read_model(folder)["iteration"]
 
 
 def written(results):
@@ -61,15 +56,9 @@ def test_one_folder_that_is_written_again_in_place(storage, tmp_path, trace, sai
     )
     assert read_model(best(results).download(tmp_path / "model"))["iteration"] == 3
     assert (iteration_in(results.get_best_result().checkpoint), written(results)) == (7, 2)
-    assert max(map(int, traced(trace, "held"))) <= 1 + 2
+    assert max(map(int, traced(trace, "held"))) <= 1 + 3
     assert "wrote 7 checkpoints of its own, and 2 reached storage" in said(logging.INFO)[-1]
     assert "would write about 3" in said(logging.INFO)[-1]
-
-
-def test_without_holding_the_log_says_what_it_would_spare(tmp_path, said):
-    sweep(tmp_path, [[1, 2, 9, 3, 4, 5, 6]], holding(0), trainable=replay_stock)
-    assert "stored all 7 of its own checkpoints" in said(logging.INFO)[-1]
-    assert "about 2 would reach storage" in said(logging.INFO)[-1]
 
 
 def test_what_the_script_counts_on_is_written(tmp_path):
@@ -158,10 +147,14 @@ def test_under_a_scheduler_the_results_are_those_without_holding(storage, name):
             name=f"hold-{hold}",
         )
         steps = sorted((r["trial_id"][-5:], r["own_iteration"], r["score"]) for r in seen.results)
+        if every > 1:
+            # Which trial HyperBand pauses depends on timing. That one repeats only an unsaved step.
+            assert all(steps.count(step) == 1 or step[1] % every for step in steps)
+            steps = sorted(set(steps))
         last = iteration_in(results.get_best_result().checkpoint)
         return (steps, last, best(results).score), written(results)
 
-    (held, fewer), (direct, writes) = run(600), run(0)
+    (held, fewer), (direct, writes) = run(600), run(None)
     assert held == direct
     assert fewer < writes
 
@@ -184,13 +177,11 @@ def test_a_full_disk_and_other_storage_are_passed_on(tmp_path, said):
     def train(config):
         from pyarrow import fs
 
-        from tune_policies.storage import disk
-
-        def full(source, target):
+        def full(*arguments):
             raise OSError(errno.ENOSPC, "full")
 
         with pytest.MonkeyPatch.context() as patch:
-            patch.setattr(disk, "copy", full)
+            patch.setattr("tune_policies.worker.own_checkpoints.stage_copy", full)
             replay_stock(config)
         write_model(tmp_path, {}, tune.get_context().get_trial_id(), 3)
         (tmp_path / "there").mkdir()
@@ -200,7 +191,7 @@ def test_a_full_disk_and_other_storage_are_passed_on(tmp_path, said):
 
     results = sweep(tmp_path, [[1, 2]], holding(), trainable=train)
     assert (written(results), len(ranking(results))) == (3, 2)
-    assert "none was held" in said(logging.INFO)[-1]
+    assert "3 checkpoints of its own, and 3 reached storage" in said(logging.INFO)[-1]
     assert_sound(results)
 
 

@@ -5,6 +5,7 @@ import os
 import re
 import signal
 import tempfile
+import time
 from functools import partial
 from pathlib import Path
 
@@ -16,7 +17,8 @@ from ray.tune.schedulers import ASHAScheduler
 from tune_policies import GlobalThreshold, KeepBest, OnRequest, best, ranking
 from tune_policies.storage.locations import open_store
 
-from support.sweeps import sweep, traced
+from support.link import Link
+from support.sweeps import When, held_folders, sweep, traced
 from support.waiting import until
 
 pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("ray_cluster")]
@@ -55,11 +57,11 @@ def stored(results):
 @pytest.mark.parametrize(
     ("fsdp", "hold", "on_s3"),
     [
-        (False, 0, False),
+        (False, None, False),
         (True, 60, True),
         *(
             pytest.param(*case, marks=RELEASE)
-            for case in [(True, 0, False), (False, 60, False), (False, 0, True)]
+            for case in [(True, None, False), (False, 60, False), (False, None, True)]
         ),
     ],
 )
@@ -83,7 +85,7 @@ def test_only_the_wanted_are_written_once_and_load_in_one_process(
 @pytest.mark.parametrize("fsdp", [pytest.param(False, marks=RELEASE), True])
 def test_a_rank_that_dies_in_a_save_and_trains_own_retry(run, trace, fsdp):
     config = {"fsdp": fsdp, "retries": 1, "dies_saving": 3}
-    results = run([[1, 2, 9, 10]], KeepBest("score", "max", k=9), config=config)
+    results = run([[1, 2, 9, 10]], KeepBest("score", "max", k=9, hold_seconds=None), config=config)
     assert (results.num_errors, traced(trace, "start1")) == (0, ["0", "2"])
     assert [saved.iteration for saved in ranking(results)] == [4, 3, 2, 1]
     assert len(stored(results)) == 4
@@ -156,8 +158,11 @@ def logs():
 
 
 def tracebacks_since(before):
-    new = {name: text[len(before.get(name, "")) :] for name, text in logs().items()}
-    return [text for text in new.values() if "Traceback" in text]
+    new = [text[len(before.get(name, "")) :] for name, text in logs().items()]
+    # One error may be a chain of tracebacks, which a line of explanation joins.
+    errors = [one for text in new for one in re.split(r"(?<!:\n\n)(?=Traceback \()", text)[1:]]
+    # Train's own cleaner of placement groups fails if it finds several Rays on the machine.
+    return [error for error in errors if "multiple active Ray" not in error]
 
 
 def test_asha_over_eight_trials_on_resources_for_two(run):
@@ -173,27 +178,43 @@ def test_asha_over_eight_trials_on_resources_for_two(run):
     assert tracebacks_since(before) == []
 
 
-@pytest.mark.parametrize("released", [False, True])
-def test_a_threshold_ends_the_workers_quietly(run, said, released):
-    from tune_policies.integrations.ray_train import TuneReportCallback, run_config
+def test_a_threshold_ends_the_workers_quietly(run, said):
+    from tune_policies.integrations.ray_train import run_config
 
     before, stop = logs(), GlobalThreshold("score", 9, mode="max")
-    make_run = (
-        (lambda: ray.train.RunConfig(callbacks=[TuneReportCallback()])) if released else run_config
-    )
     results = run(
-        [[2, 1, 9, *[0] * 500]], KeepBest("score", "max"), trainable=light(make_run), stop=stop
+        [[2, 1, 9, *[0] * 500]], KeepBest("score", "max"), trainable=light(run_config), stop=stop
     )
     assert {file.name: file.read_text() for file in Path(best(results).path).iterdir()} == {
         "rank-0": "9",
         "rank-1": "9",
     }
     assert tracebacks_since(before) == []
-    assert [("has no name" in line, "num_to_keep=1" in line) for line in said()] == [
-        (True, False),
-        (False, True),
-    ] * released
+    assert said() == []
     assert any("3 written, 0 skipped" in line for line in said(logging.INFO))
+
+
+def test_a_long_write_stops_no_worker_fails_no_health_check_and_leaves_nothing(run, tmp_path, said):
+    from tune_policies.integrations.ray_train import run_config
+
+    link, times = Link(tmp_path / "link").block().fail(1), []
+
+    def impatient():
+        limit = "RAY_TRAIN_WORKER_HEALTH_CHECK_TIMEOUT_S"
+        os.environ[limit] = "3"  # Train hands its own variables on to its controller.
+        return run_config()
+
+    def has_waited(trials):
+        if trials and trials[0].last_result.get("training_iteration") == 6:
+            times.append(time.monotonic())
+        return times and times[-1] - times[0] > 6
+
+    callbacks = KeepBest("score", "max"), When(has_waited, link.unblock)
+    results = run([[1, 2, 3, 9, 4, 5]], *callbacks, trainable=light(impatient), **link.options)
+    files = Path(best(tmp_path / "sweep").path).iterdir()
+    assert {file.name: file.read_text() for file in files} == {"rank-0": "9", "rank-1": "9"}
+    assert (results.num_errors, said(logging.ERROR), held_folders()) == (0, [], set())
+    assert len(set(link.begun)) <= 3
 
 
 def test_a_run_of_train_alone_is_read_and_resumed(tmp_path, trace, cli):
@@ -289,3 +310,67 @@ def test_lightning_and_transformers(run, tmp_path):
     )
     assert second.score == results[1].metrics_dataframe["eval_loss"].min()
     assert not list(tmp_path.glob("output/checkpoint-*"))
+
+
+def test_lightnings_shards_come_from_every_node_and_earn_the_steps_loss(run, tmp_path):
+    import lightning
+    import torch
+
+    from tune_policies.integrations.torch import load_best
+
+    class Module(lightning.LightningModule):
+        def __init__(self):
+            super().__init__()
+            self.layer = torch.nn.Linear(1, 2, bias=False)
+            torch.nn.init.ones_(self.layer.weight)
+
+        def configure_model(self):
+            torch.distributed.fsdp.fully_shard(self.layer, mesh=self.device_mesh["data_parallel"])
+
+        def training_step(self, batch):
+            self.log("loss", loss := self.layer(torch.ones(1)).square().sum())
+            return loss
+
+        def configure_optimizers(self):
+            return torch.optim.SGD(self.parameters(), lr=0.25)
+
+    def loop(config):
+        from ray.train.lightning import RayLightningEnvironment
+
+        from tune_policies.integrations.lightning import RayTrainReportCallback
+
+        # As on two nodes, one path leads each rank to a folder that the other cannot see.
+        (node := tmp_path / f"node-{ray.train.get_context().get_world_rank()}").mkdir()
+        os.chdir(node)
+        tempfile.tempdir = "/proc/self/cwd"
+        lightning.Trainer(
+            devices=2,
+            max_epochs=4,
+            strategy=lightning.pytorch.strategies.ModelParallelStrategy(2, 1),
+            plugins=[RayLightningEnvironment()],
+            callbacks=[RayTrainReportCallback(checkpoint_frequency=2)],
+            logger=False,
+            enable_checkpointing=False,
+        ).fit(Module(), [0])
+
+    trainable = tune.with_resources(partial(distributed.train, loop=loop), {"cpu": 0.25})
+    results = run([None], KeepBest("loss", "min"), trainable=trainable)
+    assert list(results[0].metrics_dataframe["epoch"]) == [1, 3]
+    saved = load_best(results, module := Module())
+    assert module.layer(torch.ones(1)).square().sum().item() == saved.score == 2 / 64
+    assert not list(tmp_path.glob("node-*/tune-policies-shards-*"))
+
+
+def test_a_rank_that_reports_alone_meets_trains_timeout(run):
+    def loop(config):
+        if ray.train.get_context().get_world_rank() == 0:
+            ray.train.report({"score": 1})
+
+    def train(config):
+        os.environ["RAY_TRAIN_COLLECTIVE_TIMEOUT_S"] = "2"
+        distributed.train(config, loop)
+
+    results = run(
+        [None], KeepBest("score", "max"), trainable=tune.with_resources(train, {"cpu": 0.25})
+    )
+    assert "timed out" in str(results.errors[0])

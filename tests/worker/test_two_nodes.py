@@ -18,19 +18,19 @@ from pathlib import Path
 import ray
 from ray import tune
 from support import distributed
-from support.sweeps import sweep
+from support.sweeps import When, sweep
 from support.waiting import until
 from tune_policies import KeepBest, status
 
 storage, trace, address = sys.argv[1:]
 ray.init(address, log_to_driver=False)
 
-class Killer(tune.Callback):
-    def on_trial_result(self, iteration, trials, trial, result, **info):
-        if result["epoch"] == 4:
-            until(lambda: (saved := status(uri).best) and saved.score == 3)
-            os.kill(os.getpid(), 9)
+# Tune's loop records the background writes, so the test asks at each turn and never blocks it.
+def is_recorded(trials):
+    is_stalled = any(trial.last_result.get("epoch") == 4 for trial in trials)
+    return is_stalled and (saved := status(uri).best) and saved.score == 3
 
+class NotRestored(When):
     def __reduce__(self):
         return tune.Callback, ()
 
@@ -39,8 +39,8 @@ if Path(trace).exists():
     until(lambda: ray.available_resources().get("CPU") == 2)
     assert not tune.Tuner.restore(storage, distributed.trainable).fit().errors
 else:
-    config = {"trace": trace, "fsdp": True, "cpus": 0.6}
-    callbacks = KeepBest("score", "max"), Killer()
+    config = {"trace": trace, "fsdp": True, "cpus": 0.6, "stalls_at": 5}
+    callbacks = KeepBest("score", "max"), NotRestored(is_recorded, lambda: os.kill(os.getpid(), 9))
     sweep(storage, [[1, 2, 3, 0, 9]], *callbacks, trainable=distributed.trainable, config=config)
 """
 

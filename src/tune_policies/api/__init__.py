@@ -1,1 +1,1 @@
-"""What users put in their scripts."""
+"""Everything that users import from `tune_policies`: the plugins, `report` and the readers."""

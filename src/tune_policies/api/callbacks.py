@@ -1,6 +1,6 @@
 """The callbacks that users add to a script.
 
-Tune pickles them with the experiment, so their module, names and state are a stored format.
+Tune calls them in the driver and pickles them with the run, so their state is a stored format.
 """
 
 from typing import Any
@@ -25,6 +25,9 @@ class CheckpointPolicy(PolicySettings, Callback):
         policies = [c for c in callbacks_of(controller) if isinstance(c, CheckpointPolicy)]
         if self not in policies:
             raise ValueError(f"{type(self).__name__} must be in the list of callbacks itself.")
+        for call in self._on_best:
+            if hasattr(call, "_runs_beside"):  # A tracker follows the settings of Ray's logger.
+                call._runs_beside(callbacks_of(controller))
         if session_of(controller) is None:
             tune = Tune(controller)
             Session(tune, [policy._resolve(tune.settings.script) for policy in policies])
@@ -32,9 +35,9 @@ class CheckpointPolicy(PolicySettings, Callback):
     def _stored_state(self) -> dict[str, Any]:
         return {
             **vars(self),
-            "_mirrors": list(map(storable, self._mirrors)),
-            "_storage_options": without_secrets(self._storage_options),
-            "_on_best": list(map(_pickled_or_named, self._on_best)),
+            "mirror": list(map(storable, self._mirrors)),
+            "storage_options": without_secrets(self.storage_options or {}),
+            "on_best": list(map(_pickled_or_named, self._on_best)),
         }
 
     def __deepcopy__(self, memo: object) -> "CheckpointPolicy":
@@ -50,7 +53,10 @@ class KeepBest(KeepBestSettings, CheckpointPolicy):
 
 
 def _pickled_or_named(call: OnBest | str) -> OnBest | str:
-    """One that holds a lock or a connection must not keep Tune from storing the experiment."""
+    """The callable, or only its name if it cannot be pickled.
+
+    One that holds a lock or a connection must not keep Tune from storing the experiment.
+    """
     try:
         cloudpickle.dumps(call)
     except Exception:

@@ -1,4 +1,8 @@
-"""What pickling an object would take along: how much, and by which path."""
+"""Finding what pickling an object would take along, how large that is, and by which path it is
+reached.
+
+`check.py` uses this.
+"""
 
 import dis
 import functools
@@ -15,7 +19,7 @@ from ray import cloudpickle
 
 from tune_policies.ray_compat import trainables
 
-# A path goes no deeper than an object of these libraries: their insides are not the user's to fix.
+# A path stops at an object of these libraries, since the user cannot change what is inside it.
 _OPAQUE = {
     "_thread", "asyncio", "concurrent", "logging", "multiprocessing", "pandas", "queue", "socket",
     "sqlite3", "threading",
@@ -28,7 +32,8 @@ _ATOMS = (type(None), bool, int, float)
 class Weight:
     bytes: int = 0
     error: Exception | None = None
-    parameters: dict[str, Any] = field(default_factory=dict)  # Those of tune.with_parameters.
+    # The values that `tune.with_parameters` passes.
+    parameters: dict[str, Any] = field(default_factory=dict)
 
     def write(self, data: Any) -> None:
         self.bytes += memoryview(data).nbytes
@@ -48,7 +53,10 @@ def _buffer(value: Any) -> tuple[int, int] | None:
 
 
 def weigh(value: object, without: Collection[int] = ()) -> Weight:
-    """Pickle as Ray would, into nothing, with arrays counted instead of copied."""
+    """Pickle the value as Ray would, but only count the bytes.
+
+    Arrays are counted and not copied.
+    """
     weight, counted = Weight(), {}
 
     class Pickler(cloudpickle.CloudPickler):
@@ -63,7 +71,8 @@ def weigh(value: object, without: Collection[int] = ()) -> Weight:
             if (buffer := _buffer(inner)) is None:
                 return None
             if buffer[0] not in counted:
-                counted[buffer[0]] = inner  # Held, so that its id is not used again.
+                # Keep the object alive, so that Python does not reuse its id.
+                counted[buffer[0]] = inner
                 weight.bytes += buffer[1]
             return 0
 
@@ -78,7 +87,11 @@ def weigh(value: object, without: Collection[int] = ()) -> Weight:
 def culprit(
     path: str, value: object, guilty: Callable[[Weight], bool]
 ) -> tuple[str, object, Weight]:
-    """Follow the guilty part down as far as there is one. Where none is, the heaviest is named."""
+    """Follow the parts for which `guilty` is true down to the innermost.
+
+    Returns its path, the part and its weight. If no part of the top object is guilty, the heaviest
+    is followed.
+    """
     above, weight = {id(value): value}, weigh(value)
     while type(value).__module__.partition(".")[0] not in _OPAQUE:
         heaviest = None
@@ -131,7 +144,7 @@ def _parts(path: str, value: Any) -> Iterator[tuple[str, object]]:
 
 def _variables(function: FunctionType) -> Iterator[tuple[str, object]]:
     for name, cell in zip(function.__code__.co_freevars, function.__closure__ or (), strict=True):
-        with suppress(ValueError):  # An empty cell.
+        with suppress(ValueError):  # The cell is empty.
             yield name, cell.cell_contents
     for name in _names(function.__code__):
         if name in function.__globals__:

@@ -25,7 +25,8 @@ def check(trainable: object, param_space: Mapping[str, Any] | None = None) -> No
         check(train, param_space)
         tune.Tuner(train, param_space=param_space).fit()
     """
-    if not isinstance(trainable, str):  # A registered name, as in RLlib.
+    # A string is a registered name, as in RLlib, and has nothing to check.
+    if not isinstance(trainable, str):
         _check_call(trainable)
         _check_captures("The trainable", "", trainable)
     if param_space is not None:
@@ -45,7 +46,7 @@ def _check_call(trainable: object) -> None:
         signature = inspect.signature(function)
         signature.bind({}, **dict.fromkeys(keywords))
     except ValueError:
-        return  # A built-in with no signature to read.
+        return  # A built-in function may have no signature to read.
     except TypeError as error:
         name = _name(function)
         raise TrainableError(

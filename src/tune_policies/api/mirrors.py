@@ -1,12 +1,12 @@
-"""A mirror with its settings. It is pickled with the policy, so its state is a stored format."""
+"""`Mirror`, which users give to a policy: a place for a copy of the best, with its settings."""
 
 import os
 from collections.abc import Mapping, Sequence
 from functools import partial
 from typing import Any, TypeAlias
 
-from tune_policies.core.rules import arguments
-from tune_policies.core.rules.promote import PROMOTE, Promote
+from tune_policies.core.rules import arguments, selection
+from tune_policies.core.rules.promote import DEFAULT_PROMOTE, PROMOTE, Promote
 from tune_policies.experiment.writer.destination import Destination
 from tune_policies.pickles import Stored
 from tune_policies.storage.locations import as_dict, open_store, scheme_of, without_secrets
@@ -23,25 +23,27 @@ class Mirror(Stored):
 
     Args:
         location: A path or URI.
-        promote: When `best.json` moves to this run's best. "live": at once. "final": when the run
-            ends normally or by a stopper. "better": whenever it beats the mirror's current best.
-            "final_if_better": at such an end, if it does. "never": only `promote()` moves it.
+        promote: When `best.json` moves to this run's best. "better": whenever it beats the mirror's
+            current best. "final_if_better": if it does when the run ends normally or by a stopper.
+            "final": at such an end, whatever its score. "live": at once, whatever its score.
+            "never": only `promote()` moves it.
         k: How many of the run's top checkpoints, or groups, are copied.
         keep_runs: How many runs stay in the mirror. The promoted one always does.
         tags: Text to record with the run's best, such as a commit.
+        files: Glob patterns of the files to copy, where `!` excludes. The deepest folder that holds
+            them all becomes the copy's root. By default every file is copied.
         storage_options: For this mirror's client, on top of the policy's.
     """
-
-    _tags: Mapping[str, str] = {}  # Older pickles have none.
 
     def __init__(
         self,
         location: Location,
         *,
-        promote: Promote = "live",
+        promote: Promote = DEFAULT_PROMOTE,
         k: int = 1,
         keep_runs: int | None = None,
         tags: Mapping[str, str | float] | None = None,
+        files: str | Sequence[str] | None = None,
         storage_options: Mapping[str, Any] | None = None,
     ) -> None:
         if promote not in PROMOTE:
@@ -57,11 +59,13 @@ class Mirror(Stored):
         )
         self._storage_options = as_dict(storage_options or {})
         self._tags = arguments.tags("Mirror", tags)
+        self._files = selection.patterns("Mirror", files)
 
     def __repr__(self) -> str:
         return (
             f"Mirror({redact(self._location)!r}, promote={self._promote!r}, k={self._k}, "
-            f"keep_runs={self._keep_runs}{f', tags={self._tags}' * bool(self._tags)})"
+            f"keep_runs={self._keep_runs}{f', tags={self._tags}' * bool(self._tags)}"
+            f"{f', files={list(self._files)}' * bool(self._files)})"
         )
 
     def __deepcopy__(self, memo: object) -> "Mirror":
@@ -75,7 +79,9 @@ class Mirror(Stored):
         opener = partial(open_store, self._location, {**shared_options, **self._storage_options})
         is_lazy = scheme_of(self._location) in (None, "file", "local", "s3", "s3a")
         url = opener().url() if is_lazy else redact(self._location)
-        return Destination(url, opener, self._promote, self._k, self._keep_runs, self._tags)
+        return Destination(
+            url, opener, self._promote, self._k, self._keep_runs, self._tags, self._files
+        )
 
     def _stored_state(self) -> dict[str, Any]:
         return {
@@ -101,7 +107,7 @@ def storable(mirror: str | Mirror) -> str | Mirror:
 
 
 def _absolute(owner: str, name: str, given: object) -> str:
-    """A restore may start in another working directory."""
+    """Make a relative path absolute, since a restore may start in another working directory."""
     if not isinstance(given, str | os.PathLike) or not str(given).strip():
         arguments.refuse(owner, name, "a path or URI", given)
     location: str = os.fspath(given)

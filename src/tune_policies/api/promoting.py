@@ -1,17 +1,19 @@
-"""Choosing by hand what a mirror serves, and seeing what it has."""
+"""`promote` and `history`: choosing by hand what a mirror serves, and seeing what it has."""
 
 import os
 from collections.abc import Mapping
 
 from tune_policies.api.mirrors import Location, Mirror
-from tune_policies.api.results import Opened, Options, Source
+from tune_policies.api.results import Many, Options, Sources
 from tune_policies.core.records import layout
+from tune_policies.core.records.types import Best
 from tune_policies.core.rules import arguments
 from tune_policies.errors import NoCheckpointError
 from tune_policies.experiment import codec
 from tune_policies.experiment.envelope import unless_damaged
-from tune_policies.experiment.reader import messages
+from tune_policies.experiment.reader import many, messages
 from tune_policies.experiment.reader.history import origin_in_history, read_history
+from tune_policies.experiment.reader.lookup import Reader
 from tune_policies.experiment.reader.origin import Origin
 from tune_policies.experiment.reader.saved import SavedCheckpoint
 from tune_policies.experiment.writer.by_hand import promote_checkpoint
@@ -34,7 +36,7 @@ def promote(
 
     Args:
         saved: From `best()`, `ranking()` or `history()`. It is uploaded unless it is there.
-        mirror: A `Mirror`, or a path or URI.
+        mirror: A `Mirror`, whose `files` apply, or a path or URI.
         replacing: The mirror's best that `saved` was compared with.
         pin: No sweep replaces it, until the next promotion by hand.
         note: For the log of promotions.
@@ -57,20 +59,30 @@ def promote(
     if origin.store.url() != store.url():
         check_apart(store, origin.store)
         tagged = {**destination.tags, **tagged}
-    best = promote_checkpoint(
-        store, origin, hand, tagged, replacing._locate() if replacing else None, no_progress
-    )
+    replaced = replacing._locate() if replacing else None
+    best = promote_checkpoint(store, origin, hand, tagged, replaced, no_progress, destination.files)
     return SavedCheckpoint(Origin.of(store, best, promoted=True))
 
 
-def history(source: Source, *, storage_options: Options = None) -> list[SavedCheckpoint]:
-    """Each run's best in a mirror or an experiment's folder, newest first.
+def history(source: Sources, *, storage_options: Options = None) -> list[SavedCheckpoint]:
+    """Each run's best in a mirror, an experiment's folder or many experiments, newest first.
 
     Raises:
         NoCheckpointError: No run has a best there.
     """
-    store = Opened(source, storage_options).reader.store
-    if not (bests := read_history(store)):
-        raise NoCheckpointError(messages.no_records(store))
-    current = unless_damaged(codec.read_best, store, layout.BEST)
-    return [SavedCheckpoint(origin_in_history(store, best, current)) for best in bests]
+
+    def read(reader: Reader) -> list[tuple[Best, Origin]]:
+        if not (bests := read_history(store := reader.store)):
+            raise NoCheckpointError(messages.no_records(store))
+        current = unless_damaged(codec.read_best, store, layout.BEST)
+        return [(best, origin_in_history(store, best, current)) for best in bests]
+
+    opened = Many(source, storage_options)
+    if opened.runs is None:
+        return [SavedCheckpoint(origin) for _, origin in read(opened.first.reader)]
+    places = list({reader.store.url(): reader for reader in opened.runs}.values())
+    found = [one for _, some in many.side_by_side(places, read) for one in some]
+    if not found:
+        raise NoCheckpointError("None of these experiments has a best checkpoint.")
+    found.sort(key=lambda one: (one[0].time or 0, one[0].run), reverse=True)
+    return [SavedCheckpoint(origin) for _, origin in found]

@@ -1,17 +1,20 @@
-"""Reporting from a function trainable, with a checkpoint only when one is wanted."""
+"""`report` and `should_save`, with which a function saves a checkpoint only when one is wanted.
+
+They run in the trial's process, or in a worker of Ray Train.
+"""
 
 import sys
 import tempfile
-import time
-from collections.abc import Collection, Mapping
+from collections.abc import Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from ray import tune
 
 from tune_policies.core.messages import NOTES, Notes
+from tune_policies.core.rules.plan import AT_ONCE
 from tune_policies.ray_compat import worker
-from tune_policies.worker import asking, holding
+from tune_policies.worker import asking, end_save, holding
 from tune_policies.worker.capture import Save, Snapshot, stage, take_snapshot
 from tune_policies.worker.staging import Staging
 
@@ -28,6 +31,11 @@ def should_save(metrics: Mapping[str, Any]) -> bool:
     if (rank := _joined_rank()) is not None:
         return rank.should_save(without_tensors(metrics))
     return asking.within(asking.received_gate(), metrics) is not None
+
+
+def ranked_metrics() -> frozenset[str]:
+    """The metrics by which the run's policies and stoppers choose checkpoints."""
+    return rank.ranked_metrics if (rank := _joined_rank()) else asking.ranked_metrics()
 
 
 def report(
@@ -48,7 +56,7 @@ def report(
         save: Writes the checkpoint into the folder that it is given, which is temporary.
         force: Save at once, whatever the driver wants.
         snapshot: In place of `save`. It copies the state now, and returns a function that writes
-            the copy into a folder. With `hold_seconds`, most copies are never written.
+            the copy into a folder. That write runs in the background.
     """
     if not isinstance(metrics, Mapping):
         raise TypeError(f"report: metrics must be a dict, got {type(metrics).__name__}.")
@@ -75,23 +83,24 @@ def send(
     save: Save | None = None,
     snapshot: Snapshot | None = None,
     now: bool = False,
-    stale: Collection[str] = (),
     notes: Notes = Notes(),  # noqa: B008
 ) -> None:
-    """`report`, for the integrations. Given both, it uses the snapshot only to hold.
+    """The work of `report`, which the integrations call too.
 
-    Tune gets the `stale` values too, but they score nothing: other weights earned them.
+    Given both `save` and `snapshot`, it uses the snapshot only for a hold.
     """
     result, gate, in_train = (
         without_tensors(metrics),
         asking.received_gate(),
         worker.in_train_worker(),
     )
-    notes, within = notes._replace(stale=tuple(stale), asked=True), None
+    notes, within = notes._replace(asked=True), None
     # Outside Tune, tune.report warns and does nothing, so that a script can also run alone.
     if (save or snapshot) and (in_train or worker.in_function_trainable()):
         within = (
-            0.0 if now else asking.within(gate, {k: v for k, v in result.items() if k not in stale})
+            AT_ONCE
+            if now
+            else asking.within(gate, notes.scored(result), has_snapshot=snapshot is not None)
         )
 
     def capture() -> Save | Staging:
@@ -108,27 +117,37 @@ def send(
     if (rank := _joined_rank()) is not None:
         notes = notes._replace(on_disk=snapshot is None)
         rank.report(result, notes, now, write if save or snapshot else None, capture)
+    elif not (save or snapshot):
+        deliver(notes)
     elif within is None:
-        deliver(notes._replace(skipped=bool(save or snapshot)))
-    elif within and gate is not None:
+        with end_save.available(write):
+            deliver(notes._replace(skipped=True))
+    elif within != AT_ONCE and gate is not None:
         notes = notes._replace(on_disk=snapshot is None)
-        deliver(holding.hold_report(gate, within, capture, notes, own=False))
+        with end_save.available(write):  # A better checkpoint may yet displace the held one.
+            deliver(holding.hold_report(gate, within, capture, notes))
     else:
+        end_save.forget()
         with tempfile.TemporaryDirectory(prefix="tune-policies-") as folder:
-            started = time.monotonic()
             write(Path(folder))
             kind = sys.modules["ray.train"].Checkpoint if in_train else tune.Checkpoint
-            deliver(notes._replace(save_s=time.monotonic() - started), kind.from_directory(folder))
+            deliver(notes, kind.from_directory(folder))
 
 
 def _joined_rank() -> "Rank | None":
-    """Only a worker of Ray Train has loaded that module."""
+    """This process's rank, if it is a worker of a joined Train run.
+
+    Only such a worker has loaded that module.
+    """
     module = sys.modules.get("tune_policies.worker.train.rank")
     return module.joined() if module else None
 
 
 def without_tensors(value: Any) -> Any:
-    """Tune refuses tensors, since the driver may have no GPU to unpickle them on."""
+    """Turn tensors into numbers and lists.
+
+    Tune refuses tensors, since the driver may have no GPU to unpickle them on.
+    """
     if isinstance(value, Mapping):
         return {key: without_tensors(inner) for key, inner in value.items()}
     if type(value) in (list, tuple):

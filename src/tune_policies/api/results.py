@@ -1,9 +1,12 @@
-"""Reading the outcome of a run."""
+"""`best`, `ranking` and the other functions that read the outcome of a run.
+
+They import Ray only if they are given one of Tune's result objects.
+"""
 
 import os
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
-from typing import TYPE_CHECKING, Any, TypeAlias
+from typing import TYPE_CHECKING, Any, TypeAlias, cast
 
 from tune_policies.api.mirrors import Mirror
 from tune_policies.core.records import layout
@@ -13,11 +16,11 @@ from tune_policies.core.rules import arguments
 from tune_policies.core.rules.arguments import Mode
 from tune_policies.core.rules.groups import deviation
 from tune_policies.core.rules.identity import without
-from tune_policies.core.rules.reasons import WINNER
+from tune_policies.core.rules.reasons import Why
 from tune_policies.core.rules.scores import Objective
 from tune_policies.errors import NoCheckpointError, StorageError
 from tune_policies.experiment.checksums import mismatches
-from tune_policies.experiment.reader import messages
+from tune_policies.experiment.reader import many, messages
 from tune_policies.experiment.reader.listing import Listing, find, read_listing
 from tune_policies.experiment.reader.lookup import Reader
 from tune_policies.experiment.reader.origin import Origin, Provenance
@@ -31,11 +34,12 @@ if TYPE_CHECKING:
     from ray.tune import ExperimentAnalysis, Result, ResultGrid
 
 Source: TypeAlias = "str | os.PathLike[str] | Mirror | ResultGrid | ExperimentAnalysis | Result"
+Sources: TypeAlias = "Source | Sequence[Source]"
 Options: TypeAlias = Mapping[str, Any] | None
 
 
 def best(
-    source: Source,
+    source: Sources,
     *,
     metric: str | None = None,
     mode: Mode | None = None,
@@ -46,7 +50,8 @@ def best(
     With `over`, it is the best member of the best group.
 
     Args:
-        source: Tune's results, a `Mirror`, or a path or URI. Only the first needs Ray.
+        source: Tune's results, a `Mirror`, or a path or URI. Only the first needs Ray. A folder of
+            experiments, or a list of sources, gives the best of all their runs.
         metric: Which policy to ask, where the run had several. By default, the first.
         mode: With `metric`, ranks by any reported value, also in a run of Tune or Train alone.
         storage_options: For a URI, as in `KeepBest`.
@@ -55,21 +60,26 @@ def best(
         NoCheckpointError: There is none; the message says why.
         StorageError: The source cannot be read, or is damaged.
     """
-    opened = Opened(source, storage_options)
-    return opened.saved(find(opened.reader, metric, checked_mode(metric, mode))[0])
+    opened, mode = Many(source, storage_options), checked_mode(metric, mode)
+    if opened.runs is None:
+        return opened.first.saved(find(opened.first.reader, metric, mode)[0])
+    reader, origin = many.bests(opened.runs, metric, mode)[0]
+    return opened.of(reader).saved(origin)
 
 
 def ranking(
-    source: Source,
+    source: Sources,
     *,
     metric: str | None = None,
     mode: Mode | None = None,
     storage_options: Options = None,
 ) -> list[SavedCheckpoint]:
     """Every kept checkpoint that has a score, best first. Arguments and errors are `best`'s."""
-    opened = Opened(source, storage_options)
-    listing = opened.listing(metric, mode)
-    return [opened.saved(listing.origin(entry)) for entry in listing.with_files(listing.ranked())]
+    rankings = [
+        [opened.saved(listing.origin(entry)) for entry in listing.with_files(listing.ranked())]
+        for opened, listing in Many(source, storage_options).listings(metric, mode)
+    ]
+    return many.merged(rankings, lambda saved: saved._locate())
 
 
 def groups(
@@ -95,7 +105,7 @@ def groups(
 
 
 def table(
-    source: Source,
+    source: Sources,
     *,
     metric: str | None = None,
     mode: Mode | None = None,
@@ -104,8 +114,13 @@ def table(
     """A pandas frame with a row for each kept checkpoint, best first, with config and metrics."""
     from pandas import DataFrame
 
-    opened = Opened(source, storage_options)
-    return DataFrame(rows_of(opened.listing(metric, mode), opened.config))
+    def rows(opened: Opened, listing: Listing) -> list[tuple[Origin, dict[str, Any]]]:
+        entries = listing.with_files(listing.best_first())
+        shown = [replace(entry, config=opened.config(entry)) for entry in entries]
+        return list(zip(map(listing.origin, entries), rows_of(listing, shown), strict=True))
+
+    tables = [rows(*one) for one in Many(source, storage_options).listings(metric, mode)]
+    return DataFrame([row for _, row in many.merged(tables, lambda one: one[0])])
 
 
 def winner(source: Source, *, storage_options: Options = None) -> SavedCheckpoint:
@@ -148,6 +163,8 @@ def checked_mode(metric: str | None, mode: Mode | None) -> Mode | None:
 
 
 class Opened:
+    """A source that the user has named, ready to be read."""
+
     def __init__(self, source: Source, options: Options) -> None:
         self._live: Callable[[Entry], Any] = lambda entry: None
         if isinstance(source, Mirror):
@@ -163,7 +180,7 @@ class Opened:
         self.reader = Reader(from_arrow(filesystem, path), run)
 
     def config(self, entry: Entry) -> Mapping[str, Any]:
-        """The real values, where Tune's results have them."""
+        """An entry's config, with the real values where Tune's results have them."""
         live = self._live(entry)
         return entry.config if live is None else dict(with_live_values(entry.config, live))
 
@@ -193,6 +210,30 @@ class Opened:
             return None
         listing = read_listing(self.reader)
         for entry in listing.best_first():
-            if any(reason.startswith(WINNER) for reason in entry.reasons):
+            if entry.stays_as(Why.WINNER):
                 return listing.objective, entry
         return None
+
+
+class Many:
+    """One source or several, any of which may be a folder of experiments."""
+
+    def __init__(self, source: Sources, options: Options) -> None:
+        is_list = isinstance(source, list | tuple)
+        sources = cast(Sequence[Source], source if is_list else [source])
+        if not sources:
+            raise ValueError("The list of sources is empty.")
+        self.first, *others = (Opened(one, options) for one in sources)
+        self._by_url = {one.reader.store.url(): one for one in (self.first, *others)}
+        readers = [one.reader for one in (self.first, *others)]
+        self.runs = many.runs_of(readers, is_list=is_list)  # This is None for a single source.
+
+    def of(self, reader: Reader) -> Opened:
+        """The source that has the real values of this run's configs, if any has."""
+        return self._by_url.get(reader.store.url(), self.first)
+
+    def listings(self, metric: str | None, mode: Mode | None) -> list[tuple[Opened, Listing]]:
+        if self.runs is None:
+            return [(self.first, self.first.listing(metric, mode))]
+        found = many.listings(self.runs, metric, checked_mode(metric, mode))
+        return [(self.of(reader), listing) for reader, listing in found]

@@ -3,17 +3,16 @@
 The flags of `run` and `replay` are made from the signature and the docstring here.
 """
 
-import inspect
 from collections.abc import Mapping, Sequence
-from dataclasses import replace
-from typing import Any
+from dataclasses import KW_ONLY, dataclass, field, fields, replace
+from typing import Any, cast
 
 from tune_policies.api import values
 from tune_policies.api.mirrors import Mirror, Mirrors, as_list
 from tune_policies.core.rules import arguments, conditions
 from tune_policies.core.rules.arguments import Mode, Scope
 from tune_policies.core.rules.keep import KeepRule, Latest, ParetoFront, TopK
-from tune_policies.core.rules.plan import Plan
+from tune_policies.core.rules.plan import AT_ONCE, Plan
 from tune_policies.core.rules.save import Every, OnImprovement, SaveRule
 from tune_policies.core.rules.scores import Objective, TieBreak
 from tune_policies.core.rules.script import Script
@@ -25,10 +24,118 @@ from tune_policies.storage.locations import as_dict
 from tune_policies.text import log, redact
 
 _MOST_SMOOTH = 1000  # Each checkpoint's record holds its window.
-_USUAL_KEEP = TopK(1) | Latest(1)
+_USUAL_SAVE, _USUAL_KEEP = OnImprovement(), TopK(1) | Latest(1)
+_Rules = tuple[tuple[SaveRule, ...], tuple[KeepRule, ...]]
 
 
-class PolicySettings(Stored):
+@dataclass(frozen=True, eq=False, repr=False)
+class _SharedSettings(Stored):
+    """The arguments of both kinds of policy. Each is kept in its checked and normal form."""
+
+    metric: str | Sequence[str] | None = None
+    mode: Mode | Sequence[Mode] | None = None
+    _: KW_ONLY
+    warmup: int = 0
+    best_dir: bool = True
+    mirror: Mirrors = None
+    storage_options: Mapping[str, Any] | None = field(default=None, repr=False)
+    hold_seconds: float | None = 0
+    on_best: OnBest | Sequence[OnBest] | None = None
+    tie_break: TieBreak = "earliest"
+    over: str | None = None
+    repeats: int | None = None
+    max_bytes: int | str | None = None
+    smooth: int = 1
+    where: str | Sequence[str] | None = None
+
+    def __post_init__(self) -> None:
+        name = type(self).__name__
+        vars(self).update(self._checked(name))
+        vars(self).update(self._checked_rules(name))
+
+    def _checked(self, name: str) -> dict[str, Any]:
+        if not isinstance(self.best_dir, bool):
+            arguments.refuse(name, "best_dir", "True or False", self.best_dir)
+        if not isinstance(self.storage_options, Mapping | None):
+            arguments.refuse(name, "storage_options", "a dict", type(self.storage_options))
+        if arguments.whole(name, "smooth", self.smooth, 1) > _MOST_SMOOTH:
+            arguments.refuse(name, "smooth", f"at most {_MOST_SMOOTH}", self.smooth)
+        metric, mode, others = values.goals(name, self.metric, self.mode)
+        if others:
+            is_tied, has_groups = self.tie_break != "earliest", self.over is not None
+            values.refuse_with_a_front(
+                name, over=has_groups, smooth=self.smooth > 1, tie_break=is_tied
+            )
+        return {
+            "metric": [metric, *dict(others)] if others else metric,
+            "mode": [mode, *dict(others).values()] if others else mode,
+            "warmup": arguments.whole(name, "warmup", self.warmup, 0),
+            "mirror": as_list(name, self.mirror),
+            "storage_options": as_dict(self.storage_options or {}),
+            "hold_seconds": values.seconds_or_none(name, "hold_seconds", self.hold_seconds),
+            "on_best": values.callables(name, "on_best", self.on_best),
+            "tie_break": arguments.tie_break(name, self.tie_break),
+            "repeats": values.repeats(name, self.over, self.repeats),
+            "max_bytes": values.byte_count(name, "max_bytes", self.max_bytes),
+            "smooth": int(self.smooth),
+            "where": tuple(map(str, conditions.parse(name, self.where))),
+        }
+
+    def _checked_rules(self, name: str) -> dict[str, Any]:
+        """The normal forms of the arguments that only one kind of policy has."""
+        raise NotImplementedError
+
+    def _rules(self, script: Script, objective: Objective) -> _Rules:
+        raise NotImplementedError
+
+    @property
+    def _mirrors(self) -> list[str | Mirror]:
+        return cast(list[str | Mirror], self.mirror or [])
+
+    @property
+    def _on_best(self) -> list[OnBest | str]:
+        """After a restore, a callable that could not be pickled is only its name."""
+        return cast(list[OnBest | str], self.on_best or [])
+
+    def __repr__(self) -> str:
+        shown = {one: getattr(self, one.name) for one in fields(self) if one.repr}
+        words = [
+            f"{one.name}=" * (one.kw_only is True) + redact(repr(value))
+            for one, value in shown.items()
+            if value not in (one.default, (), [])
+        ]
+        return f"{type(self).__name__}({', '.join(words)})"
+
+    def _resolve(self, script: Script) -> ResolvedPolicy:
+        """Fill in what the script decides, for one run."""
+        name = type(self).__name__
+        metric, mode, others = values.goals(name, self.metric, self.mode)
+        objective = replace(
+            script.objective(name, metric, mode, self.warmup),
+            tie_break=self.tie_break,
+            over=self.over,
+            repeats=self.repeats or 1,
+            smooth=self.smooth,
+            where=conditions.parse(name, self.where),
+            others=others,
+        )
+        mirrors = [one if isinstance(one, Mirror) else Mirror(one) for one in self._mirrors]
+        destinations = [mirror._destination(self.storage_options or {}) for mirror in mirrors]
+        mirrored = 1 if others else max((place.k for place in destinations), default=1)
+        save, keep = self._rules(script, objective)
+        keep, max_bytes = values.covering(keep, mirrored), cast(int | None, self.max_bytes)
+        hold_seconds = AT_ONCE if self.hold_seconds is None else self.hold_seconds
+        plan = Plan(objective, save, keep, hold_seconds, max_bytes, mirrored)
+        for lost in (call for call in self._on_best if isinstance(call, str)):
+            log.warning(
+                "on_best: %s could not be pickled with the experiment, so it is not called.", lost
+            )
+        calls = [call for call in self._on_best if callable(call)]
+        return ResolvedPolicy(name, plan, self.best_dir, destinations, calls)
+
+
+@dataclass(frozen=True, eq=False, repr=False, kw_only=True)
+class PolicySettings(_SharedSettings):
     """Saves what a save rule wants, and keeps what a keep rule wants.
 
     Example:
@@ -43,122 +150,29 @@ class PolicySettings(Stored):
     The other arguments are those of `KeepBest`. For `per_trial`, see `TopK`.
     """
 
-    # The first release's pickles lack these.
-    _hold_seconds = 0.0
-    _on_best: Sequence[OnBest | str] = ()
-    _tie_break: TieBreak = "earliest"
-    _over: str | None = None
-    _repeats = 1
-    _max_bytes: int | None = None
-    # And the second's these.
-    _smooth = 1
-    _where: tuple[str, ...] = ()
-    _others: tuple[tuple[str, Mode], ...] = ()
+    save: SaveRule | AnyOf | Sequence[SaveRule] = _USUAL_SAVE
+    keep: KeepRule | AnyOf | Sequence[KeepRule] = _USUAL_KEEP
 
-    def __init__(
-        self,
-        metric: str | Sequence[str] | None = None,
-        mode: Mode | Sequence[Mode] | None = None,
-        *,
-        save: SaveRule | AnyOf | Sequence[SaveRule] = OnImprovement(),  # noqa: B008
-        keep: KeepRule | AnyOf | Sequence[KeepRule] = _USUAL_KEEP,
-        warmup: int = 0,
-        best_dir: bool = True,
-        mirror: Mirrors = None,
-        storage_options: Mapping[str, Any] | None = None,
-        hold_seconds: float = 0,
-        on_best: OnBest | Sequence[OnBest] | None = None,
-        tie_break: TieBreak = "earliest",
-        over: str | None = None,
-        repeats: int | None = None,
-        max_bytes: int | str | None = None,
-        smooth: int = 1,
-        where: str | Sequence[str] | None = None,
-    ) -> None:
-        name = type(self).__name__
-        if not isinstance(best_dir, bool):
-            arguments.refuse(name, "best_dir", "True or False", best_dir)
-        if not isinstance(storage_options, Mapping | None):
-            arguments.refuse(name, "storage_options", "a dict", type(storage_options))
-        self._metric, self._mode, self._others = values.goals(name, metric, mode)
-        self._smooth = arguments.whole(name, "smooth", smooth, 1)
-        if self._smooth > _MOST_SMOOTH:
-            arguments.refuse(name, "smooth", f"at most {_MOST_SMOOTH}", smooth)
-        self._where = tuple(map(str, conditions.parse(name, where)))
-        if self._others:
-            is_tied = tie_break != "earliest"
-            values.refuse_with_a_front(
-                name, over=over is not None, smooth=smooth > 1, tie_break=is_tied
-            )
-        self._save = members(name, "save", save, "wants")
-        self._keep = members(name, "keep", keep, "keep")
-        self._warmup = arguments.whole(name, "warmup", warmup, 0)
-        self._best_dir = best_dir
-        self._mirrors = as_list(name, mirror)
-        self._storage_options = as_dict(storage_options or {})
-        self._hold_seconds = arguments.number(name, "hold_seconds", hold_seconds, 0)
-        self._on_best = values.callables(name, "on_best", on_best)
-        self._tie_break = arguments.tie_break(name, tie_break)
-        self._over, self._repeats = values.grouping(name, over, repeats, self._keep)
-        self._max_bytes = values.byte_count(name, "max_bytes", max_bytes)
-
-    def _keep_rules(self, script: Script, objective: Objective) -> tuple[KeepRule, ...]:
-        if not objective.others or any(isinstance(rule, ParetoFront) for rule in self._keep):
-            return self._keep
-        if self._keep == _USUAL_KEEP.rules:
-            return values.keep_rules(1, "trial", None, objective)
-        return *self._keep, values.front(objective, "experiment")
-
-    def __repr__(self) -> str:
-        first: Any = self._metric, self._mode
-        if self._others:
-            first = tuple(map(list, zip(first, *self._others, strict=True)))
-        defaults = inspect.signature(type(self).__init__).parameters
-        given = self._arguments().items()
-        changed = [
-            f"{k}={v!r}"
-            for k, v in given
-            if k in defaults and v not in (defaults[k].default, (), [])
-        ]
-        return f"{type(self).__name__}({', '.join([*(repr(v) for v in first if v), *changed])})"
-
-    def _arguments(self) -> dict[str, Any]:
-        found = {key[1:]: value for key, value in vars(self).items()}
-        for hidden in ("metric", "mode", "storage_options"):
-            del found[hidden]
-        rules = {"save": AnyOf(self._save), "keep": AnyOf(self._keep)}
-        places = [one if isinstance(one, Mirror) else redact(one) for one in self._mirrors]
-        return found | rules | {"mirror": places, "repeats": self._over and self._repeats}
-
-    def _resolve(self, script: Script) -> ResolvedPolicy:
-        name = type(self).__name__
-        objective = script.objective(name, self._metric, self._mode, self._warmup)
-        objective = replace(
-            objective,
-            tie_break=self._tie_break,
-            over=self._over,
-            repeats=self._repeats,
-            smooth=self._smooth,
-            where=conditions.parse(name, self._where),
-            others=self._others,
+    def _checked_rules(self, name: str) -> dict[str, Any]:
+        save, keep = (
+            members(name, "save", self.save, "wants"),
+            members(name, "keep", self.keep, "keep"),
         )
-        mirrors = [one if isinstance(one, Mirror) else Mirror(one) for one in self._mirrors]
-        destinations = [mirror._destination(self._storage_options) for mirror in mirrors]
-        mirrored = 1 if self._others else max((place.k for place in destinations), default=1)
-        keep = values.covering(self._keep_rules(script, objective), mirrored)
-        plan = Plan(objective, self._save, keep, self._hold_seconds, self._max_bytes, mirrored)
-        for lost in (call for call in self._on_best if isinstance(call, str)):
-            log.warning(
-                "on_best: %s could not be pickled with the experiment, so it is not called.", lost
-            )
-        calls = [call for call in self._on_best if callable(call)]
-        return ResolvedPolicy(name, plan, self._best_dir, destinations, calls)
+        for rule in keep if self.over else ():
+            values.per_trial(name, getattr(rule, "per_trial", None), "experiment", self.over)
+        return {"save": AnyOf(save), "keep": AnyOf(keep)}
+
+    def _rules(self, script: Script, objective: Objective) -> _Rules:
+        save, keep = members("", "save", self.save, "wants"), members("", "keep", self.keep, "keep")
+        if not objective.others or any(isinstance(rule, ParetoFront) for rule in keep):
+            return save, keep
+        if keep == _USUAL_KEEP.rules:
+            return save, values.keep_rules(1, "trial", None, objective)
+        return save, (*keep, ParetoFront._of(objective, "experiment"))
 
 
-_SHARED = list(inspect.signature(PolicySettings).parameters)
-
-
-class KeepBestSettings(PolicySettings):
+@dataclass(frozen=True, eq=False, repr=False, kw_only=True)
+class KeepBestSettings(_SharedSettings):
     """Saves each result that enters the top `k`, and deletes what falls out.
 
     Example:
@@ -184,8 +198,9 @@ class KeepBestSettings(PolicySettings):
         mirror: Paths, URIs or `Mirror`s that each get a copy of the experiment's best.
         storage_options: For the mirrors' client. Credentials are never pickled, so a restored
             run takes them from its environment.
-        hold_seconds: Hold a new best on its node for this long, and never write one that is
-            displaced meanwhile. A `kill -9` can then lose this many seconds of improvements.
+        hold_seconds: Put off the background write of a new best for this long, or with None write
+            before the next step. A best that is displaced meanwhile is never written, and a
+            `kill -9` can lose this many more seconds of improvements.
         on_best: A function `(saved, final)`, or several. Each is called in the background with
             each new best of the experiment, and once more at the end.
         tie_break: Which of two equal scores wins: "earliest", "latest", or the better by a second
@@ -199,50 +214,33 @@ class KeepBestSettings(PolicySettings):
         where: A condition such as "latency <= 25", or several. A result that fails has no score.
     """
 
-    _per_trial: int | None = None
+    k: int | None = None
+    scope: Scope = "trial"
+    per_trial: int | None = None
+    min_delta: float | str = 0.0
+    recovery_iterations: int | None = None
+    recovery_seconds: float | None = 600
 
-    def __init__(
-        self,
-        metric: str | Sequence[str] | None = None,
-        mode: Mode | Sequence[Mode] | None = None,
-        *,
-        k: int | None = None,
-        scope: Scope = "trial",
-        min_delta: float | str = 0.0,
-        warmup: int = 0,
-        recovery_iterations: int | None = None,
-        recovery_seconds: float | None = 600,
-        best_dir: bool = True,
-        mirror: Mirrors = None,
-        storage_options: Mapping[str, Any] | None = None,
-        hold_seconds: float = 0,
-        on_best: OnBest | Sequence[OnBest] | None = None,
-        tie_break: TieBreak = "earliest",
-        over: str | None = None,
-        repeats: int | None = None,
-        max_bytes: int | str | None = None,
-        per_trial: int | None = None,
-        smooth: int = 1,
-        where: str | Sequence[str] | None = None,
-    ) -> None:
-        given, name = dict(locals()), type(self).__name__
-        self._k = None if k is None else arguments.whole(name, "k", k, 1)
-        self._scope = arguments.scope(name, scope)
-        self._per_trial = values.per_trial(name, per_trial, self._scope, over)
-        save = values.save_rules(name, min_delta, recovery_iterations, recovery_seconds)
-        shared = {key: given[key] for key in _SHARED if key in given}
-        super().__init__(save=save, **shared)
-        if self._others:
-            values.refuse_with_a_front(name, k=k is not None, per_trial=per_trial is not None)
-
-    def _arguments(self) -> dict[str, Any]:
-        every = [rule for rule in self._save if isinstance(rule, Every)]
-        return super()._arguments() | {
-            "min_delta": self._save[0].min_delta,
-            "recovery_iterations": next((r.iterations for r in every if r.iterations), None),
-            "recovery_seconds": next((r.seconds for r in every if r.seconds is not None), None),
+    def _checked_rules(self, name: str) -> dict[str, Any]:
+        k, scope = self.k, arguments.scope(name, self.scope)
+        iterations, seconds = self.recovery_iterations, self.recovery_seconds
+        if isinstance(self.metric, list):
+            values.refuse_with_a_front(name, k=k is not None, per_trial=self.per_trial is not None)
+        return {
+            "k": None if k is None else arguments.whole(name, "k", k, 1),
+            "per_trial": values.per_trial(name, self.per_trial, scope, self.over),
+            "min_delta": arguments.delta(name, self.min_delta),
+            "recovery_iterations": None
+            if iterations is None
+            else arguments.whole(name, "recovery_iterations", iterations, 1),
+            "recovery_seconds": values.seconds_or_none(name, "recovery_seconds", seconds),
         }
 
-    def _keep_rules(self, script: Script, objective: Objective) -> tuple[KeepRule, ...]:
-        k = self._k or script.default_k(objective)
-        return values.keep_rules(k, self._scope, self._per_trial, objective)
+    def _rules(self, script: Script, objective: Objective) -> _Rules:
+        save: list[SaveRule] = [OnImprovement(self.min_delta)]
+        if self.recovery_iterations is not None:
+            save.append(Every(iterations=self.recovery_iterations))
+        if self.recovery_seconds is not None:
+            save.append(Every(seconds=self.recovery_seconds))
+        k = self.k or script.default_k(objective)
+        return tuple(save), values.keep_rules(k, self.scope, self.per_trial, objective)

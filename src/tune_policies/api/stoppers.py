@@ -1,17 +1,20 @@
 """Stoppers that end the whole experiment and keep the winner.
 
-Tune pickles them with the experiment, so their module, names and state are a stored format.
+Tune calls them in the driver and pickles them with the run, so their state is a stored format.
 """
 
 import copy
-from collections.abc import Callable, Mapping, Sequence
-from typing import Any, Literal, TypeAlias
+from collections.abc import Callable, Collection, Mapping, Sequence
+from typing import Any, Literal, TypeAlias, cast
 
 from ray.tune import Stopper
 
+from tune_policies.core.records.types import Entry
 from tune_policies.core.rules import arguments
 from tune_policies.core.rules.arguments import Mode
+from tune_policies.core.rules.reasons import Why
 from tune_policies.core.rules.scores import Objective, as_number, find, iteration_of, shown
+from tune_policies.core.rules.script import Script
 from tune_policies.core.rules.stop import Patience, Plateau, StopRule, Threshold, judge
 from tune_policies.driver.session import Session, session_of
 from tune_policies.driver.stopping import OwnStopper
@@ -49,12 +52,11 @@ class JoinableStopper(Stored, OwnStopper):
 
 
 class _Global(JoinableStopper):
-    # The rules that must hold beside the first, after `&`. The first release's pickles lack them.
-    _fresh_others: Sequence[StopRule] = ()
-    _others: Sequence[StopRule] = ()
+    """A stopper that ends every trial. It makes a new copy of its rules for each run."""
 
     def __init__(self, name: str, rule: StopRule) -> None:
         self._name, self._fresh = name, rule
+        self._fresh_others: Sequence[StopRule] = ()  # After `&`, these must hold as well.
         self._start(None)
 
     def __repr__(self) -> str:
@@ -66,19 +68,20 @@ class _Global(JoinableStopper):
         self._iterations: dict[str, int] = {}
         self._fired_alone = False
 
+    def _goals(self, script: Script) -> list[tuple[str, Objective]]:
+        rules, typed = (self._rule, *self._others), (self._fresh, *self._fresh_others)
+        return [_filled(self, r, t.objective, script) for r, t in zip(rules, typed, strict=True)]
+
     def _join(self, session: Session) -> None:
         if session.core.run.id != self._run:
             self._start(session.core.run.id)
-        known = session.stopping.rules.get(self._name)
+        known = session.core.stops.rules.get(self._name)
         if known is None or known[0] is not self._rule:
-            session.stopping.rules[self._name] = rules = (self._rule, *self._others)
+            session.check_stopper(self)
+            session.core.stopper_joined(self._name, rules := (self._rule, *self._others))
             session.reporter.stopper_joined(self._name)
             for rule in rules:
                 session.reporter.watch(self._name.partition("(")[0], rule.objective.metric)
-            if isinstance(first := self._rule, Plateau) and first.best is not None:
-                manifests = session.core.index.manifests.values()
-                entries = (entry for manifest in manifests for entry in manifest.all_entries)
-                session.core.winners.find(self._name, first.objective, first.best, entries)
 
     def __call__(self, trial_id: str, result: dict[str, Any]) -> bool:
         session = self._session()
@@ -90,25 +93,22 @@ class _Global(JoinableStopper):
         self._iterations[trial_id] = iteration
         if is_repeat:
             return False
-        scored = session.stopping.scored(result) if session else result
-        wins, reason = judge((self._rule, *self._others), trial_id, iteration, scored)
-        if session is None:
-            self._act_alone(result, wins, reason)
-        else:
-            if wins:
-                session.stopping.win(self._name)
-            if reason is not None:
-                session.stopping.claim(self._name, reason)
+        if session is not None:
+            return session.stopping.observe(self._name, trial_id, result)
+        self._goals(Script())  # This refuses a mode that was left out.
+        wins, reason = judge((self._rule, *self._others), trial_id, iteration, result)
+        self._act_alone(result, wins, reason)
         return reason is not None
 
     def stop_all(self) -> bool:
         session = self._session()
-        if session is not None and (reason := getattr(self._rule, "reason", None)):
-            session.stopping.claim(self._name, reason)  # The end of a trial may have brought it.
-        return session is not None and session.stopping.has_claim(self._name)
+        return session is not None and session.stopping.has_fired(self._name)
 
     def _act_alone(self, result: dict[str, Any], wins: bool, reason: str | None) -> None:
-        """Out of the controller's reach, saves cannot be seen: so nothing is ever cut off."""
+        """Stop trial by trial, when something other than Tune calls this stopper.
+
+        Saves cannot be seen then, so no step is cut off.
+        """
         if wins:
             result["should_checkpoint"] = True
         if reason is not None:
@@ -133,12 +133,19 @@ class GlobalThreshold(_Global):
     Args:
         metric: A key of the results. A result with NaN, None or no such key is passed over.
         threshold: Reached at `>=` for mode "max", and at `<=` for "min".
+        mode: By default, the one that the script or a policy has for this metric.
         warmup: Results up to this iteration do not count.
         confirm: How many scored results in a row, from one trial, must reach it.
     """
 
     def __init__(
-        self, metric: str, threshold: float, *, mode: Mode, warmup: int = 0, confirm: int = 1
+        self,
+        metric: str,
+        threshold: float,
+        *,
+        mode: Mode | None = None,
+        warmup: int = 0,
+        confirm: int = 1,
     ) -> None:
         name = "GlobalThreshold"
         rule = Threshold(
@@ -159,6 +166,13 @@ class GlobalThreshold(_Global):
         both._start(None)
         return both
 
+    def _is_met_by(self, entry: Entry) -> bool:
+        """Whether a kept checkpoint shows that this stopper has nothing left to wait for."""
+        rules = cast(list[Threshold], [self._rule, *self._others])
+        if any(rule.confirm > 1 for rule in rules):
+            return Why.WINNER(self._name) in entry.reasons
+        return all(rule.mark().reached(entry.result, entry.iteration) for rule in rules)
+
 
 class GlobalPlateau(_Global):
     """Stops every trial once `patience` scores, from all trials together, bring no new best.
@@ -170,6 +184,7 @@ class GlobalPlateau(_Global):
 
     Args:
         metric: A key of the results. A result with NaN, None or no such key is passed over.
+        mode: By default, the one that the script or a policy has for this metric.
         min_delta: The gain that restarts the count must be more than this, such as 0.001 or "1%".
             Small gains add up.
         unit: With "trials", `patience` counts the trials that end without having set a new best.
@@ -180,7 +195,7 @@ class GlobalPlateau(_Global):
         self,
         metric: str,
         *,
-        mode: Mode,
+        mode: Mode | None = None,
         patience: int,
         min_delta: float | str = 0.0,
         warmup: int = 0,
@@ -209,7 +224,7 @@ class TrialPatience(JoinableStopper):
 
     Args:
         metric: A key of the results. A result with NaN, None or no such key is passed over.
-        min_delta: As in `GlobalPlateau`.
+        mode, min_delta: As in `GlobalPlateau`.
         warmup: Results up to this iteration do not count.
     """
 
@@ -217,7 +232,7 @@ class TrialPatience(JoinableStopper):
         self,
         metric: str,
         *,
-        mode: Mode,
+        mode: Mode | None = None,
         patience: int = 5,
         min_delta: float | str = 0.0,
         warmup: int = 0,
@@ -230,18 +245,33 @@ class TrialPatience(JoinableStopper):
         )
         self._name = _describe(name, rule.objective, patience=patience, min_delta=rule.min_delta)
         self._run: str | None = None
+        self._typed = rule.objective  # This stays as the user gave it, perhaps with no mode.
 
     def __repr__(self) -> str:
         return self._name
 
+    def _goals(self, script: Script) -> list[tuple[str, Objective]]:
+        return [_filled(self, self._rule, self._typed, script)]
+
     def _join(self, session: Session) -> None:
         if session.core.run.id != self._run:
             self._run, self._rule.trials = session.core.run.id, {}
-        session.reporter.watch(type(self).__name__, self._rule.objective.metric)
+        if session.stopping.is_new(self):
+            session.check_stopper(self)
+            session.reporter.watch(type(self).__name__, self._rule.objective.metric)
+            for entry in session.core.index.entries():
+                self._rule.catch_up(entry.trial_id, entry.iteration, entry.result)
+
+    def _reopen(self, trial_ids: Collection[str]) -> None:
+        for trial_id in self._rule.trials.keys() & trial_ids:
+            best, _, iteration = self._rule.trials[trial_id]
+            self._rule.trials[trial_id] = best, 0, iteration
 
     def __call__(self, trial_id: str, result: dict[str, Any]) -> bool:
-        scored = session.stopping.scored(result) if (session := self._session()) else result
-        return self._rule.is_out(trial_id, iteration_of(result), scored)
+        if (session := self._session()) is None:
+            self._goals(Script())  # This refuses a mode that was left out.
+        news = session.stopping.news(result) if session else result  # It labels no checkpoint.
+        return self._rule.is_out(trial_id, iteration_of(result), news)
 
     def stop_all(self) -> bool:
         self._session()
@@ -282,6 +312,10 @@ class AnyStopper(JoinableStopper):
         stoppers = [member for member in self._members if isinstance(member, Stopper)]
         return sorted(stoppers, key=lambda stopper: not isinstance(stopper, OwnStopper))
 
+    def _goals(self, script: Script) -> list[tuple[str, Objective]]:
+        own = [member for member in self._members if isinstance(member, OwnStopper)]
+        return [goal for member in own for goal in member._goals(script)]
+
     def _join(self, session: Session) -> None:
         for member in self._members:
             if isinstance(member, OwnStopper):
@@ -306,10 +340,20 @@ def _limits(limits: Mapping[str, Any]) -> dict[str, float]:
     return numbers
 
 
-def _objective(owner: str, metric: str, mode: Mode, warmup: int) -> Objective:
+def _filled(
+    stopper: Stopper, rule: StopRule | Patience, typed: Objective, script: Script
+) -> tuple[str, Objective]:
+    """Give the rule the objective that was typed, with the script's mode if it had none."""
+    owner = type(stopper).__name__
+    rule.objective = script.objective(owner, typed.metric, typed.mode, typed.warmup)
+    return owner, rule.objective
+
+
+def _objective(owner: str, metric: str, mode: Mode | None, warmup: int) -> Objective:
+    """A mode that is left out stays None until the run starts, and `_filled` supplies it."""
     return Objective(
         arguments.metric(owner, metric),
-        arguments.mode(owner, mode),
+        cast(Mode, None) if mode is None else arguments.mode(owner, mode),
         arguments.whole(owner, "warmup", warmup, 0),
     )
 
@@ -322,4 +366,5 @@ def _describe(name: str, objective: Objective, **settings: float | str) -> str:
         if v != _DEFAULTS.get(k)
     }
     words = ", ".join(f"{key}={value}" for key, value in given.items())
-    return f"{name}({objective.metric!r}, mode={objective.mode!r}, {words})"
+    mode = f"mode={objective.mode!r}, " if objective.mode else ""
+    return f"{name}({objective.metric!r}, {mode}{words})"

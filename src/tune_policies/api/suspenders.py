@@ -1,6 +1,6 @@
 """Stoppers that suspend the run, so that `Tuner.restore` carries on with it.
 
-Tune pickles them with the experiment, so their module, names and state are a stored format.
+Tune calls them in the driver and pickles them with the run, so their state is a stored format.
 """
 
 import signal

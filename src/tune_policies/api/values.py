@@ -9,24 +9,13 @@ from humanfriendly import InvalidSize, parse_size
 from tune_policies.core.rules import arguments
 from tune_policies.core.rules.arguments import Mode, Scope
 from tune_policies.core.rules.keep import KeepRule, Latest, ParetoFront, TopK
-from tune_policies.core.rules.save import Every, OnImprovement, SaveRule
 from tune_policies.core.rules.scores import Objective
 
-# The library reads any word by its first letter, and so would take "20 gallons".
+# humanfriendly reads a unit by its first letter, and would accept "20 gallons". So the text must
+# match this first.
 _SIZE = re.compile(
     r"\s*\d+(\.\d+)?\s*([kmgtp](i?b)?|b|((kilo|mega|giga|tera|peta)?)bytes?)?\s*", re.I
 )
-
-
-def save_rules(
-    owner: str, min_delta: object, iterations: object, seconds: object
-) -> list[SaveRule]:
-    rules: list[SaveRule] = [OnImprovement(arguments.delta(owner, min_delta))]
-    if iterations is not None:
-        rules.append(Every(iterations=arguments.whole(owner, "recovery_iterations", iterations, 1)))
-    if seconds is not None:
-        rules.append(Every(seconds=arguments.number(owner, "recovery_seconds", seconds, 0)))
-    return rules
 
 
 def keep_rules(
@@ -34,12 +23,10 @@ def keep_rules(
 ) -> tuple[KeepRule, ...]:
     if objective.over is not None:
         return (TopK(k, "experiment"),)
-    top: KeepRule = front(objective, scope) if objective.others else TopK(k, scope, per_trial=most)
+    top: KeepRule = (
+        ParetoFront._of(objective, scope) if objective.others else TopK(k, scope, per_trial=most)
+    )
     return (top, Latest(1)) if scope == "trial" else (top,)
-
-
-def front(objective: Objective, scope: Scope) -> ParetoFront:
-    return ParetoFront(dict([(objective.metric, objective.mode), *objective.others]), scope)
 
 
 def goals(
@@ -93,20 +80,21 @@ def per_trial(owner: str, value: object, scope: Scope, over: object) -> int | No
     return arguments.whole(owner, "per_trial", value, 1)
 
 
-def grouping(
-    owner: str, over: object, repeats: object, keep: Sequence[KeepRule] = ()
-) -> tuple[str | None, int]:
+def repeats(owner: str, over: object, repeats: object) -> int | None:
+    """Check `over` and `repeats`, which go together."""
     if over is None and repeats is None:
-        return None, 1
+        return None
     if not isinstance(over, str) or not over:
         arguments.refuse(
             owner, "over", "the config key in which repeats differ, such as 'fold'", over
         )
     if repeats is None:
         raise ValueError(f"{owner}: over= needs repeats=, the number of trials in a full group.")
-    for rule in keep:
-        per_trial(owner, getattr(rule, "per_trial", None), "experiment", over)
-    return over, arguments.whole(owner, "repeats", repeats, 2)
+    return arguments.whole(owner, "repeats", repeats, 2)
+
+
+def seconds_or_none(owner: str, name: str, value: object) -> float | None:
+    return None if value is None else arguments.number(owner, name, value, 0)
 
 
 def byte_count(owner: str, name: str, value: object) -> int | None:

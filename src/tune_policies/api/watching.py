@@ -1,4 +1,6 @@
-"""Seeing a run, while it goes or afterwards, from any machine that sees its storage."""
+"""`status` and `plot`: seeing a run, while it lasts or afterwards, from any machine that can read
+its storage.
+"""
 
 from typing import TYPE_CHECKING
 

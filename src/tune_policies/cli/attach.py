@@ -1,4 +1,8 @@
-"""Adding the pack to a script that was not edited. `RAY_TUNE_CALLBACKS` names the class here."""
+"""Adding a policy to a script that was not edited.
+
+`tune-policies run` names the class here in `RAY_TUNE_CALLBACKS`, and Tune then makes it in the
+driver.
+"""
 
 import os
 from contextlib import suppress
@@ -12,6 +16,7 @@ from tune_policies.api.mirrors import Mirror
 from tune_policies.api.stoppers import GlobalThreshold, TrialPatience
 from tune_policies.cli import flags
 from tune_policies.core.rules import arguments
+from tune_policies.core.rules.promote import DEFAULT_PROMOTE
 from tune_policies.driver.session import Session, session_of
 from tune_policies.driver.stopping import OwnStopper
 from tune_policies.ray_compat.controller import Tune, callbacks_of, require_controller
@@ -26,7 +31,9 @@ def from_flags(settings: dict[str, Any]) -> tuple[KeepBest, float | None]:
     stop_at, promote = settings.pop("stop_at", None), settings.pop("promote", None)
     if promote is not None and "mirror" not in settings:
         raise ValueError("--promote needs --mirror.")
-    mirrors = [Mirror(place, promote=promote or "live") for place in settings.pop("mirror", ())]
+    mirrors = [
+        Mirror(place, promote=promote or DEFAULT_PROMOTE) for place in settings.pop("mirror", ())
+    ]
     policy = KeepBest(best_dir=not settings.pop("no_best_dir", False), mirror=mirrors, **settings)
     return policy, None if stop_at is None else arguments.number("run", "--stop-at", stop_at)
 

@@ -7,7 +7,7 @@ from tune_policies.cli import views
 from tune_policies.cli.terminal import Answer, progress_bar, table
 from tune_policies.core.records import layout
 from tune_policies.core.records.types import Best, Named, Run, Top
-from tune_policies.core.rules import arguments
+from tune_policies.core.rules import arguments, selection
 from tune_policies.errors import NoCheckpointError
 from tune_policies.experiment import codec
 from tune_policies.experiment.envelope import unless_damaged
@@ -33,7 +33,10 @@ from tune_policies.storage.store import Store, attempts
 def mirror(args: Namespace) -> Answer:
     store, target = open_store(args.source), open_store(args.destination)
     check_apart(target, store)
-    tags = arguments.tags("mirror", dict(args.tag))
+    tags, patterns = (
+        arguments.tags("mirror", dict(args.tag)),
+        selection.patterns("mirror", args.files),
+    )
     origin, run_id = find(Reader(store), args.metric, args.mode)
     run = Reader(store, run_id).run_record() or Run(id=run_id, state="finished")
     record = Reader(store).record()
@@ -44,21 +47,21 @@ def mirror(args: Namespace) -> Answer:
         and there.objective.metric != origin.objective.metric
     )
     copy = MirrorWriter(
-        Destination(target.url(), lambda: target, args.promote, 1, args.keep_runs, tags),
+        Destination(target.url(), lambda: target, args.promote, 1, args.keep_runs, tags, patterns),
         run_id,
         origin.objective,
         experiment=(record and record.experiment) or origin.store.split()[1],
         first=not beside,
     )
     for _ in attempts(f"The best in {store.url()} changed while it was sent"):
-        top, files = Top(origin.objective, [[origin.entry]]), FileCache(origin.store)
+        top = Top(origin.objective, [[origin.entry]])
         if origin.objective.over or origin.objective.others or args.k or len(copy.inherited) > 1:
             listing = read_listing(Reader(store), args.metric, args.mode)
             top = listing.top(args.k, copy.inherited)
-        for entry in top.entries:
-            files.learn(entry)
+        files = FileCache(origin.store, top.entries)
+        total = sum(entry.part(patterns).size for entry in top.entries)
         try:
-            with progress_bar("Mirroring", sum(entry.size for entry in top.entries)) as progress:
+            with progress_bar("Mirroring", total) as progress:
                 copy.publish(files, top, run, progress, alone=run.state != "running")
             break
         except OSError:
@@ -72,7 +75,7 @@ def mirror(args: Namespace) -> Answer:
         "promoted": copy.refusal is None,
     }
     note = f", as run {run_id}. It was not promoted. Reason: {copy.refusal}." * bool(copy.refusal)
-    return Answer(data, [f"Mirrored {views.brief(origin)} to {target.url()}{note}"])
+    return Answer(data, [f"Mirrored {views.brief(origin, patterns)} to {target.url()}{note}"])
 
 
 def history(args: Namespace) -> Answer:

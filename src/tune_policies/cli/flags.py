@@ -11,7 +11,8 @@ from tune_policies.api.settings import KeepBestSettings
 from tune_policies.core.rules.promote import PROMOTE
 
 FLAGS_VARIABLE = "TUNE_POLICIES_FLAGS"
-STARTED_VARIABLE = "TUNE_POLICIES_STARTED"  # A file to make once Tune has started.
+# It names a file that the callback creates once Tune has started.
+STARTED_VARIABLE = "TUNE_POLICIES_STARTED"
 CALLBACK = "tune_policies.cli.attach.FromEnvironment"
 
 
@@ -28,10 +29,11 @@ def _number_or_share(text: str) -> float | str:
     return text if "%" in text else float(text)
 
 
-# How the arguments that are no plain number, word or choice are typed.
+# The parsers for the arguments that are not a plain number, word or choice.
 _TYPED: dict[str, Any] = {
     "tie_break": _tie_break,
     "recovery_seconds": _seconds_or_none,
+    "hold_seconds": _seconds_or_none,
     "max_bytes": str,
     "min_delta": _number_or_share,
 }

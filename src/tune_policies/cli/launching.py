@@ -1,4 +1,8 @@
-"""The run command: becomes the script, with the pack named in Ray's own variable."""
+"""The `run` command.
+
+It replaces its own process with the script, and names this package's callback in Ray's
+`RAY_TUNE_CALLBACKS`.
+"""
 
 import os
 import shutil
@@ -16,7 +20,8 @@ _NEVER_STARTED = (
     "tune-policies: the command never started Tune on this machine, so nothing was kept. For a "
     "job that runs elsewhere, set RAY_TUNE_CALLBACKS and TUNE_POLICIES_FLAGS there."
 )
-# It outlives the script, whose end closes its input.
+# This small process warns if Tune never started. It waits for its input to close, which happens
+# when the script ends.
 _WATCHER = """
 import os, shutil, sys
 if os.fork() == 0:
@@ -45,7 +50,8 @@ def run(args: Namespace) -> NoReturn:
         flags.FLAGS_VARIABLE: flags.to_text(settings),
         flags.STARTED_VARIABLE: str(started),
     }
-    if sys.platform == "win32":  # It cannot replace a process. Ctrl-C reaches the script by itself.
+    # Windows cannot replace a process. Ctrl-C reaches the child by itself.
+    if sys.platform == "win32":
         signal.signal(signal.SIGINT, lambda *_: None)
         status = subprocess.call(command, env=environment)
         if not started.exists():
@@ -56,7 +62,8 @@ def run(args: Namespace) -> NoReturn:
     watcher = [sys.executable, "-I", "-c", _WATCHER, str(started), _NEVER_STARTED]
     subprocess.run(watcher, stdin=watchers_end, stdout=subprocess.DEVNULL, start_new_session=True)
     os.set_inheritable(scripts_end, True)
-    signal.signal(signal.SIGPIPE, signal.SIG_DFL)  # Python ignores it, and that would be inherited.
+    # Python ignores SIGPIPE, and the script would inherit that.
+    signal.signal(signal.SIGPIPE, signal.SIG_DFL)
     os.execvpe(command[0], command, environment)
 
 

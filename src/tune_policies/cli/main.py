@@ -27,7 +27,8 @@ def main(argv: Sequence[str] | None = None) -> int:
     try:
         answer = args.action(args)
         show(answer, as_json=args.json)
-    except BrokenPipeError:  # As after `| head`. Python would complain again while exiting.
+    # The reader has gone, as after `| head`. Python would raise the error again while exiting.
+    except BrokenPipeError:
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return 0
     except KeyboardInterrupt:

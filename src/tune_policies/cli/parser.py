@@ -6,9 +6,17 @@ from collections.abc import Callable
 from typing import Any, NoReturn
 
 import tune_policies
-from tune_policies.cli import delivering, flags, launching, managing, reading, replaying, watching
+from tune_policies.cli import (
+    delivering,
+    flags,
+    launching,
+    pruning,
+    reading,
+    replaying,
+    watching,
+)
 from tune_policies.cli.terminal import Answer
-from tune_policies.core.rules.promote import PROMOTE
+from tune_policies.core.rules.promote import DEFAULT_PROMOTE, PROMOTE
 from tune_policies.text import printable, redact
 
 _RAW = argparse.RawDescriptionHelpFormatter
@@ -70,6 +78,7 @@ def _add(
     *examples: str,
     source: str | None = "SOURCE",
     ranks: bool = True,
+    takes_many: bool = False,
 ) -> argparse.ArgumentParser:
     name = action.__name__
     epilog = "\n".join(["examples:", *(f"  tune-policies {name} {e}" for e in examples)])
@@ -78,9 +87,12 @@ def _add(
     )
     command.set_defaults(action=action, parser=command, json=False, csv=False)
     if source is not None:
-        command.add_argument(
-            "source", metavar=source, type=_place, help=f"the path or URI of {_SOURCES[source]}"
-        )
+        what = f"the path or URI of {_SOURCES[source]}"
+        if takes_many:
+            what += ", or of a folder of experiments"
+            command.add_argument("sources", metavar=source, type=_place, nargs="+", help=what)
+        else:
+            command.add_argument("source", metavar=source, type=_place, help=what)
         command.add_argument("--json", action="store_true", help="print JSON")
     if ranks:
         command.add_argument("--metric", help="what to rank by, if not the run's own metric")
@@ -90,6 +102,16 @@ def _add(
             help="which way is better; with --metric, needed for an experiment of Tune alone",
         )
     return command
+
+
+def _add_files(command: argparse.ArgumentParser) -> None:
+    command.add_argument(
+        "--files",
+        metavar="PATTERN",
+        nargs="+",
+        action="extend",
+        help="only the files that these glob patterns match; '!PATTERN' leaves files out",
+    )
 
 
 def make_parser() -> argparse.ArgumentParser:
@@ -134,19 +156,21 @@ def _add_for_trying(commands: Any) -> None:
 
 
 def _add_for_reading(commands: Any) -> None:
-    _add(commands, reading.best, "show the best checkpoint", _HERE, f"{_MIRROR} --json", _STOCK)
-    ls = _add(
-        commands, reading.ls, "list the kept checkpoints, and why each is kept", _HERE, _STOCK
-    )
+    examples = _HERE, "~/ray_results", f"{_MIRROR} --json", _STOCK
+    _add(commands, reading.best, "show the best checkpoint", *examples, takes_many=True)
+    purpose = "list the kept checkpoints, and why each is kept"
+    ls = _add(commands, reading.ls, purpose, _HERE, "~/ray_results", _STOCK, takes_many=True)
     ls.add_argument("--csv", action="store_true", help="print CSV, with the config in columns")
 
     ls.add_argument("--run", help=_ONE_RUN)
     purpose = "show whether a run is alive, and how far it has come"
-    status = _add(commands, watching.status, purpose, f"{_HERE} --watch", source="EXPERIMENT")
+    status = _add(
+        commands, watching.status, purpose, f"{_HERE} --watch", source="EXPERIMENT", takes_many=True
+    )
     status.add_argument("--watch", action="store_true", help="show it again while the run goes")
     status.add_argument("--plot", metavar="FILE", type=_place, help=_PLOT)
-    examples = f"{_MIRROR} ./model --atomic --every 60", f"{_MIRROR} ./second --rank 2"
-    fetch = _add(commands, watching.fetch, "download the best checkpoint and check it", *examples)
+    fetches = f"{_MIRROR} ./model --atomic --every 60", f"{_MIRROR} ./second --rank 2"
+    fetch = _add(commands, watching.fetch, "download the best checkpoint and check it", *fetches)
     fetch.add_argument("folder", metavar="FOLDER", type=_place, help="where the files go")
     fetch.add_argument("--run", help="a run from `history`, in place of the promoted one")
     fetch.add_argument("--rank", metavar="N", type=_positive, default=1, help="the Nth best")
@@ -156,6 +180,7 @@ def _add_for_reading(commands: Any) -> None:
     fetch.add_argument(
         "--every", metavar="SECONDS", type=_seconds, help="keep the link on the best, until ended"
     )
+    _add_files(fetch)
     _add(commands, reading.verify, "check every record and checksum", _HERE, ranks=False)
 
 
@@ -167,13 +192,14 @@ def _add_for_mirrors(commands: Any) -> None:
     mirror.add_argument(
         "--promote",
         choices=PROMOTE,
-        default="live",
-        help="when best.json moves to this run, as in Mirror; by default at once",
+        default=DEFAULT_PROMOTE,
+        help="when best.json moves to this run, as in Mirror; by default, if this run is better",
     )
     mirror.add_argument(
         "--k", type=_positive, help="how many to send; by default as many as it has of this run"
     )
     mirror.add_argument("--keep-runs", metavar="N", type=_positive, help="how many runs stay there")
+    _add_files(mirror)
     history = _add(
         commands,
         delivering.history,
@@ -209,18 +235,20 @@ def _add_for_mirrors(commands: Any) -> None:
 def _add_for_managing(commands: Any) -> None:
     prune = _add(
         commands,
-        managing.prune,
+        pruning.prune,
         "show, or delete, the checkpoints outside the top K",
         f"{_HERE} --keep 1 --scope experiment",
         f"{_STOCK} --keep 2 --scope trial --delete",
+        "~/ray_results --keep 3 --scope all",
         source="EXPERIMENT",
+        takes_many=True,
     )
     prune.add_argument("--keep", metavar="K", type=_positive, required=True, help="how many stay")
     prune.add_argument(
         "--scope",
-        choices=("trial", "experiment"),
+        choices=("trial", "experiment", "all"),
         default="trial",
-        help="K of each trial (the default), or K in all",
+        help="K of each trial (the default), K of each experiment, or K of all the experiments",
     )
     prune.add_argument("--run", help=_ONE_RUN)
     prune.add_argument("--delete", action="store_true", help="delete; without it, only show")
@@ -231,7 +259,7 @@ def _add_for_managing(commands: Any) -> None:
     )
     _add(
         commands,
-        managing.stop,
+        watching.stop,
         "suspend a run that has stop=OnRequest()",
         _HERE,
         source="EXPERIMENT",

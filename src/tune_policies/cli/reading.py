@@ -1,17 +1,19 @@
 """The commands that change nothing at their source: best, ls and verify."""
 
 from argparse import Namespace
-from contextlib import suppress
 from typing import Any
 
 from tune_policies.cli import views
+from tune_policies.cli.overview import overview, runs_named
 from tune_policies.cli.terminal import Answer, as_csv, progress_bar, table
 from tune_policies.core.records import layout
+from tune_policies.core.records.secrets import Secrets, without_secrets
 from tune_policies.core.records.types import Run
 from tune_policies.core.rules.groups import deviation
 from tune_policies.core.rules.identity import without
 from tune_policies.core.rules.scores import beats
 from tune_policies.experiment import verify as verifying
+from tune_policies.experiment.reader import many
 from tune_policies.experiment.reader.history import reader_of
 from tune_policies.experiment.reader.listing import Listing, find, other_runs, read_listing
 from tune_policies.experiment.reader.lookup import Reader
@@ -20,18 +22,26 @@ from tune_policies.experiment.reader.pbt import read_schedule
 from tune_policies.experiment.reader.result_log import best_logged
 from tune_policies.experiment.reader.rows import flattened, row_of, rows_of
 from tune_policies.experiment.reader.status import read_held
+from tune_policies.experiment.writer import best_dir
+from tune_policies.ray_compat import snapshot
 from tune_policies.storage.locations import open_store
 from tune_policies.storage.store import Store
 from tune_policies.text import plural, size
 
 
 def best(args: Namespace) -> Answer:
-    store = open_store(args.source)
-    origin, run_id = find(Reader(store), args.metric, args.mode)
-    run = Reader(store, run_id).run_record() or Reader(store).run_record()
+    if (runs := runs_named(args)) is None:
+        reader = Reader(open_store(args.sources[0]))
+        origin, run_id = find(reader, args.metric, args.mode)
+        run = Reader(reader.store, run_id).run_record() or reader.run_record()
+    else:
+        reader, origin = many.bests(runs, args.metric, args.mode)[0]
+        run = reader.run_record()
+    store = reader.store
     data = {**views.as_data(origin), "stop_reason": run and run.stop_reason}
     rows = [
         ("score", f"{data['score']:.6g} ({data['metric']}, {data['mode']})"),
+        *([("experiment", data["experiment"])] if runs else []),
         ("trial", data["trial_id"]),
         ("iteration", data["iteration"]),
         ("config", views.config_text(data["config"])),
@@ -40,41 +50,52 @@ def best(args: Namespace) -> Answer:
         *([("stopped", _stopped(run))] if run else []),
     ]
     if origin.objective.over is not None:
-        for group in _groups(read_listing(Reader(store), args.metric, args.mode))[:1]:
+        for group in _groups(read_listing(reader, args.metric, args.mode))[:1]:
             data["group"] = group
             rows.insert(1, ("group", f"mean {group['mean']:.6g}, {_fill(group)}"))
     lines = table([*rows, *_schedule(origin, data)])
     if held := read_held(store, run, origin):
         data["held"] = held._asdict()
         lines += views.held(held)
-    if run is None or not run.objectives:
-        lines += _missed(store, origin, data)
+    if args.mode is not None and origin.objective.smooth == 1 and origin.objective.over is None:
+        lines += _missed(store, origin, run, data)
     return Answer(data, lines)
 
 
-def _missed(store: Store, origin: Origin, data: dict[str, Any]) -> list[str]:
-    """For a run with no policy: a better result than any that was saved. Adds it to `data`."""
-    goal, is_trial = origin.objective, store.url() != origin.store.url()
-    folders = [store.split()[1]] if is_trial else layout.trial_folders(store)
-    found = best_logged(origin.store, folders, goal)
+def _missed(store: Store, origin: Origin, run: Run | None, data: dict[str, Any]) -> list[str]:
+    """Lines about a result in Tune's logs that beats every kept checkpoint. Adds it to `data`."""
+    goal, folders = origin.objective, layout.trial_folders(store)
+    if snapshot.is_trial(store):
+        folders = [""]
+    elif run is not None and len(snapshot.snapshots(store)) > 1:  # Another run may be there too.
+        folders = sorted(snapshot.read_all(store, run.id).keys() & folders)
+    found = best_logged(store, folders, goal)
     if found is None or not beats(found[0], data["score"], goal.mode):
         return []
     score, trial_id, iteration = found
     data["best_without_checkpoint"] = {"score": score, "trial_id": trial_id, "iteration": iteration}
+    is_watched = run is not None and goal in run.objectives
+    advice = "" if is_watched else f" KeepBest({goal.metric!r}, {goal.mode!r}) would have kept it."
     return [
         f"A better result has no checkpoint: {score:.6g}, in trial {trial_id} at iteration "
-        f"{iteration}. KeepBest would have saved it."
+        f"{iteration}.{advice}"
     ]
 
 
 def ls(args: Namespace) -> Answer:
-    listing = read_listing(reader_of(open_store(args.source), args.run), args.metric, args.mode)
+    if (runs := runs_named(args)) is not None:
+        return overview(runs, args)
+    listing = read_listing(reader_of(open_store(args.sources[0]), args.run), args.metric, args.mode)
     if args.metric is not None:
         listing.require_scores()
     others = [] if args.run else other_runs(listing)
     if args.csv:
-        return Answer(None, as_csv([row for one in (listing, *others) for row in rows_of(one)]))
-    data, lines = _listed(listing, _size_of_copy(listing) if args.run is None else 0)
+        shown = ((one, one.with_files(one.best_first())) for one in (listing, *others))
+        rows = [
+            row for one, entries in shown for row in rows_of(one, map(without_secrets, entries))
+        ]
+        return Answer(None, as_csv(rows))
+    data, lines = _listed(listing, _size_of_copies(listing) if args.run is None else 0)
     first = next(map(listing.origin, listing.ranked()), None)
     lines += views.held(read_held(listing.store, listing.run, first))
     for other in others:
@@ -86,7 +107,7 @@ def ls(args: Namespace) -> Answer:
 
 def _listed(listing: Listing, copy: int) -> tuple[list[dict[str, Any]], list[str]]:
     entries = listing.with_files(listing.best_first())
-    rows = [(*views.cells(listing, e), ", ".join(e.reasons) or "kept by Tune") for e in entries]
+    rows = [(*views.cells(listing, e), e.reasons_text or "kept by Tune") for e in entries]
     lines = table([(*views.heading(listing), "kept because"), *rows], right=views.numbers(listing))
     if groups := _groups(listing):
         shown = [
@@ -95,7 +116,7 @@ def _listed(listing: Listing, copy: int) -> tuple[list[dict[str, Any]], list[str
         ]
         lines += ["", *table([("mean", "std", "group", "config"), *shown], right=(0, 1)), ""]
     total = size(sum(entry.size for entry in entries) + copy)
-    with_copy = f" with the copy in {layout.BEST_DIR}/" if copy else ""
+    with_copy = f" with the copies in {layout.BEST_DIR}/" if copy else ""
     lines.append(f"{views.count(entries)}, {total}{with_copy}, in {listing.store.url()}")
     return [row_of(listing, entry) for entry in entries], lines
 
@@ -121,6 +142,8 @@ def verify(args: Namespace) -> Answer:
 
 def _stopped(run: Run) -> str:
     states = {"running": "not yet, or it was killed", "interrupted": "it was interrupted"}
+    if run.failed or run.all_failed:
+        return "a trial failed, and fail_fast is set" if run.failed else "every trial failed"
     return run.stop_reason or states.get(run.state, "no trial was left to run")
 
 
@@ -133,7 +156,9 @@ def _groups(listing: Listing) -> list[dict[str, Any]]:
             "repeats": listing.objective.repeats,
             "full": group.full,
             "cut_short": group.cut_short,
-            "config": without(group.members[0].config, listing.objective.over or ""),
+            "config": without(
+                Secrets(group.members[0].config).config, listing.objective.over or ""
+            ),
         }
         for group in listing.groups()
     ]
@@ -146,24 +171,25 @@ def _fill(group: dict[str, Any]) -> str:
     )
 
 
-def _size_of_copy(listing: Listing) -> int:
-    """A trial's own `best/` is hard links, and takes no room."""
-    is_listed = any(entry.path == layout.BEST_DIR for entry in listing.copies)
-    if listing.kind != "trial" and not listing.is_stock and not is_listed:
-        with suppress(FileNotFoundError):
-            return sum(listing.store.walk(layout.BEST_DIR).values())
-    return 0
+def _size_of_copies(listing: Listing) -> int:
+    """The bytes in the `best/` folders, without any that is already listed because its checkpoint
+    is gone.
+    """
+    listed = [e.path for e in listing.copies if layout.name_of(e.path) == layout.BEST_DIR]
+    folders = {"", *(one.folder for one in listing.manifests)} - set(map(layout.folder_of, listed))
+    return 0 if listing.is_stock else best_dir.size(listing.store, folders)
 
 
 def _schedule(origin: Origin, data: dict[str, Any]) -> list[tuple[str, object]]:
     """For PBT: the settings that changed on the way to this checkpoint. Adds them to `data`."""
     if (schedule := read_schedule(origin.store, origin.entry)) is None:
         return []
-    data["schedule"] = [{"from_iteration": at, "config": config} for at, config in schedule.changes]
+    changes = [(at, Secrets(config).config) for at, config in schedule.changes]
+    data["schedule"] = [{"from_iteration": at, "config": config} for at, config in changes]
     data["replay_file"] = schedule.replay_file
     rows: list[tuple[str, object]] = []
     before: dict[str, Any] = {}
-    for at, config in schedule.changes:
+    for at, config in changes:
         now = dict(flattened(config))
         changed = {
             key: value for key, value in now.items() if key not in before or before[key] != value

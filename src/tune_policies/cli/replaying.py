@@ -59,7 +59,7 @@ def replay(args: Namespace) -> Answer:
     if found.edited is not None:
         columns["and one edit"] = column(found.edited[1], "~")
     rows = zip(names, *columns.values(), strict=True)
-    estimates = ["bytes", "peak_bytes", "seconds", *(["writes"] if plan.hold_seconds else [])]
+    estimates = ["bytes", "peak_bytes", "seconds", *(["writes"] if plan.hold_seconds > 0 else [])]
     lines = [
         f"{plural(found.results, 'result')} of {plural(found.trials, 'trial')}. "
         f"The best {goal.metric} reported was {found.best_score:.6g}.",
@@ -101,7 +101,7 @@ def replay(args: Namespace) -> Answer:
 
 
 class _Settings(KeepBestSettings):
-    """Its errors name the command."""
+    """The settings of `KeepBest` under the command's name, which their errors then show."""
 
 
 _Settings.__name__ = _NAME

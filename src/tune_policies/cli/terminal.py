@@ -59,7 +59,10 @@ def as_csv(rows: Sequence[Mapping[str, Any]]) -> list[str]:
 
 
 def _cell(value: object) -> object:
-    """A spreadsheet runs text that begins like a formula, unless an apostrophe comes first."""
+    """A value for CSV.
+
+    Text that begins like a formula gets an apostrophe first, so that no spreadsheet runs it.
+    """
     if isinstance(value, list | dict):
         return printable(json.dumps(value, ensure_ascii=False))
     if not isinstance(value, str):

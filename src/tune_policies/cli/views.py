@@ -6,6 +6,7 @@ from dataclasses import fields
 from typing import Any
 
 from tune_policies.core.records import layout
+from tune_policies.core.records.secrets import Secrets, without_secrets
 from tune_policies.core.records.types import Entry, Named
 from tune_policies.core.rules.scores import Objective
 from tune_policies.experiment.reader.listing import Listing
@@ -17,7 +18,7 @@ _CONFIG_WIDTH = 400  # A framework's config, such as RLlib's, would fill several
 
 
 def as_data(origin: Origin) -> dict[str, Any]:
-    saved = SavedCheckpoint(origin)
+    saved = SavedCheckpoint(origin._replace(entry=without_secrets(origin.entry)))
     data = {field.name: getattr(saved, field.name) for field in fields(saved)}
     return {**data, "time": saved.time and saved.time.isoformat()}
 
@@ -30,16 +31,16 @@ def tags(given: Mapping[str, str]) -> str:
     return ", ".join(f"{name}={text}" for name, text in given.items())
 
 
-def brief(origin: Origin) -> str:
+def brief(origin: Origin, patterns: tuple[str, ...] = ()) -> str:
     saved = SavedCheckpoint(origin)
     return (
         f"{saved.metric} {saved.score:.6g} (trial {saved.trial_id}, iteration {saved.iteration}, "
-        f"{size(origin.entry.size)})"
+        f"{size(origin.entry.part(patterns).size)})"
     )
 
 
 def config_text(config: Mapping[str, Any]) -> str:
-    text = json.dumps(config, ensure_ascii=False)
+    text = json.dumps(Secrets(config).config, ensure_ascii=False)
     return text if len(text) <= _CONFIG_WIDTH else f"{text[:_CONFIG_WIDTH]}... (--json has it all)"
 
 

@@ -1,4 +1,4 @@
-"""The commands that can go on until they are ended: status and fetch."""
+"""The commands that follow or address a run while it lasts: status, fetch and stop."""
 
 import signal
 import time
@@ -9,13 +9,19 @@ from datetime import datetime, timedelta, timezone
 
 from tune_policies.api.replay.curves import draw_run
 from tune_policies.cli import views
+from tune_policies.cli.overview import overview, runs_named
 from tune_policies.cli.terminal import Answer, progress_bar, show, table
+from tune_policies.core.records import layout
+from tune_policies.core.rules import selection
 from tune_policies.errors import NoCheckpointError
+from tune_policies.experiment import codec
+from tune_policies.experiment.reader import messages
 from tune_policies.experiment.reader.download import check_link, download, link, linked
 from tune_policies.experiment.reader.history import reader_of
 from tune_policies.experiment.reader.listing import find
 from tune_policies.experiment.reader.lookup import Reader
 from tune_policies.experiment.reader.status import Status, read_status
+from tune_policies.ray_compat.snapshot import is_tunes
 from tune_policies.storage.locations import open_store
 from tune_policies.text import cause, log
 
@@ -23,22 +29,29 @@ _WATCH_S = 10.0
 
 
 def status(args: Namespace) -> Answer:
-    reader = Reader(open_store(args.source))
     while True:
-        found = read_status(reader)
-        if args.plot:
-            draw_run(reader, args.metric, args.mode).savefig(args.plot, dpi=120)
-        data = {
-            **vars(found),
-            "best": found.best and views.as_data(found.best._locate()),
-            "held": found.held and found.held._asdict(),
-            **{k: v.isoformat() for k, v in vars(found).items() if isinstance(v, datetime)},
-        }
-        answer = Answer(data, table(row for row in _rows(found) if row[1]))
-        if not args.watch or found.state != "running":
+        if (runs := runs_named(args)) is None:
+            answer = _status_of_one(Reader(open_store(args.sources[0])), args)
+        else:
+            answer = overview(runs, args)
+        states = [row["state"] for row in ([answer.data] if runs is None else answer.data)]
+        if not args.watch or "running" not in states:
             return answer
         show(answer._replace(lines=[*answer.lines, ""]), as_json=args.json)
         time.sleep(_WATCH_S)
+
+
+def _status_of_one(reader: Reader, args: Namespace) -> Answer:
+    found = read_status(reader)
+    if args.plot:
+        draw_run(reader, args.metric, args.mode).savefig(args.plot, dpi=120)
+    data = {
+        **vars(found),
+        "best": found.best and views.as_data(found.best._locate()),
+        "held": found.held and found.held._asdict(),
+        **{k: v.isoformat() for k, v in vars(found).items() if isinstance(v, datetime)},
+    }
+    return Answer(data, table(row for row in _rows(found) if row[1]))
 
 
 def _rows(found: Status) -> list[tuple[str, object]]:
@@ -68,15 +81,17 @@ def _rows(found: Status) -> list[tuple[str, object]]:
 
 
 def fetch(args: Namespace) -> Answer:
+    patterns = selection.patterns("fetch", args.files)
+
     def once() -> Answer:
         reader = reader_of(open_store(args.source), args.run)
         origin, _ = find(reader, args.metric, args.mode, args.rank)
-        with progress_bar("Fetching", origin.entry.size) as progress:
-            origin = (link if args.atomic else download)(origin, args.folder, progress)
+        with progress_bar("Fetching", origin.entry.part(patterns).size) as progress:
+            origin = (link if args.atomic else download)(origin, args.folder, progress, patterns)
         folder = open_store(args.folder).url()
         return Answer(
             {**views.as_data(origin), "folder": folder},
-            [f"Fetched {views.brief(origin)} into {folder}"],
+            [f"Fetched {views.brief(origin, patterns)} into {folder}"],
         )
 
     if args.every is None:
@@ -112,3 +127,22 @@ def _follow(once: Callable[[], Answer], args: Namespace) -> None:
                 show(answer, as_json=args.json)
             is_failing = False
         time.sleep(args.every)
+
+
+def stop(args: Namespace) -> Answer:
+    store = open_store(args.source)
+    run = codec.read_run(store, layout.RUN)
+    if run is None and not is_tunes(store):
+        raise NoCheckpointError(messages.no_records(store))
+    if run is not None and run.state != "running":
+        raise NoCheckpointError(f"The run in {store.url()} has already ended.")
+    if run is None or run.listener is None:
+        raise NoCheckpointError(
+            f"No run in {store.url()} takes requests. Name the experiment's folder, and give its "
+            "script stop=OnRequest()."
+        )
+    codec.write_stop_request(store, run.listener)
+    line = (
+        f"Asked the run in {store.url()} to suspend. Its trials finish their steps and save first."
+    )
+    return Answer({"run": run.id, "requested": True}, [line])

@@ -1,1 +1,1 @@
-"""Every decision of a run, without Ray: plain events in, and commands out."""
+"""Decides what is saved, kept and stopped. It uses no Ray and no threads."""

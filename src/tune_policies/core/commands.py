@@ -1,41 +1,64 @@
-"""What the core asks of whoever drives it: Tune's session, a replay or the simulator."""
+"""The commands that the core gives to whoever drives it.
 
-from collections.abc import Mapping, Sequence
+That is the driver's session in a real run, or else a replay or the simulator. Each command names a
+trial by its folder.
+"""
+
+from collections.abc import Sequence
 from typing import NamedTuple, TypeAlias
 
-from tune_policies.core.messages import Order
+from tune_policies.core.messages import HoldUpdates, Order
 from tune_policies.core.records.types import Entry
 from tune_policies.core.rules.gate import Gate
 from tune_policies.core.rules.scores import Result
 
 
 class Save(NamedTuple):
-    """Have a class save the result in hand. The answer is `saved`."""
+    """Make a class Trainable save the result that it has just reported.
+
+    The driver answers with `Core.saved`.
+    """
 
     folder: str
 
 
-class Hold(NamedTuple):
-    """Have a class copy its state before its next step. The answer is `holds.taken`."""
+class SaveAtEnd(NamedTuple):
+    """Make a function run the save that `report` last skipped.
+
+    The driver answers with `Core.saved`.
+    """
+
+    folder: str
+    label: Result
+
+
+class CopyState(NamedTuple):
+    """Make a class Trainable copy its state before its next step.
+
+    The driver answers with `Holds.on_copy_made`.
+    """
 
     folder: str
     order: Order
 
 
 class UpdateHolds(NamedTuple):
-    """By their tokens: drop some holds, and write others within so many seconds."""
+    """Tell a trial, even in mid-step, which holds to drop and when to write the rest."""
 
-    drop: Sequence[str]
-    sooner: Mapping[str, float]
+    trial_id: str
+    updates: HoldUpdates
 
 
-class WriteNow(NamedTuple):
-    """Every hold is due, even in the middle of a step, but for those that are displaced."""
+class AnnounceSave(NamedTuple):
+    """Tell the script's other callbacks that a held checkpoint has reached storage."""
 
-    displaced: Sequence[str]
+    folder: str
+    entry: Entry
 
 
 class SendGate(NamedTuple):
+    """Give a function the gate with which it decides whether to save its next result."""
+
     folder: str
     gate: Gate
 
@@ -45,26 +68,36 @@ class NumberFrom(NamedTuple):
 
     folder: str
     number: int
-    starting: bool = False  # Its actor has a copy of the counter already.
+    starting: bool = False  # The trial's new actor already has its own copy of Tune's counter.
 
 
 class ListCheckpoints(NamedTuple):
     """Make Tune's results for a trial name these checkpoints, and have it resume from `latest`."""
 
     folder: str
-    entries: Sequence[Entry] | None  # None for a long list, from which only `gone` are taken.
+    # For a long list this is None, and only the paths in `gone` are taken out.
+    entries: Sequence[Entry] | None
     gone: Sequence[str]
     latest: Entry | None
-    ends_loan: bool  # Otherwise a trial that is to resume from another's checkpoint still does.
+    # If this is False, a trial that is to resume from another trial's checkpoint still does.
+    ends_loan: bool
 
 
 class EndTrial(NamedTuple):
-    """After a restore: it ended, with this result, since Tune's snapshot was taken."""
+    """After a restore, tell Tune that a trial ended with this result after the last snapshot."""
 
     folder: str
     result: Result
 
 
 Command: TypeAlias = (
-    Save | Hold | UpdateHolds | WriteNow | SendGate | NumberFrom | ListCheckpoints | EndTrial
+    Save
+    | SaveAtEnd
+    | CopyState
+    | UpdateHolds
+    | AnnounceSave
+    | SendGate
+    | NumberFrom
+    | ListCheckpoints
+    | EndTrial
 )

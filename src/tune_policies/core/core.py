@@ -1,4 +1,9 @@
-"""The core of a run. Call a method for each event, and then carry out `take_commands()`."""
+"""The core of a run, which decides what is saved and what is kept.
+
+It runs on the driver's main thread and knows nothing of Ray. Its caller, which is the driver's
+session, a replay or the simulator, calls one method for each event and then carries out
+`take_commands()`.
+"""
 
 import itertools
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
@@ -13,28 +18,38 @@ from tune_policies.core.records import layout
 from tune_policies.core.records.types import Entry, Heartbeat, Run, Saved
 from tune_policies.core.retention.index import CheckpointIndex
 from tune_policies.core.reviews import Reviews, Storage
-from tune_policies.core.rules import reasons
-from tune_policies.core.rules.gate import ALWAYS, Gate, Pause
-from tune_policies.core.rules.plan import Plan
+from tune_policies.core.rules.gate import ALWAYS, Gate, Pause, unless_no_quicker
+from tune_policies.core.rules.plan import AT_ONCE, Plan
+from tune_policies.core.rules.reasons import Why
 from tune_policies.core.rules.sample import Sample
-from tune_policies.core.rules.scores import Objective, Result, iteration_of, seconds_of
+from tune_policies.core.rules.scores import (
+    Objective,
+    Result,
+    iteration_of,
+    seconds_of,
+    without_scores,
+)
 from tune_policies.core.rules.script import Script
-from tune_policies.core.rules.stop import AllMarks
+from tune_policies.core.rules.stop import StopRule
 from tune_policies.core.save_cost import SaveCost
+from tune_policies.core.stops import Stops
 from tune_policies.core.trial import Ending, TrialRecord
 from tune_policies.core.warnings import MissWatch
-from tune_policies.core.winners import Winners
 from tune_policies.text import Once, cause
 
 # An actor that Tune has given up on may still write this many checkpoints: its own save and PBT's.
 _UNSEEN_SAVES = 2
-# Where a folder that was there before cannot be listed, its numbers are assumed to end below this.
+# If a trial's folder cannot be listed, its old checkpoint numbers are assumed to be below this.
 _UNSEEN_HISTORY = 100_000
 _SAMPLED_SAVES = 200
 
 
 class Core:
-    """A trial is named by its folder. With no plans, it keeps what the script alone would keep."""
+    """The state of one run.
+
+    Every method names a trial by its folder. Each policy gives the core one plan. A run with no
+    policy has none, and keeps what the script alone would keep.
+    """
 
     def __init__(
         self,
@@ -50,15 +65,17 @@ class Core:
         self.results: int = run.counts.get("results", 0)
         self.written: int = run.counts.get("written", 0)
         self._own_before: int = run.counts.get("own", 0)
-        self.finished = False  # Whether no trial is left, as opposed to an interruption.
-        self.winners, self.misses, self.cost = Winners(), MissWatch(), SaveCost()
+        self.finished = False  # This stays False if the run is interrupted.
+        self.stops, self.misses, self.cost = Stops(), MissWatch(), SaveCost()
         self.saves = Sample(_SAMPLED_SAVES)
         self._commands: list[commands.Command] = []
         self.send = send = self._commands.append
-        self.holds = Holds(self.index, send, self._written_late, now)
-        self.reviews = Reviews(self.index, storage, self.trials, self.holds, self.winners, send)
-        self._storage, self._channel, self._now = storage, channel, now
+        self.holds = Holds(self.index, send, self._written_late, storage.delete, now)
+        self.reviews = Reviews(self.index, storage, self.trials, self.holds, self.stops, send)
+        self._storage, self._channel = storage, channel
         self._script, self._tokens = script, itertools.count()
+        # A framework's callback may explain why its metric can rank no checkpoint.
+        self._why_unranked = ""
         self._once = Once()
 
     def take_commands(self) -> list[commands.Command]:
@@ -73,21 +90,26 @@ class Core:
         return counts | ({"own": own} if own else {})
 
     def carry_on(self, earlier: Heartbeat) -> None:
-        """After a kill, the heartbeat has later counts than the run's record."""
+        """Go on from the counts in the last heartbeat, which after a kill is newer than the run's
+        record.
+        """
         self.saves = Sample(_SAMPLED_SAVES, earlier.saves)
         if (counts := earlier.counts)["results"] > self.results:
             self.results, self.written = counts["results"], counts["written"]
             self._own_before = counts.get("own", 0)
 
     def first_free(self, folder: str) -> int:
-        """The first checkpoint number that nothing has or may be writing."""
+        """The first checkpoint number that no checkpoint has, and that no save may be using."""
         manifest = self.index.manifests.get(folder)
         return max(manifest.next_number if manifest else 0, self.trials[folder].reserved)
 
     # A trial's events
 
     def started(self, new: TrialRecord, latest: Saved | None = None, next_number: int = 0) -> None:
-        """Its actor is up, and is about to load `latest`. Tune would number from `next_number`."""
+        """A trial's actor has started, and is about to load `latest`.
+
+        Tune would give its next checkpoint `next_number`.
+        """
         index, folder = self.index, new.folder
         if index.plans and folder.lower() in (layout.BEST_DIR, layout.RECORDS, layout.USER_FILES):
             raise ValueError(
@@ -101,7 +123,8 @@ class Core:
             new.can_save,
         )
         trial.saved_at_s = seconds_of(latest.result) if latest else 0.0
-        trial.gate = trial.ending = None
+        trial.iteration = iteration_of(latest.result) if latest else 0
+        trial.gate = trial.ending = trial.skipped_at = trial.end_label = None
         if folder not in index.manifests:
             self._open(trial)
         index.identify(folder, trial.config)
@@ -109,7 +132,7 @@ class Core:
         index.amend(folder, next_number=number, trial_id=trial.trial_id)
         if index.manifests[folder].ended:
             index.amend(folder, ended=False, last_result=None)
-        # Another trial's weights, which PBT has lent it, did not earn this one's scores.
+        # If PBT has lent the trial another's checkpoint, its own earlier scores no longer apply.
         own = (
             index.entry(latest.path) if latest and layout.folder_of(latest.path) == folder else None
         )
@@ -124,62 +147,67 @@ class Core:
         result: Result,
         notes: Notes = Notes(),  # noqa: B008
         *,
-        wins: Iterable[str] = (),
         tune_saves: bool = False,
         must: bool = False,
         may_hold: bool = True,
-    ) -> bool:
-        """`wins` names the stoppers whose winner it is. `tune_saves`: no save may be asked for.
+        is_own_disk: bool = False,
+    ) -> None:
+        """A trial has reported a result. Decide whether to save it, hold it or skip it.
 
-        Returns whether the trial's holds must be written before Tune goes on: the scheduler may
-        pause it here, and what it would resume from is still held.
+        `tune_saves` means that Tune saves this result anyway, or has taken the trial's actor away,
+        so the core must not ask for a save. `must` asks for a save whatever the rules say.
+        `is_own_disk` means that the storage is a disk of the trial's own node.
         """
         trial, iteration = self.trials[folder], iteration_of(result)
         self.results += 1
-        self.cost.stepped(result)
         self._has_loaded(folder)
         trial.was_replaced = tune_saves
+        if trial.windows and iteration <= trial.iteration:
+            self._go_back(trial, iteration - 1)
+        trial.iteration = iteration
         within = self._save_within(trial, result)
         self._take_scores(trial, result)
-        for name in wins:
-            self.winners.awaited[name], must = (folder, iteration), True
-        within = 0.0 if must else within
+        for name in self.stops.take_wins():
+            self.stops.awaited[name], must = (folder, iteration), True
+        within = AT_ONCE if must else within
         if trial.is_function:
             self.misses.function_reported(result, wanted=within is not None, held=bool(notes.token))
-            return self._take_report(trial, result, notes, wanted=within is not None)
-        if within is None or tune_saves:
-            return False
-        if within and may_hold:
-            self.cost.held(on_disk=not trial.has_snapshot)
-            entry = self._label(
-                trial, f"{folder}/hold-{next(self._tokens)}", result, requested=True
+            self._take_report(trial, result, notes, wanted=within is not None)
+        elif within is not None and not tune_saves:
+            within = unless_no_quicker(
+                within, is_own_disk=is_own_disk, has_snapshot=trial.has_snapshot
             )
-            self.holds.ask(entry, within, self._channel)
-        elif trial.can_save:
-            trial.requested = iteration, self._now()
-            self.send(commands.Save(folder))
-        return False
+            self._request_save(trial, result, within if may_hold else AT_ONCE)
+
+    def about_to_end(
+        self, folder: str, result: Result, last_score: float | None, place: int, *, returned: bool
+    ) -> None:
+        """Tune ends the trial after this result, or has found that its function has `returned`.
+
+        Tune's `get_best_result()` pairs the best last score with that trial's newest checkpoint.
+        So a trial that takes that lead runs the save that `report` skipped.
+        """
+        trial = self.trials[folder]
+        if not self.index.needs.takes_lead(last_score, place) or trial.skipped_at is None:
+            return
+        held = [h for h in self.holds.wanted(folder) if h.entry.iteration == trial.skipped_at]
+        for hold in held:
+            hold.is_resume_point = True
+            self.holds.make_due(hold.token)
+        if not held:
+            # Unless the function is still inside that `report`, its state may have changed.
+            is_same_state = not returned and trial.skipped_at == iteration_of(result)
+            trial.end_label = result if is_same_state else without_scores(result)
+            self.send(commands.SaveAtEnd(folder, trial.end_label))
 
     def update_gate(
-        self,
-        folder: str,
-        marks: tuple[AllMarks, ...] = (),
-        pause: Pause | None = None,
-        may_suspend: bool = False,
+        self, folder: str, pause: Pause | None = None, may_suspend: bool = False
     ) -> None:
-        """Before a function's step: tell it what it needs in order to decide by itself."""
-        trial, plans = self.trials[folder], self.index.plans
-        bars = tuple(zip(plans, self.index.bars(folder), strict=True))
-        pause = pause if plans else ALWAYS  # With no policy, a function always saves.
-        gate = Gate(
-            trial.trial_id,
-            self._channel,
-            bars,
-            trial.saved_at_s,
-            marks,
-            pause,
-            may_suspend,
-            self.index.contexts(folder, trial.windows),
+        """Before a function's step, send it what it needs to decide by itself whether to save."""
+        trial = self.trials[folder]
+        pause = pause if self.index.plans else ALWAYS  # With no policy, a function always saves.
+        gate = self._gate(trial)._replace(
+            marks=self.stops.marks, pause=pause, may_suspend=may_suspend
         )
         if gate != trial.gate:
             trial.gate = gate
@@ -188,16 +216,19 @@ class Core:
     def saved(self, folder: str, path: str, result: Result) -> None:
         """A checkpoint has reached storage, whether or not Tune has registered it."""
         trial = self.trials[folder]
-        iteration, asked_at = trial.requested or (None, 0.0)
-        if requested := iteration == iteration_of(result):
+        if trial.end_label is not None:
+            entry, trial.end_label = self._label(trial, path, trial.end_label), None
+            return self._enter(trial, replace(entry, at_end=True))
+        if requested := trial.requested == iteration_of(result):
             trial.requested = None
-            self.cost.saved(path, self._now() - asked_at, outside_steps=True)
         elif (every := self._script.frequency) and iteration_of(result) % every == 0:
             self.cost.periodic += 1
-        self._enter(trial, self._label(trial, path, result, requested=requested))
+        return self._enter(trial, self._label(trial, path, result, requested=requested))
 
     def reserved(self, path: str) -> None:
-        """A hold has taken this number, or Tune's snapshot lists it."""
+        """Never give out this checkpoint's number again: a hold has it, or Tune's snapshot lists
+        it.
+        """
         trial, after = (
             self.trials[layout.folder_of(path)],
             layout.number_after([layout.name_of(path)]),
@@ -205,12 +236,22 @@ class Core:
         trial.reserved = max(trial.reserved, after)
 
     def gave_up(self, folder: str, next_number: int) -> None:
-        """Tune has given up on a trial's actor, or on its save, which may yet write a folder."""
+        """Tune has given up on a trial's actor or its save.
+
+        The actor may still write a checkpoint, so the next few numbers are skipped.
+        """
         if folder in self.index.manifests:
             used = max(self.first_free(folder), next_number)
             self.index.amend(folder, next_number=used + _UNSEEN_SAVES)
 
+    def failed(self, folder: str, next_number: int) -> None:
+        """A trial has failed. Tune would give its next checkpoint `next_number`."""
+        self.gave_up(folder, next_number)
+        self.stops.trial_failed(folder, self.index.entries())
+        self.index.dirty.add(folder)
+
     def ended(self, folder: str, ending: Ending) -> None:
+        """A trial has ended. The next review records that, once the trial's holds are written."""
         trial = self.trials[folder]
         trial.ending, trial.gate = ending, None
         self._has_loaded(folder)
@@ -219,7 +260,11 @@ class Core:
     # The run's events
 
     def lent(self, donors: Collection[str], borrowed: Mapping[str, str]) -> None:
-        """What the scheduler keeps for copying, and by folder what trials are to resume from."""
+        """Note which checkpoints the scheduler needs.
+
+        `donors` are those that PBT keeps for copying. `borrowed` has, by folder, another trial's
+        checkpoint from which a trial is to resume.
+        """
         for trial in self.reviews.borrowers:
             trial.borrowed = None
         for folder, path in borrowed.items():
@@ -227,41 +272,65 @@ class Core:
         self.reviews.donors = set(donors)
         self.reviews.borrowers = {self.trials[folder] for folder in borrowed}
 
-    def stopped(
-        self, reason: str, winner: tuple[str, Objective] | None = None, *, resumable: bool = False
-    ) -> None:
-        """Only once the winner is safe: a restore that finds a stop trains no further."""
-        name, goal = winner or (None, None)
-        if name in self.winners.awaited and self.trials[self.winners.awaited[name][0]].is_function:
+    def stopper_joined(self, name: str, rules: Sequence[StopRule]) -> None:
+        """Add a stopper. Unless the run has stopped already, it catches up with the records."""
+        if self.run.stop_reason is not None:
+            self.stops.rules[name] = rules
+            return
+        self.stops.join(name, rules, self.index.entries())
+        if name in self.stops.winners:
+            self.index.dirty.add(layout.folder_of(self.stops.winners[name].path))
+
+    def stopped(self, reason: str, name: str | None = None, *, resumable: bool = False) -> None:
+        """Record why the run has stopped. `name` is that of the stopper that has fired.
+
+        Call this only once the winner's checkpoint is on storage, since a restore that finds a
+        recorded stop trains no further.
+        """
+        if name in self.stops.awaited and self.trials[self.stops.awaited[name][0]].is_function:
             self.misses.winner_unsaved()
         if self.reviews.is_due:
             self.reviews.review()
-        entry = self.winners.of(name)
-        recorded = (goal.bare, entry) if goal and entry else None
-        self.record(stop_reason=reason, resumable=resumable, winner=recorded)
+        entry = self.stops.winner_of(name)
+        winner = (self.stops.rules[name][0].objective.bare, entry) if name and entry else None
+        self.record(stop_reason=reason, resumable=resumable, winner=winner)
 
     def finish(self) -> None:
-        """When the last trial has ended, and before Tune's last snapshot."""
+        """Call this when the last trial has ended, and before Tune takes its last snapshot."""
         self.finished = True
         self.reviews.finish()
 
-    def close(self, unreported: Iterable[str] = (), *, failed: bool = False) -> None:
-        """After Tune's last snapshot. The `unreported` were stored for results that never came."""
+    def close(
+        self, unreported: Iterable[str] = (), *, failed: bool = False, all_failed: bool = False
+    ) -> None:
+        """Call this after Tune's last snapshot.
+
+        `unreported` are checkpoints that functions stored for results that never reached the
+        driver, and they are deleted.
+        """
         self.reviews.review(final=True)
         strays = (*unreported, *self.holds.unclaimed())
         self._storage.delete([path for path in strays if self.index.entry(path) is None])
         state = "finished" if self.finished else "interrupted"
-        self.record(state=state, failed=failed, hints=self.hints())
+        self.record(state=state, failed=failed, all_failed=all_failed, hints=self.hints())
 
     def record(self, **changes: Any) -> None:
+        """Update the run's record, and have it written to storage."""
         self.run = replace(self.run, counts=self.counts, **changes)
         self._storage.record_run(self.run)
 
     def hints(self) -> dict[str, str]:
-        """For `best()`'s error: by metric, why no checkpoint has a score."""
+        """For each metric that has no best checkpoint, the explanation that `best()` puts in its
+        error.
+        """
         lacking = [goal for goal in self.index.objectives if self.index.best(goal) is None]
-        found = {g.metric: self.misses.hint(g) or self.run.hints.get(g.metric) for g in lacking}
-        if self.holds.wanted():  # It is not missed, only not written yet.
+        found = {
+            goal.metric: self.misses.hint(goal)
+            or self._why_unranked
+            or self.run.hints.get(goal.metric)
+            for goal in lacking
+        }
+        if self.holds.wanted():  # A held best has not been missed. It is only not written yet.
             return {}
         return {metric: hint for metric, hint in found.items() if hint}
 
@@ -278,31 +347,62 @@ class Core:
             self.index.amend(trial.folder, next_number=_UNSEEN_HISTORY)
 
     def _has_loaded(self, folder: str) -> None:
+        """The trial no longer needs the checkpoint that it was loading."""
         if self.index.needs.restoring.pop(folder, None):
             self.index.dirty.add(folder)
 
+    def _go_back(self, trial: TrialRecord, iteration: int) -> None:
+        """Roll the smoothing windows back, since Ray Train has retried from this iteration's
+        checkpoint.
+        """
+        manifest = self.index.manifests.get(trial.folder)
+        held = [hold.entry for hold in self.holds.wanted(trial.folder)]
+        entries = [*(manifest.entries if manifest else ()), *held]
+        trial.windows = next(
+            (dict(e.windows) for e in entries[::-1] if e.iteration == iteration), {}
+        )
+        trial.earlier_windows = {}
+
+    def _gate(self, trial: TrialRecord) -> Gate:
+        """The gate with which the policies judge this trial's next result."""
+        index = self.index
+        return Gate(
+            trial.trial_id,
+            self._channel,
+            tuple(zip(index.plans, index.bars(trial.folder), strict=True)),
+            trial.saved_at_s,
+            contexts=index.contexts(trial.folder, trial.windows),
+            most_held=index.most_held,
+        )
+
     def _save_within(self, trial: TrialRecord, result: Result) -> float | None:
         """How many seconds this result's checkpoint may be held, or None if no policy wants one."""
-        iteration, answers = iteration_of(result), []
-        unsaved_s = seconds_of(result) - trial.saved_at_s
-        bars, contexts = (
-            self.index.bars(trial.folder),
-            self.index.contexts(trial.folder, trial.windows),
-        )
-        for plan, bar, context in zip(self.index.plans, bars, contexts, strict=True):
-            try:
-                within = plan.save_within(
-                    trial.trial_id, iteration, result, bar, unsaved_s, context
-                )
-            except Exception as error:
-                within = 0.0
-                self._once.warn(
-                    plan.objective, "A save rule failed, so it saves: %s.", cause(error)
-                )
-            if within is not None:
-                answers.append(within)
-                self.misses.wanted(plan.objective, trial.trial_id, result)
-        return min(answers, default=None)
+        answers = self._gate(trial).wanted_by(result, self._save_rule_failed)
+        for goal, _ in answers:
+            self.misses.wanted(goal, trial.trial_id, result)
+        return min((within for _, within in answers), default=None)
+
+    def _save_rule_failed(self, goal: Objective, error: Exception) -> None:
+        self._once.warn(goal, "A save rule failed, so it saves: %s.", cause(error))
+
+    def _request_save(self, trial: TrialRecord, result: Result, within: float) -> None:
+        """Have a class Trainable save this result, or copy its state for a later write."""
+        if within != AT_ONCE:
+            entry = self._label(
+                trial, f"{trial.folder}/hold-{next(self._tokens)}", result, requested=True
+            )
+            self.holds.request_copy(entry, within, self._channel)
+            self._count_hold(trial, result, within, on_disk=not trial.has_snapshot)
+        elif trial.can_save:
+            trial.requested = iteration_of(result)
+            self.send(commands.Save(trial.folder))
+
+    def _count_hold(
+        self, trial: TrialRecord, result: Result, within: float, *, on_disk: bool
+    ) -> None:
+        self.cost.held_on_disk += on_disk
+        if within == 0:  # Otherwise `recovery_seconds` would ask again at each step of the write.
+            trial.saved_at_s = max(trial.saved_at_s, seconds_of(result))
 
     def _take_scores(self, trial: TrialRecord, result: Result) -> None:
         iteration = iteration_of(result)
@@ -320,37 +420,36 @@ class Core:
 
     def _take_report(
         self, trial: TrialRecord, result: Result, notes: Notes, *, wanted: bool
-    ) -> bool:
-        """A function has stored or held its checkpoint before the driver hears of it."""
-        trial.skipped_last, name = notes.skipped, result.get("checkpoint_dir_name")
-        for warning in notes.warnings:
+    ) -> None:
+        """Take in a result whose checkpoint the function has already stored, held or skipped."""
+        name = result.get("checkpoint_dir_name")
+        if notes.skipped or (notes.token and notes.asked):
+            trial.skipped_at = iteration_of(result)
+        elif name or notes.token:
+            trial.skipped_at = None
+        self._why_unranked = notes.why_unranked or self._why_unranked
+        for warning in filter(None, (*notes.warnings, notes.why_unranked)):
             self._once.warn(warning, "%s", warning)
-        if notes.by_train:  # One that was copied to the trial is counted when it is entered.
+        if notes.by_train:  # A checkpoint that was also copied to the trial is counted in `_enter`.
             self.cost.by_train += 1
             self.written += not (name or notes.token)
         self.cost.by_trainer += trial.is_trainer and bool(name)
         if is_own := bool(name or notes.token) and not notes.asked:
-            self.cost.made_by_script(wanted=wanted, held=bool(notes.token))
+            self.cost.own += 1
+            self.cost.own_wanted += wanted
         if notes.token:
             self.reserved(notes.path)
             entry = self._label(trial, layout.join(trial.folder, notes.token), result)
-            self.holds.told(entry, notes.within_s, own=is_own)
-            self.cost.held(on_disk=notes.on_disk)
+            self.holds.on_reported_copy(entry, notes.path, notes.within_s, own=is_own)
+            self._count_hold(trial, result, notes.within_s, on_disk=notes.on_disk)
         elif name:
             entry = self._label(trial, layout.join(trial.folder, name), result)
             if notes.forced and self.index.plans and self.index.needs.is_unscored(entry):
-                entry = replace(entry, reasons=(reasons.FORCED,))
-            if not notes.forced:
-                self.cost.saved(entry.path, notes.save_s)
+                entry = replace(entry, reasons=(Why.FORCED(),))
             self._enter(trial, entry)
-        elif trial.gate and trial.gate.pause and trial.gate.pause.due(result):
-            own = [hold for hold in self.holds.wanted(trial.folder) if hold.is_own]
-            for hold in own:
-                self.holds.released(hold.token)
-            return bool(own)
-        return False
 
     def _written_late(self, entry: Entry) -> None:
+        """A held checkpoint has reached storage. Tune does not see such a write."""
         folder, after = (
             layout.folder_of(entry.path),
             layout.number_after([layout.name_of(entry.path)]),
@@ -359,13 +458,16 @@ class Core:
         self._enter(trial := self.trials[folder], entry)
         is_newest = self.index.manifests[folder].entries[-1].path == entry.path
         if trial.is_function and is_newest and not trial.was_replaced:
-            # As Tune's registering it would have, it takes the place of what the trial borrowed.
+            # The trial now resumes from this checkpoint, and no longer from one that it borrowed.
             self.reviews.relist(folder, ends_loan=True, dropped=())
+        self.send(commands.AnnounceSave(folder, entry))
 
     def _label(
         self, trial: TrialRecord, path: str, result: Result, *, requested: bool = False
     ) -> Entry:
-        if trial.folder not in self.index.manifests:  # It has ended with nothing, or so it seemed.
+        """Make the entry that ties a checkpoint to the result for which it was saved."""
+        # The trial had ended with no checkpoint, and this save has landed since.
+        if trial.folder not in self.index.manifests:
             self.index.open(trial.folder, trial.trial_id)
             self.index.identify(trial.folder, trial.config)
         requested = requested and bool(self.index.plans)
@@ -374,7 +476,10 @@ class Core:
         return replace(entry, windows=windows) if windows else entry
 
     def _enter(self, trial: TrialRecord, entry: Entry) -> None:
-        self.winners.arrived(entry)
+        """Add a checkpoint that is on storage to the index."""
+        self.stops.arrived(entry)
+        if entry.iteration >= (trial.skipped_at or 0):
+            trial.skipped_at = None
         self.index.dirty.add(trial.folder)
         if self.index.admit(entry):
             self.written += 1

@@ -1,113 +1,135 @@
-"""The checkpoints that trials hold on their nodes, from the order to the outcome."""
+"""The core's view of the checkpoints that trials hold on their nodes.
 
-import math
+It follows each hold from the request until the trial says that it was written, dropped or lost.
+`driver/holds.py` carries the messages, and `worker/holder.py` has the copies.
+"""
+
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
 
 from tune_policies.core import commands
-from tune_policies.core.messages import HoldOutcome, Order
-from tune_policies.core.records.types import Entry
+from tune_policies.core.messages import HoldOutcome, HoldUpdates, Order
+from tune_policies.core.records.types import Entry, ranked
 from tune_policies.core.retention.held import Hold
 from tune_policies.core.retention.index import CheckpointIndex
-from tune_policies.text import log
+from tune_policies.core.rules.gate import is_resume_point
+from tune_policies.text import Once, log
 
 
 @dataclass(eq=False)
 class _Sent:
+    """A hold that a trial has been asked for or has reported, and whose outcome has not come."""
+
     hold: Hold
-    is_taken: bool  # Whether the trial has said that it has the copy.
-    displaces: Sequence[Hold] = ()  # Those stay until it has.
+    path: str | None = None  # Where it is to be written. This is None until the copy is made.
+    # The holds that it displaces are kept until the trial has made this copy.
+    displaces: Sequence[Hold] = ()
     wanted: bool = True
-    released: bool = False  # Whether the trial has left the actor that has it.
 
 
 class Holds:
+    """The holds of one run. Each is known by its token, a name that is unique in the run."""
+
     def __init__(
         self,
         index: CheckpointIndex,
         send: Callable[[commands.Command], None],
         written: Callable[[Entry], None],
+        delete: Callable[[Iterable[str]], None],
         now: Callable[[], float],
     ) -> None:
+        self.losses = 0  # How many wanted checkpoints could not be stored.
         self._index, self._held = index, index.held
-        self._send, self._written, self._now = send, written, now
+        self._send, self._written, self._delete, self._now = send, written, delete, now
         self._sent: dict[str, _Sent] = {}  # By token.
-        self._early: dict[str, HoldOutcome] = {}  # Those that came before their hold was known.
+        # An outcome can arrive before the result or the answer that announces its hold.
+        self._early: dict[str, HoldOutcome] = {}
+        self._is_awaited = False
+        self._once = Once()
 
     # Questions
 
     def __contains__(self, token: str) -> bool:
         return token in self._sent
 
+    def has_any(self, folder: str) -> bool:
+        """Whether a checkpoint of this trial may still reach storage."""
+        return any(sent.hold.folder == folder for sent in self._sent.values())
+
     def wanted(self, folder: str | None = None) -> list[Hold]:
+        """The holds that nothing has displaced, of one trial or of all."""
         found = (sent.hold for sent in self._sent.values() if sent.wanted)
         return [hold for hold in found if folder in (None, hold.folder)]
 
     def expected(self) -> list[str]:
-        """The tokens of those whose outcome should come at any moment."""
+        """The tokens of the holds that are due, so that their outcomes should come soon."""
         now = self._now()
-        return [
-            token
-            for token, sent in self._sent.items()
-            if sent.is_taken and (sent.released or sent.hold.due <= now)
-        ]
+        return [token for token, sent in self._sent.items() if sent.path and sent.hold.due <= now]
 
     def unclaimed(self) -> list[str]:
-        """Once the actors are gone: what functions wrote for results that never reached Tune."""
+        """The paths that functions wrote for results that never reached Tune.
+
+        Call this once the actors are gone.
+        """
         return [outcome.path for outcome in self._early.values() if outcome.path]
 
     # From the core
 
-    def ask(self, entry: Entry, within_s: float, channel: str) -> None:
-        """Have a class copy its state."""
+    def request_copy(self, entry: Entry, within_s: float, channel: str) -> None:
+        """Ask a class Trainable to copy its state, unless that copy would be displaced at once."""
         now = self._now()
-        hold = Hold(entry, now + within_s)
+        hold = Hold(entry, now + within_s, is_resume_point(within_s, own=False))
         if hold in (displaced := self._held.add(hold, now)):
             return self._drop(displaced)
-        self._sent[hold.token] = _Sent(hold, False, displaced)
-        own = tuple(other.token for other in displaced if other.folder == hold.folder)
-        most = sum(plan.most_per_trial for plan in self._index.plans)
-        order = Order(channel, entry.trial_id, hold.token, hold.due - now, most, own)
-        return self._send(commands.Hold(hold.folder, order))
+        self._sent[hold.token] = _Sent(hold, displaces=displaced)
+        order = Order(channel, entry.trial_id, hold.token, hold.due - now, self._index.most_held)
+        return self._send(commands.CopyState(hold.folder, order))
 
-    def told(self, entry: Entry, within_s: float, *, own: bool) -> None:
-        """A function has taken its copy already."""
+    def on_reported_copy(self, entry: Entry, path: str, within_s: float, *, own: bool) -> None:
+        """A function has reported a result whose checkpoint it has already copied."""
         now = self._now()
-        hold = Hold(entry, now + within_s, own)
-        self._sent[hold.token] = _Sent(hold, True)
-        displaced = self._held.add(hold, now)
-        self._drop(displaced, {hold.token: hold.due - now} if hold.due < now + within_s else {})
-        self._take_early(hold.token)
+        hold = Hold(entry, now + within_s, is_resume_point(within_s, own=own))
+        self._sent[hold.token] = _Sent(hold, displaces=self._held.add(hold, now))
+        self.on_copy_made(hold.token, path)
 
     def drop_displaced(self) -> None:
+        """Tell the trials to drop the holds that a newly stored checkpoint has displaced."""
         if self._sent:
             self._drop(self._held.displaced(self._now()))
 
     # Events
 
-    def taken(self, token: str, *, replaced: bool = True) -> None:
-        """A class has its copy. Unless it saved at once, it has dropped its own displaced ones."""
+    def on_copy_made(self, token: str, path: str) -> None:
+        """The trial has its copy, so the holds which that displaces can go."""
         sent = self._sent[token]
-        sent.is_taken = True
-        self._drop(sent.displaces, knows=sent.hold.folder if replaced else None)
-        self._take_early(token)
+        sent.path = path
+        self._drop(sent.displaces, also_tell=[sent.hold])
+        if token in self._early:
+            self.ended(self._early.pop(token))
 
-    def released(self, token: str) -> None:
-        """Its trial has stopped or paused, so it is due."""
-        if not (sent := self._sent[token]).released:
-            sent.released = True
-            if sent.wanted:
-                sent.hold.due = self._now()
-                self._send(commands.UpdateHolds((), {token: 0}))
+    def make_due(self, token: str) -> None:
+        """The hold's trial has stopped or paused, so its write is delayed no longer."""
+        if (hold := self._sent[token].hold).due > (now := self._now()):
+            hold.due = now
+            self._tell([hold])
 
-    def hurry(self) -> None:
-        if self._sent:
-            self._send(commands.WriteNow([t for t, sent in self._sent.items() if not sent.wanted]))
-        for sent in self._sent.values():
-            sent.hold.due = -math.inf
+    def write_all_now(self) -> None:
+        """Have every hold written without delay, because the run is stopping."""
+        self._is_awaited, holds = True, [sent.hold for sent in self._sent.values()]
+        for hold in holds:
+            hold.due = min(hold.due, self._now())
+        self._tell(holds)
 
     def ended(self, outcome: HoldOutcome) -> None:
-        if (sent := self._sent.get(outcome.token)) is None or not sent.is_taken:
+        """A trial has said how a write went, or that it has dropped a hold."""
+        if not outcome.is_final:
+            self._once.warn(
+                "retry",
+                "A checkpoint did not reach storage: %s. Its copy stays on the trial's node, and "
+                "the write is tried again.",
+                outcome.problem,
+            )
+        elif (sent := self._sent.get(outcome.token)) is None or sent.path is None:
             self._early[outcome.token] = outcome
         elif outcome.problem is not None:
             self.lost(outcome.token, outcome.problem)
@@ -117,14 +139,18 @@ class Holds:
                 self._written(replace(sent.hold.entry, path=outcome.path))
 
     def lost(self, token: str, problem: str) -> None:
+        """A hold will never be written. The holds that it was about to displace count again."""
         self._close(sent := self._sent[token])
-        for hold in () if sent.is_taken else sent.displaces:
+        if sent.path is not None:
+            self._delete([sent.path])  # A part of it may have been written.
+        for hold in () if sent.path else sent.displaces:
             if hold.token in self._sent:
                 self._held.reinstate(hold)
         if sent.wanted:
-            log.warning(
-                "The checkpoint that trial %s held for iteration %d is lost: %s. The stored "
-                "checkpoints stay, and the score to beat falls back to theirs.",
+            self.losses += 1
+            log.error(
+                "The checkpoint of trial %s at iteration %d could not be stored, and is lost: %s. "
+                "The stored checkpoints stay, and the score to beat falls back to theirs.",
                 sent.hold.entry.trial_id,
                 sent.hold.entry.iteration,
                 problem,
@@ -135,22 +161,24 @@ class Holds:
         self._held.remove(sent.hold)
         self._index.dirty.add(sent.hold.folder)
 
-    def _take_early(self, token: str) -> None:
-        if token in self._early:
-            self.ended(self._early.pop(token))
+    def _drop(self, holds: Iterable[Hold], also_tell: Sequence[Hold] = ()) -> None:
+        dropped = [hold for hold in holds if hold.token in self._sent]
+        for hold in dropped:
+            self._sent[hold.token].wanted = False
+        self._tell([*dropped, *also_tell])
 
-    def _drop(
-        self,
-        holds: Iterable[Hold],
-        sooner: dict[str, float] | None = None,
-        knows: str | None = None,
-    ) -> None:
-        tokens = []
-        for sent in filter(None, (self._sent.get(hold.token) for hold in holds)):
-            sent.wanted = False
-            if sent.released:
-                self._index.dirty.add(sent.hold.folder)
-            if sent.hold.folder != knows:
-                tokens.append(sent.hold.token)
-        if tokens or sooner:
-            self._send(commands.UpdateHolds(tokens, sooner or {}))
+    def _tell(self, holds: Iterable[Hold]) -> None:
+        """Send the trials of these holds their updates. A trial writes its best before the rest."""
+        now = self._now()
+        for folder, trial_id in dict.fromkeys((h.folder, h.entry.trial_id) for h in holds):
+            own = [sent for sent in self._sent.values() if sent.hold.folder == folder]
+            wanted = [sent.hold for sent in own if sent.wanted]
+            entries = [hold.entry for hold in wanted]
+            bests = {e.path for goal in self._index.objectives for e in ranked(entries, goal)[:1]}
+            wanted.sort(key=lambda hold: hold.entry.path not in bests)
+            updates = HoldUpdates(
+                [sent.hold.token for sent in own if not sent.wanted],
+                {hold.token: max(hold.due - now, 0) for hold in wanted},
+                self._is_awaited,
+            )
+            self._send(commands.UpdateHolds(trial_id, updates))

@@ -1,4 +1,8 @@
-"""Reviewing what the trials have saved, and taking what is deleted out of Tune's results."""
+"""Reviewing which checkpoints stay, after a trial has saved or ended.
+
+The core runs a review in the driver. A review hands its changes to the writer, and gives the
+commands that take deleted checkpoints out of Tune's own lists.
+"""
 
 from collections.abc import Callable, Collection, Iterable
 from typing import Protocol
@@ -9,9 +13,8 @@ from tune_policies.core.records import layout
 from tune_policies.core.records.plain import plain
 from tune_policies.core.records.types import Entry, Manifest, Run
 from tune_policies.core.retention.index import Change, CheckpointIndex
-from tune_policies.core.rules.reasons import WINNER
+from tune_policies.core.stops import Stops
 from tune_policies.core.trial import TrialRecord
-from tune_policies.core.winners import Winners
 
 _MOST_LOSS_ROUNDS = 20
 
@@ -34,24 +37,29 @@ class Reviews:
         storage: Storage,
         trials: dict[str, TrialRecord],
         holds: Holds,
-        winners: Winners,
+        stops: Stops,
         send: Callable[[commands.Command], None],
     ) -> None:
         self.donors: set[str] = set()  # The checkpoints that PBT keeps for others to copy.
         self.borrowers: set[TrialRecord] = set()
         self._index, self._storage, self._trials = index, storage, trials
-        self._holds, self._winners, self._send = holds, winners, send
+        self._holds, self._stops, self._send = holds, stops, send
 
     @property
     def is_due(self) -> bool:
+        """Whether a trial's checkpoints have changed, or the writer has found something out."""
         return bool(self._index.dirty) or self._storage.has_news_for(self._index)
 
     def review(self, *, final: bool = False) -> Change:
-        """`final` is for after Tune's last snapshot, which must stay true: nothing is dropped."""
+        """Work out what stays, and hand the change to the writer.
+
+        A `final` review comes after Tune's last snapshot. It drops nothing, so that the snapshot
+        stays true.
+        """
         index, needs = self._index, self._index.needs
         for folder in () if final else sorted(index.dirty & self._trials.keys()):
             self._end_if_ready(self._trials[folder])
-        winners = {WINNER + name: entry.path for name, entry in self._winners.kept.items()}
+        winners = {name: entry.path for name, entry in self._stops.winners.items()}
         keeps_last = not index.plans or any(plan.keeps_last for plan in index.plans)
         lent = self.donors.union(
             trial.borrowed or ""
@@ -72,13 +80,17 @@ class Reviews:
         return change
 
     def finish(self) -> None:
-        """When the last trial has ended, and before Tune's last snapshot."""
+        """Review until nothing changes.
+
+        Call this when the last trial has ended, and before Tune's last snapshot.
+        """
         index = self._index
         index.dirty.update(index.manifests)
         for folder in sorted(index.manifests.keys() - self._trials.keys()):
             self.abandon(folder)
         self.review()
-        if all(manifest.ended for manifest in index.manifests.values()):  # Else one can be resumed.
+        # Otherwise a restore could still complete a group.
+        if all(manifest.ended for manifest in index.manifests.values()):
             index.close_groups()
         for _ in range(_MOST_LOSS_ROUNDS):
             self.review()
@@ -87,7 +99,7 @@ class Reviews:
                 break
 
     def abandon(self, folder: str) -> None:
-        """Tune has forgotten its trial, so nothing will resume it."""
+        """Mark a trial as ended because Tune has forgotten it, so that nothing will resume it."""
         if not self._index.manifests[folder].ended:
             self._index.amend(folder, ended=True, ending="abandoned")
 
@@ -99,8 +111,10 @@ class Reviews:
         dropped: Collection[str] | None = None,
         latest: Entry | None = None,
     ) -> None:
+        """Have Tune's list of a trial's checkpoints corrected, and its resume point too."""
         manifest, entries = self._index.manifests.get(folder), None
-        # While a trial with pages is running, its list is changed at a cost that does not grow.
+        # A running trial with a long list only has the dropped paths struck out, so that the cost
+        # does not grow with the list.
         if not (manifest and manifest.pages and dropped is not None and not manifest.ended):
             entries = manifest.all_entries if manifest else ()
         gone = [path for path in dropped or () if layout.folder_of(path) == folder]
@@ -108,7 +122,11 @@ class Reviews:
         self._send(commands.ListCheckpoints(folder, entries, gone, latest, ends_loan))
 
     def latest(self, manifest: Manifest) -> Entry | None:
-        """What a trial resumes from; once it has ended, what the script would get without us."""
+        """The checkpoint that Tune should name as the trial's latest.
+
+        For a running trial that is its resume point. For one that has ended, it is what the script
+        would have got with no policy.
+        """
         if not manifest.entries:
             return next(reversed(manifest.all_entries), None)
         newest = manifest.entries[-1]

@@ -6,13 +6,15 @@ from typing import NamedTuple
 from tune_policies.core.rules.gate import Gate
 from tune_policies.core.rules.scores import Result
 
-Windows = dict[str, tuple[float, ...]]  # Under `smooth`, by metric: a trial's last scores.
+Windows = dict[str, tuple[float, ...]]  # For each smoothed metric, a trial's last scores.
 
 
 class Ending(NamedTuple):
+    """How a trial ended."""
+
     last_result: Result
-    last_score: float | None  # What `get_best_result` compares.
-    place: int = 0  # In Tune's list of trials, where the first wins a tie.
+    last_score: float | None  # Tune's `get_best_result` compares trials by this.
+    place: int = 0  # The trial's place in Tune's list, where the first wins a tie.
     cut_short: bool = False
 
 
@@ -23,16 +25,21 @@ class TrialRecord:
     config: Result
     is_function: bool = False
     can_save: bool = True
-    has_snapshot: bool = False  # For a class.
-    is_trainer: bool = False  # Of Train V1. Its workers store its checkpoints, and ask no gate.
-    saved_at_s: float = 0.0  # Its training time at its newest checkpoint.
-    gate: Gate | None = None  # The last that it was sent.
-    requested: tuple[int, float] | None = None  # The iteration of a save in flight, and since when.
+    has_snapshot: bool = False  # The class Trainable has `snapshot_checkpoint`.
+    is_trainer: bool = False  # It is a Trainer of Train V1, whose workers store every checkpoint.
+    saved_at_s: float = 0.0  # The trial's training time at its newest checkpoint.
+    gate: Gate | None = None  # The gate that the function was last sent.
+    requested: int | None = None  # The iteration of the save that the core has asked for.
     reserved: int = 0  # The first checkpoint number after those of its holds and Tune's snapshot.
     borrowed: str | None = None  # Another trial's checkpoint, from which it is to resume.
     windows: Windows = field(default_factory=dict)
     # The windows at its last few results, by iteration, for saves that are still to land.
     earlier_windows: dict[int, Windows] = field(default_factory=dict)
-    was_replaced: bool = False  # Whether the scheduler may have lent it that at its newest result.
-    skipped_last: bool = False  # Whether `report` skipped the save of its newest result.
-    ending: Ending | None = None  # Its manifest follows once its holds are written.
+    was_replaced: bool = False  # PBT may have replaced this trial's weights at its last result.
+    iteration: int = 0  # The iteration of the trial's newest result.
+    # The iteration at which `report` skipped or held a save, if nothing has been stored since.
+    skipped_at: int | None = None
+    # The result that labels the save that the function makes as it ends.
+    end_label: Result | None = None
+    # The manifest records the ending once the trial's holds are written.
+    ending: Ending | None = None

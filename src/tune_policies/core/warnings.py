@@ -4,6 +4,7 @@ import json
 import math
 
 from tune_policies.core.records.plain import plain
+from tune_policies.core.records.secrets import Secrets
 from tune_policies.core.records.types import Entry
 from tune_policies.core.rules.scores import (
     MISSING,
@@ -18,7 +19,7 @@ from tune_policies.core.rules.scores import (
 )
 from tune_policies.text import Once, log
 
-# A metric may come only every so many steps, so its absence is not news at once.
+# A script may report a metric only every so many steps, so the warning waits this long.
 _RESULTS_BEFORE_DOUBT = 50
 _MAX_KEYS = 500
 
@@ -59,7 +60,7 @@ class MetricWatch:
             )
 
     def conclude(self) -> None:
-        """A trial, or the run, has ended."""
+        """Warn if the metric has not appeared. Call this when a trial or the run ends."""
         if self._results and not self.appeared and not self._said:
             missing = "a value for " if self._metric in self._keys else ""
             self._say(
@@ -97,14 +98,16 @@ class GroupWatch:
 
 
 class MissWatch:
-    """Gives one message if a result that a plugin wanted saved was not, and that mattered."""
+    """Warns once if a result that a plugin wanted has no checkpoint, and that cost the best."""
 
     def __init__(self) -> None:
         self._once = Once()
         self._wanted: dict[Objective, tuple[float, str, Result]] = {}
         self._function_fell_short = self._function_saved = self._saved_when_wanted = False
-        self._nearest: dict[Objective, tuple[float, str, Result]] = {}  # To meeting its `where`.
-        self._highest: dict[Objective, tuple[float, int]] = {}  # The best score, and how often.
+        # For each objective, the result that came nearest to meeting its `where`.
+        self._nearest: dict[Objective, tuple[float, str, Result]] = {}
+        # For each objective, the best score and how many results had it.
+        self._highest: dict[Objective, tuple[float, int]] = {}
 
     def scored(self, goal: Objective, trial_id: str, result: Result, score: float | None) -> None:
         if score is not None:
@@ -163,7 +166,10 @@ class MissWatch:
             self._function_fell_short = True
 
     def conclude(self) -> None:
-        """A trial, or the run, has ended."""
+        """Warn if the function has saved nothing that can be ranked.
+
+        Call this when a trial or the run ends.
+        """
         if self._function_fell_short and not self._function_saved:
             self._once.warn(
                 "miss", "The function reports no checkpoint, so no model is kept. %s", _FUNCTION_FIX
@@ -172,18 +178,18 @@ class MissWatch:
             self._once.warn("miss", "%s", _JOIN_FIX)
 
     def hint(self, objective: Objective) -> str | None:
-        """Names the best result, for when it has no checkpoint."""
+        """Describe the best result, for the error that says that it has no checkpoint."""
         if objective not in self._wanted:
             return self._nearest_miss(objective)
         score, trial_id, result = self._wanted[objective]
-        config = json.dumps(plain(result.get("config", {})), ensure_ascii=False)
+        config = json.dumps(Secrets(plain(result.get("config", {}))).config, ensure_ascii=False)
         return (
             f"The best score was {score:.6g}, in trial {trial_id} at iteration "
             f"{iteration_of(result)}, with the config {config:.400}. {self._fix}"
         )
 
     def compare(self, objective: Objective, kept: Entry | None) -> None:
-        """At the end: was a better result seen than the best that is kept?"""
+        """At the end of the run, warn if a better result was seen than the best that is kept."""
         if kept is None and (nearest := self._nearest_miss(objective)):
             self._once.warn("miss", "%s", nearest)
         if objective not in self._wanted or (kept is not None and objective.smooth > 1):

@@ -1,1 +1,1 @@
-"""Handles Tune's events on the driver."""
+"""Runs in Tune's driver. It turns Tune's events into the core's, and carries out its commands."""

@@ -6,7 +6,8 @@ from collections.abc import Callable
 
 import ray
 
-# A notebook may exit hours after an exception left a run, which may have been restored since.
+# Only a run that took a step this recently is closed. A notebook may exit hours after an exception
+# ended a run, which may have been restored since.
 _RECENT_S = 60.0
 
 _open: dict[str, Callable[[bool], None]] = {}  # By experiment.
@@ -14,9 +15,12 @@ _stepped_at = [0.0]
 
 
 def watch(experiment: str, close: Callable[[bool], None]) -> None:
-    """`close` is told whether Ray is still up."""
+    """Call `close` if the process exits during this run.
+
+    Its argument says whether Ray is still up.
+    """
     _open[experiment] = close
-    # Registered anew, so that it runs before Ray's own shutdown.
+    # Register again, since the last handler runs first and this must come before Ray's shutdown.
     atexit.unregister(_close_all)
     atexit.register(_close_all)
 

@@ -1,67 +1,79 @@
-"""Carrying the core's holds to the trials' actors, and their outcomes back."""
+"""Asking the trials' actors for copies, and taking in what becomes of each hold.
+
+This runs in the driver. A request for a copy is a call to the actor, and all else goes through the
+mailbox. Tune's loop waits for the trials' writes only when the whole run is ending.
+"""
 
 import errno
 import time
-from collections import defaultdict
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
 from ray.tune.experiment import Trial
 
-from tune_policies.core import commands
 from tune_policies.core.core import Core
-from tune_policies.core.messages import OUTCOMES, HoldOutcome, Order
-from tune_policies.experiment.writer.background import silence_limit
-from tune_policies.ray_compat import actors
+from tune_policies.core.messages import OUTCOMES, PATIENCE, HoldOutcome, Order
+from tune_policies.experiment.writer.background import patience
+from tune_policies.ray_compat import actors, stopping
 from tune_policies.ray_compat.checkpoint_lists import relative
-from tune_policies.ray_compat.controller import actor_of
+from tune_policies.ray_compat.controller import Tune, actor_of, folder_of
 from tune_policies.ray_compat.mailbox import Mailbox
-from tune_policies.text import Once, cause, log
-from tune_policies.worker import holding
+from tune_policies.text import Once, cause, log, plural
 
-_POLL_S, _IDLE_POLL_S, _PING_S, _REPORT_S = 0.02, 1.0, 0.5, 5.0
+_POLL_S, _IDLE_POLL_S, _REPORT_S = 0.02, 1.0, 5.0
 
 
 @dataclass(eq=False)
 class _Route:
+    """The trial and the actor that have one hold."""
+
     trial: Trial
     actor: Any
-    call: Any = None  # Until a class's actor has said that it took the copy.
-    ping: Any = None
-    pinged_at: float = 0.0
+    call: Any = None  # The call that asks a class for its copy, until that is answered.
+
+    @property
+    def is_dead(self) -> bool:
+        return actors.is_dead(self.actor)
 
 
 class HoldRoutes:
-    def __init__(self, core: Core, mailbox: Mailbox, carry_out: Callable[[], None]) -> None:
-        self._core, self._holds, self._mailbox, self._carry_out = (
-            core,
-            core.holds,
-            mailbox,
-            carry_out,
-        )
+    def __init__(
+        self, tune: Tune, core: Core, mailbox: Mailbox, carry_out: Callable[[], None]
+    ) -> None:
+        self._tune, self._core, self._holds = tune, core, core.holds
+        self._mailbox, self._carry_out = mailbox, carry_out
         self._routes: dict[str, _Route] = {}  # By token.
+        # Each trial's newest actor. A scheduler may take it away before a callback sees its result.
+        self._actors: dict[Trial, Any] = {}
+        self._retries: list[Trial] = []  # Failed trials that start again once their holds are in.
         self._polled_at = 0.0
         self._once = Once()
+        mailbox.put(PATIENCE, patience())
 
-    def ask(self, trial: Trial, order: Order) -> None:
+    def on_trial_start(self, trial: Trial) -> None:
+        self._actors[trial] = actor_of(trial)
+
+    def on_trial_failure(self, trial: Trial) -> None:
+        """A retry must resume from the trial's newest checkpoint, even a held one."""
+        if self._holds.has_any(folder_of(trial)) and stopping.withhold_retry(self._tune, trial):
+            self._retries.append(trial)
+
+    def allow_retries(self) -> None:
+        """Call this after a review, which has pointed each trial at its newest checkpoint."""
+        for trial in [one for one in self._retries if not self._holds.has_any(folder_of(one))]:
+            self._retries.remove(trial)
+            stopping.allow_retry(self._tune, trial)
+
+    def request_copy(self, trial: Trial, order: Order) -> None:
+        """Ask a class Trainable's actor for a copy. The answer is read in `take_answers`."""
         actor = actor_of(trial)
         call = actors.call(actor, _hold_or_save(), tuple(order))
         self._routes[order.token] = _Route(trial, actor, call)
 
-    def told(self, trial: Trial, token: str, actor: Any) -> None:
-        self._routes[token] = _Route(trial, actor)
-
-    def update(self, command: commands.UpdateHolds) -> None:
-        """Tell each actor once."""
-        by_actor: dict[Any, list[str]] = defaultdict(list)
-        for token in {*command.drop, *command.sooner} & self._routes.keys():
-            by_actor[self._routes[token].actor].append(token)
-        for actor, tokens in by_actor.items():
-            drop = [token for token in tokens if token in command.drop]
-            sooner = {token: command.sooner[token] for token in tokens if token in command.sooner}
-            if actor is not None:
-                actors.call(actor, holding.update, drop, sooner)
+    def on_reported_copy(self, trial: Trial, token: str) -> None:
+        """Note which actor has the copy that a function has reported."""
+        self._routes[token] = _Route(trial, self._actors[trial])
 
     def poll(self, *, now: bool = False) -> None:
         """Take in what the trials have written, and hurry the holds of those that have stopped."""
@@ -70,42 +82,33 @@ class HoldRoutes:
         self.take_answers()
         for token, route in self._routes.items():
             if actor_of(route.trial) is not route.actor:
-                self._holds.released(token)
+                self._holds.make_due(token)
+                stopping.put_off_kills(self._tune)
         expected = self._holds.expected()
         if now or time.monotonic() - self._polled_at >= (_POLL_S if expected else _IDLE_POLL_S):
             self._polled_at = time.monotonic()
-            # Death is noted first: a trial tells its outcomes before it exits.
-            dead = [token for token in expected if self._is_dead(self._routes[token])]
+            # Look for dead actors before reading the outcomes. An actor posts its outcomes before
+            # it exits, so none is taken for lost.
+            dead = [token for token in expected if self._routes[token].is_dead]
             self.take_outcomes()
             for token in filter(self._holds.__contains__, dead):
                 self._holds.lost(token, "its trial's process died")
         self._carry_out()
 
-    def wait(self, folder: str | None = None) -> None:
-        """Until one stopped trial's holds are written or lost; with no trial, all of the run's."""
-        if folder is None:
-            self.take_answers()
-            self._holds.hurry()
-            self._carry_out()
+    def wait(self) -> None:
+        """Have all the run's holds written at once, and wait until each is written or lost.
 
-        def waiting() -> list[str]:
-            if folder is None:
-                return list(filter(self._holds.__contains__, self._routes))
-            return [hold.token for hold in self._holds.wanted(folder)]
-
-        count, advanced = len(waiting()), time.monotonic()
-        reported = advanced
-        while left := waiting():
-            now = time.monotonic()
-            if len(left) < count:
-                count, advanced = len(left), now
-            for token in left if now - advanced > silence_limit() else ():
-                self._holds.lost(token, "its trial did not answer")
-            if now - reported >= _REPORT_S:
-                reported = now
-                log.info(
-                    "Waiting for the trials to write the bests that they hold (%d).", len(left)
-                )
+        There is no time limit, since a slow upload looks the same as a stuck one from outside.
+        The trial itself gives up a write that keeps failing.
+        """
+        self.take_answers()
+        self._holds.write_all_now()
+        self._carry_out()
+        reported = time.monotonic()
+        while left := list(filter(self._holds.__contains__, self._routes)):
+            if time.monotonic() - reported >= _REPORT_S:
+                reported = time.monotonic()
+                log.info("Waiting for the trials to write %s.", plural(len(left), "checkpoint"))
             self.poll(now=True)
             time.sleep(_POLL_S / 4)
 
@@ -134,26 +137,15 @@ class HoldRoutes:
             self._once.warn(
                 instead, "A trial could not hold its best (%s), so %s.", problem, instead
             )
-        self._core.reserved(path or relative(saved))
-        self._holds.taken(token, replaced=not saved)
-        return self._holds.ended(HoldOutcome(token, relative(saved))) if saved else None
-
-    def _is_dead(self, route: _Route) -> bool:
-        if route.actor is None:
-            return False
-        if route.ping is not None and actors.is_answered(route.ping):
-            if isinstance(actors.answer(route.ping), BaseException):
-                return True
-            route.ping = None
-        if route.ping is None and time.monotonic() - route.pinged_at >= _PING_S:
-            route.ping, route.pinged_at = actors.ping(route.actor), time.monotonic()
-        return False
+        self._core.reserved(path := path or relative(saved))
+        self._holds.on_copy_made(token, path)
+        return self._holds.ended(HoldOutcome(token, path)) if saved else None
 
 
 def _hold_or_save() -> Callable[..., Any]:
     no_room = errno.ENOSPC, errno.EDQUOT, errno.EROFS
 
-    # Sent by value, so that it also runs in a worker that lacks the package.
+    # This function is pickled by value, so that it also runs in a worker that lacks the package.
     def run(trainable: Any, order: tuple[Any, ...]) -> tuple[str | None, Any, str | None]:
         try:
             try:
@@ -166,7 +158,7 @@ def _hold_or_save() -> Callable[..., Any]:
                     raise
                 return None, trainable.save().checkpoint, f"{type(error).__name__}: {error}"
         except Exception as error:
-            # As any save that raises, it fails the trial. Tune sees that at the next step.
+            # Like any save that raises, this fails the trial. Tune sees the error at the next step.
             def fail(error: Exception = error) -> None:
                 raise error
 

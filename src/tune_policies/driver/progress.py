@@ -1,4 +1,6 @@
-"""What a run shows of itself while it goes: its heartbeat, and a line at a new best."""
+"""What the driver shows of a run while it lasts: the heartbeat on storage, and a log line at a new
+best.
+"""
 
 import math
 from collections import Counter
@@ -6,7 +8,14 @@ from collections import Counter
 from tune_policies import runtime
 from tune_policies.core.core import Core
 from tune_policies.core.records.types import Entry, Heartbeat, Named, ranked
-from tune_policies.core.rules.scores import Objective, Result, iteration_of, merit, timestamp_of
+from tune_policies.core.rules.scores import (
+    Objective,
+    Result,
+    beats,
+    iteration_of,
+    merit,
+    timestamp_of,
+)
 from tune_policies.core.rules.stop import Threshold
 from tune_policies.driver import summary
 from tune_policies.driver.stopping import Stopping
@@ -19,14 +28,17 @@ from tune_policies.ray_compat.controller import Tune
 _LOOK_EVERY_S, _LOG_EVERY_S = 1.0, 10.0
 
 
-class Progress:
+class LiveStatus:
     def __init__(
         self, tune: Tune, core: Core, writer: Writer, stopping: Stopping, suspension: Suspension
     ) -> None:
         self._tune, self._core, self._writer = tune, core, writer
         self._stopping, self._suspension = stopping, suspension
         self._looked_at, self._logged_at = runtime.now(), -math.inf
-        self._distances: dict[str, float] = {}
+        # The best score so far for each threshold's objective.
+        self._nearest: dict[Objective, float] = {}
+        for entry in core.index.entries():
+            self._note_scores(entry.result)
         earlier = codec.read_heartbeat(writer.store, core.run.id) if tune.settings.resumed else None
         self._last_result = earlier.last_result if earlier else None
         if earlier is not None:
@@ -36,12 +48,37 @@ class Progress:
 
     def on_result(self, result: Result) -> None:
         self._last_result = runtime.unix_time()
-        for rules in self._stopping.rules.values():
-            for rule in (rule for rule in rules if isinstance(rule, Threshold)):
-                goal = rule.objective
-                if (score := goal.score(result, iteration_of(result))) is not None:
-                    left = max(merit(rule.threshold - score, goal.mode), 0)
-                    self._distances[goal.metric] = min(left, self._distances.get(goal.metric, left))
+        self._note_scores(result)
+
+    def unreached(self) -> list[tuple[str, str, float | None]]:
+        """The thresholds that never fired: each one's name, metric and best score."""
+        if self._core.run.winner is not None and self._stopping.fired is None:
+            return []  # A stopper fired before this restore.
+        return [
+            (name, rule.objective.metric, self._nearest.get(rule.objective))
+            for name, rule in self._thresholds()
+            if self._core.stops.reason(name) is None
+        ]
+
+    def _thresholds(self) -> list[tuple[str, Threshold]]:
+        stoppers = self._core.stops.rules.items()
+        return [(name, r) for name, rules in stoppers for r in rules if isinstance(r, Threshold)]
+
+    def _note_scores(self, result: Result) -> None:
+        for _, rule in self._thresholds():
+            goal = rule.objective
+            score = goal.score(result, iteration_of(result))
+            if score is not None and beats(score, self._nearest.get(goal), goal.mode):
+                self._nearest[goal] = score
+
+    def _distances(self) -> dict[str, float]:
+        """By metric, how far its best score is from the nearest threshold."""
+        distances: dict[str, float] = {}
+        for _, rule in self._thresholds():
+            if (score := self._nearest.get(goal := rule.objective)) is not None:
+                left = max(merit(rule.threshold - score, goal.mode), 0)
+                distances[goal.metric] = min(left, distances.get(goal.metric, left))
+        return distances
 
     def on_step(self) -> None:
         if (now := runtime.now()) - self._looked_at < _LOOK_EVERY_S:
@@ -62,7 +99,10 @@ class Progress:
         return self._core.index.objectives[0]
 
     def _leader(self) -> tuple[Entry | None, bool]:
-        """The best of the experiment, and whether it is only held. A group's never is."""
+        """The best of the experiment, and whether it is only held.
+
+        Under `over`, held checkpoints are left out.
+        """
         if not self._core.index.plans:
             return None, False
         stored = self._core.index.best(self._goal)
@@ -82,7 +122,7 @@ class Progress:
             last_result=self._last_result,
             last_best=timestamp_of(leader.metrics) if leader else None,
             deadline=self._suspension.deadline,
-            thresholds=dict(self._distances),
+            thresholds=self._distances(),
             mirror_lag={mirror.url: each.lag_s for mirror, each in mirrors.items()},
             saves=list(core.saves.points),
         )

@@ -1,22 +1,31 @@
-"""Passing the run's progress to the observers, as plain data."""
+"""Gathering a run's figures in the driver, for the log, the warnings and TensorBoard."""
 
 from collections.abc import Sequence
-
-from ray.tune.experiment import Trial
+from typing import NamedTuple
 
 from tune_policies import runtime
 from tune_policies.core.core import Core
+from tune_policies.core.records.types import Saved
 from tune_policies.core.retention.index import Change
-from tune_policies.core.rules.scores import Result, iteration_of
+from tune_policies.core.rules.scores import Objective, Result, iteration_of
 from tune_policies.core.warnings import GroupWatch, MetricWatch
 from tune_policies.driver import summary
 from tune_policies.driver.tensorboard import TensorBoardRun
 from tune_policies.experiment.start import ResolvedPolicy
+from tune_policies.experiment.writer import best_dir
 from tune_policies.experiment.writer.background import Task
 from tune_policies.experiment.writer.writer import Writer
 from tune_policies.text import Once, size
 
 _REFRESH_S = 10.0
+
+
+class Picked(NamedTuple):
+    """What Tune's `get_best_result()` gives."""
+
+    folder: str
+    result: Result
+    checkpoint: Saved | None
 
 
 class Reporter:
@@ -26,16 +35,18 @@ class Reporter:
         writer: Writer,
         policies: Sequence[ResolvedPolicy],
         staging_path: str,
+        kind: summary.Kind,
     ) -> None:
         self._core, self._writer, self._index = core, writer, core.index
-        self._written_before = core.written
+        self._written_before, self._is_restored = core.written, bool(core.results)
         self._board = TensorBoardRun(staging_path)
         self._watches: dict[str, MetricWatch | GroupWatch] = {}
         self._refreshed = runtime.now()
         self._once = Once()
         for policy in policies:
             goal = policy.plan.objective
-            summary.opening(policy.name, policy.plan, [mirror.url for mirror in policy.mirrors])
+            mirrors = [mirror.url for mirror in policy.mirrors]
+            summary.opening(policy.name, policy.plan, kind, mirrors, writer.store.is_own_disk)
             self.watch(policy.name, goal.metric)
             if not isinstance(goal.tie_break, str):
                 self.watch(f"{policy.name}'s tie_break", goal.tie_break[0])
@@ -63,14 +74,12 @@ class Reporter:
             watch.see(result)
 
     def conclude(self) -> None:
-        """A trial, or the run, has ended."""
+        """Give the warnings that are due. Call this when a trial or the run ends."""
         for watch in self._watches.values():
             watch.conclude()
         self._core.misses.conclude()
 
-    def on_step(self, change: Change | None, running: set[Trial]) -> None:
-        if change is not None and change.dropped:
-            self._core.cost.dropped(change.dropped, {trial.trial_id for trial in running})
+    def on_step(self, change: Change | None) -> None:
         if runtime.now() - self._refreshed >= _REFRESH_S:
             self._refreshed = runtime.now()
             if (hints := self._core.hints()) != self._core.run.hints:
@@ -79,7 +88,19 @@ class Reporter:
             return
         self._plot()
 
-    def close(self, why: str, given_up: Sequence[Task], failed: Sequence[str]) -> None:
+    def close(
+        self,
+        why: str,
+        given_up: Sequence[Task],
+        failed: Sequence[str],
+        picked: Picked | None,
+        unreached: Sequence[tuple[str, str, float | None]],
+    ) -> None:
+        """Write the closing log.
+
+        `given_up` are the background tasks that could not finish, `failed` the ids of the failed
+        trials, and `unreached` the thresholds that never fired.
+        """
         core, index, store = self._core, self._index, self._writer.store
         self._plot(why)
         self._board.close(None if given_up else store)
@@ -94,21 +115,42 @@ class Reporter:
                 summary.groups(goal, standings.groups.head(len(index.manifests) + 1), core.finished)
             summary.best(goal, entry, store.url(entry.path if entry else ""))
             summary.ties(goal, core.misses.ties(goal, entry))
-        leader = core.trials.get(index.needs.leader or "")
-        if leader is not None and leader.ending is not None and leader.skipped_last:
-            manifest = index.manifests.get(leader.folder)
-            latest = core.reviews.latest(manifest) if manifest else None
-            summary.lagging(
-                latest.iteration if latest else 0, iteration_of(leader.ending.last_result)
-            )
+        if index.plans and index.best(index.objectives[0]) is not None:
+            summary.how_to_load(store.url() if store.local or store.has_uri else None)
+        if index.plans and picked is not None:
+            self._compare_with_tune(index.objectives[0], picked)
         if index.plans:
             summary.closing(core.counts, index.count(), why)
+            files, mirrors = self._writer.files, self._writer.deliveries.mirrors
+            summary.sizes(
+                files.written_size,
+                sum(mirror.sent_bytes for mirror in mirrors),
+                files.total_size,
+                best_dir.size(store, ["", *index.manifests]),
+                since_restore=self._is_restored,
+            )
         elif core.run.stop_reason is not None:
             summary.stopped(why)
+        for threshold in unreached:
+            summary.unreached(*threshold)
         summary.failed(failed)
+        summary.lost(core.holds.losses)
         if index.plans:
-            core.cost.advise(core.written - self._written_before, is_holding=index.may_hold)
+            core.cost.advise(core.written - self._written_before)
         self._report_deliveries(given_up)
+
+    def _compare_with_tune(self, goal: Objective, picked: Picked) -> None:
+        """Say so if the last lines of a stock script would load another model than the best."""
+        best, last = self._index.best(goal), iteration_of(picked.result)
+        entry = self._index.entry(picked.checkpoint.path) if picked.checkpoint else None
+        if best is not None and not (entry and entry.same_result(best)):
+            own = goal.bare.score(entry.result, entry.iteration) if entry else None
+            score = goal.bare.score(picked.result, last) if own is None else own
+            trial_id = str(picked.result.get("trial_id"))
+            summary.other_model(goal, best, trial_id, score, has_checkpoint=entry is not None)
+        trial = self._core.trials.get(picked.folder)
+        if trial is not None and trial.skipped_at is not None and entry is not None:
+            summary.lagging(entry.iteration, last)
 
     def _report_deliveries(self, given_up: Sequence[Task]) -> None:
         index, store = self._index, self._writer.store
@@ -126,7 +168,7 @@ class Reporter:
                 store.url(), store.url(entry.path), mirror.url, options, task.error
             )
         for mirror in mirrors.values():
-            if mirror.arrived and (mirror.refusal or mirror.destination.promote != "live"):
+            if mirror.arrived:
                 summary.promotion(mirror.url, self._core.run.id, mirror.refusal)
 
     def _plot(self, why: str | None = None) -> None:
@@ -139,14 +181,12 @@ class Reporter:
                         top.best.score(goal) or 0.0
                     )
                     if top.mean is not None:
-                        scalars[
-                            "best_group_mean" if is_first else f"best_group_mean/{goal.metric}"
-                        ] = top.mean
+                        suffix = "" if is_first else f"/{goal.metric}"
+                        scalars[f"best_group_mean{suffix}"] = top.mean
             scalars["checkpoints_written"] = counts["written"]
             scalars["checkpoints_skipped"] = counts["skipped"]
             scalars["bytes_kept"] = self._writer.files.total_size
-            if index.may_hold:
-                scalars["checkpoints_held"] = len(self._core.holds.wanted())
+            scalars["checkpoints_held"] = len(self._core.holds.wanted())
             if lags := [follower.lag_s for follower in self._writer.deliveries.mirrors.values()]:
                 scalars["mirror_lag_seconds"] = max(lags)
             if index.limit is not None:

@@ -1,4 +1,6 @@
-"""A class trainable's checkpoints as they arrive, each with the result that it belongs to."""
+"""Following a class Trainable's saves from the driver, so that each checkpoint gets the result that
+it belongs to.
+"""
 
 import time
 from collections.abc import Iterator
@@ -23,7 +25,7 @@ def result_of(trial: Trial, saved: Result) -> Result:
         saved = {**saved, "trial_id": trial.trial_id}
     is_last = all(saved.get(key) == last.get(key) for key in _RESULT_STAMP)
     if is_last or "training_iteration" not in saved:
-        saved = {**saved, **last}  # The same result, with what the driver added to it.
+        saved = {**saved, **last}  # It is the same result, so add what the driver has put into it.
     # A reused actor that has not stepped yet still holds another trial's result.
     return saved if saved.get("trial_id") == trial.trial_id else {}
 
@@ -54,7 +56,10 @@ class SavesInFlight:
             self._in_flight[trial] = save
 
     def arrived(self, trial: Trial) -> None:
-        """Tune has taken a save. If the trial had two under way, the other stays watched."""
+        """Tune has registered a save.
+
+        If the trial had two under way, the other is still watched.
+        """
         if (save := self._in_flight.get(trial)) is not None:
             landed, latest = saves.landed(save, 0), checkpoint_lists.latest(trial)
             if isinstance(landed, tuple) and latest is not None and landed.path == latest.path:

@@ -6,18 +6,21 @@ them that Tune calls adds a session to the run, and the others find it there.
 
 import secrets
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
+import ray
 from ray.tune import Callback
 from ray.tune.experiment import Trial
 
 from tune_policies.core.core import Core
 from tune_policies.core.messages import WORKERS, take_notes
 from tune_policies.core.records import layout
-from tune_policies.core.rules.scores import Result, iteration_of
+from tune_policies.core.rules.scores import Result, iteration_of, timestamp_of
 from tune_policies.driver import at_exit, checks
-from tune_policies.driver.progress import Progress
-from tune_policies.driver.reporter import Reporter
+from tune_policies.driver.extension import Extending
+from tune_policies.driver.progress import LiveStatus
+from tune_policies.driver.reporter import Picked, Reporter
 from tune_policies.driver.saves_in_flight import result_of
 from tune_policies.driver.stopping import OwnStopper, Stopping
 from tune_policies.driver.suspension import Suspension
@@ -25,8 +28,15 @@ from tune_policies.driver.trials import Trials
 from tune_policies.experiment import start
 from tune_policies.experiment.restore import Restore
 from tune_policies.experiment.writer.background import patience
-from tune_policies.ray_compat import checkpoint_lists, restoring, saves, stopping, train
-from tune_policies.ray_compat.controller import Tune, actor_of, callbacks_of, folder_of, stamp_of
+from tune_policies.ray_compat import checkpoint_lists, extending, restoring, saves, stopping, train
+from tune_policies.ray_compat.controller import (
+    Tune,
+    actor_of,
+    callbacks_of,
+    folder_of,
+    last_result,
+    stamp_of,
+)
 from tune_policies.ray_compat.mailbox import Mailbox
 from tune_policies.ray_compat.schedulers import Scheduler
 from tune_policies.storage.arrow import from_arrow
@@ -50,6 +60,17 @@ class Session(Callback):
         show_log()
         settings, scheduler = tune.settings, Scheduler(tune)
         checks.check(tune, scheduler, policies)
+        # A stopper that has no mode of its own takes it from the script, or else from a policy.
+        goals = tuple((policy.name, policy.plan.objective) for policy in policies)
+        self._script = replace(settings.script, searches_by=settings.script.searches_by + goals)
+        self.tune = tune
+        checks.check_modes(tune, [goal for policy in policies for goal in checks.goals_of(policy)])
+        self._extending = Extending(tune)
+        checks.check_stop_rule(tune, self._script)
+        for stopper in (*stopping.members(tune), *stoppers):
+            # Refuse a bad stopper before any file is written.
+            if isinstance(stopper, OwnStopper) and not settings.resumed:
+                self.check_stopper(stopper)
         store = from_arrow(settings.filesystem, settings.path)
         run, carries_on = start.identify(
             store,
@@ -61,38 +82,53 @@ class Session(Callback):
         writer = start.make_writer(store, run, policies, restored=carries_on)
         mailbox, plans = Mailbox(secrets.token_hex(8)), [policy.plan for policy in policies]
 
-        self.tune, self._scheduler, self._writer, self._mailbox = tune, scheduler, writer, mailbox
+        self._scheduler, self._writer, self._mailbox = scheduler, writer, mailbox
         self.core = core = Core(run, plans, settings.script, writer, mailbox.channel)
-        self._trials = trials = Trials(tune, core, mailbox)
-        self.reporter = Reporter(core, writer, policies, settings.staging_path)
+        self._trials = trials = Trials(tune, core, mailbox, self._ended_before_restore)
+        self.reporter = Reporter(core, writer, policies, settings.staging_path, trials.kind)
         self.suspension = Suspension(tune, store, core, mailbox)
-        self.stopping = Stopping(tune, run.stop_reason, stoppers, self._before_stop)
         self._restore: Restore | None = None
-        self._active: list[Trial] = []  # Those that had a result in this step.
-        self._completing: list[Trial] = []  # Tune says so before it ends one, and may yet export.
-        self._last_steps: list[tuple[str, int, Any]] = []
+        self._active: list[Trial] = []  # The trials that reported in this step of Tune's loop.
+        # Tune calls `on_trial_complete` before it ends a trial, which may still save.
+        self._completing: list[Trial] = []
+        self._last_steps: list[tuple[str, int, stopping.Work]] = []
         self._checkpointed = False
 
         tune.stamp(run.id)
-        writer.recorder.write_run(run)
-        if any(plan.hold_seconds for plan in plans):
-            remove_abandoned()
+        with self._extending.beginning(store, run.id):
+            writer.recorder.write_run(run)
+        if extensions := extending.extensions_of(tune):
+            extending.carry_on(tune)
+        # A class on another node may reach the same folder over the network.
+        self._own_disks_node = ray.util.get_node_ip_address() if store.is_own_disk else None
         if carries_on:
             known = [trials.remembered(trial) for trial in tune.trials if folder_of(trial)]
-            self._restore = Restore(core, writer, known, settings.resumes_finished)
-            trials.carry_out()
-        if run.stop_reason is not None:
-            log.info("The experiment had already stopped: %s.", run.stop_reason)
-            stopping.drop_waiting(tune)
-        tune.add_callback(self)
-        for trial in list(tune.running):  # A stopper alone is first asked after Tune's first step.
-            self.on_trial_start(0, [], trial)
+            self._restore = Restore(core, writer, known, settings.resumes_finished, extensions)
+        stop_reason = core.run.stop_reason
+        self.stopping = Stopping(
+            tune, core.stops, stop_reason, stoppers, self._before_stop, self._returned
+        )
         for stopper in self.stopping.own_stoppers:
             stopper._join(self)
-        self._progress = Progress(tune, core, writer, self.stopping, self.suspension)
+        trials.carry_out()
+        if stop_reason is not None:
+            log.info("The experiment had already stopped: %s.", stop_reason)
+            stopping.drop_waiting(tune)
+        tune.add_callback(self)
+        # With no policy, the session is made only after Tune has started some trials.
+        for trial in list(tune.running):
+            self.on_trial_start(0, [], trial)
+        self._progress = LiveStatus(tune, core, writer, self.stopping, self.suspension)
         at_exit.watch(settings.path, self._on_exit)
         if settings.resumed and tune.is_finished():
             self._finish()
+
+    def check_stopper(self, stopper: OwnStopper) -> None:
+        """Fill in and check a stopper's modes.
+
+        A stopper inside a user's own `Stopper` is checked only when Tune first calls it.
+        """
+        checks.check_modes(self.tune, stopper._goals(self._script))
 
     def on_step_begin(self, iteration: int, trials: list[Trial], **info: Any) -> None:
         while self._restore is not None and (new := restoring.new_trials(self.tune)):
@@ -109,6 +145,8 @@ class Session(Callback):
             return
         restoring.forget_decision(self.tune, trial)
         record = self._trials.adopt(trial)
+        self._trials.holds.on_trial_start(trial)
+        self._extending.on_trial_start(trial, is_function=record.is_function)
         self.core.started(record, checkpoint_lists.latest(trial), saves.next_number(trial))
         self._before_step(trial)
 
@@ -116,37 +154,41 @@ class Session(Callback):
         self, iteration: int, trials: list[Trial], trial: Trial, result: Any, **info: Any
     ) -> None:
         core, stop, folder = self.core, self.stopping, folder_of(trial)
-        wins, scored = stop.take_wins(), stop.scored(result)
+        scored = stop.scored(result)
         self.reporter.on_result(result)
         self._progress.on_result(scored)
-        if not self.tune.owns(trial):  # Only its winner is looked after.
-            result["should_checkpoint"] = result.get("should_checkpoint") or bool(wins)
+        # The trial belongs to another experiment of the same call, so only a winner is saved.
+        if not self.tune.owns(trial):
+            result["should_checkpoint"] = bool(
+                core.stops.take_wins() or result.get("should_checkpoint")
+            )
             return
         self._active.append(trial)
+        self._extending.on_trial_result(trial)
         self._trials.holds.take_answers()
         if stop.notes.token:
-            self._trials.holds.told(trial, stop.notes.token, actor_of(trial))
+            self._trials.holds.on_reported_copy(trial, stop.notes.token)
         is_replaced = actor_of(trial) is None
-        must_wait = core.result(
+        core.result(
             folder,
             scored,
             stop.notes,
-            wins=wins,
             tune_saves=is_replaced or saves.is_due(trial, scored),
             must=self.suspension.active,
             may_hold=stop.reason is None,
+            is_own_disk=self._own_disks_node == result.get("node_ip", ""),
         )
-        # The scheduler has just replaced it. A replay of PBT saves first, behind Tune's back.
+        # The scheduler has taken the trial's actor away. PBT's replay saves just before that, and
+        # tells no callback.
         latest = checkpoint_lists.latest(trial) if is_replaced else None
         is_own = latest is not None and layout.folder_of(latest.path) == folder
         if latest and is_own and iteration_of(latest.result) == iteration_of(result):
             core.saved(folder, latest.path, scored)
+        if (gate := core.trials[folder].gate) is not None and gate.may_pause(scored):
+            self._trials.holds.poll(now=True)  # The function has just written its resume point.
         self._before_step(trial, scored)
-        if must_wait:
-            self._trials.holds.wait(folder)
-            self._take_loans()
-            core.reviews.review()
-            self._trials.carry_out()
+        if result.get("done") and not is_replaced:
+            self._trials.about_to_end(trial, result, scored, returned=False)
 
     def on_checkpoint(
         self, iteration: int, trials: list[Trial], trial: Trial, checkpoint: Any, **info: Any
@@ -165,21 +207,24 @@ class Session(Callback):
             if not (record.is_function and latest.result.get("checkpoint_dir_name")):
                 self.core.saved(record.folder, latest.path, result_of(trial, latest.result))
                 self._trials.carry_out()
+        self._trials.holds.take_answers()
+        self._trials.save_ended(trial)
         self.suspension.saved(trial)
 
     def on_trial_complete(
         self, iteration: int, trials: list[Trial], trial: Trial, **info: Any
     ) -> None:
         self.reporter.conclude()
-        self.stopping.trial_ended(trial.trial_id)
+        self.core.stops.trial_ended(trial.trial_id)
+        self._extending.on_trial_complete(trial)
         self._completing.append(trial)
 
     def on_trial_error(
         self, iteration: int, trials: list[Trial], trial: Trial, **info: Any
     ) -> None:
         if self._trials.by_folder.get(folder := folder_of(trial)) is trial:
-            self._trials.holds.wait(folder)  # A retry resumes from the newest.
-            self.core.gave_up(folder, saves.next_number(trial))
+            self._trials.holds.on_trial_failure(trial)
+            self.core.failed(folder, saves.next_number(trial))
             self._free_workers(f"{trial.trial_id}/")
 
     on_trial_recover = on_trial_error
@@ -200,7 +245,10 @@ class Session(Callback):
             self._review()
 
     def get_state(self) -> None:
-        """Tune's last snapshot calls this, which is the last chance after a Ctrl-C."""
+        """Tune calls this for each snapshot.
+
+        After a Ctrl-C it is the last chance to write the holds.
+        """
         if self.tune.interrupted.is_set():
             self._trials.holds.wait()
 
@@ -213,18 +261,36 @@ class Session(Callback):
             self._free_workers("")
             self._mailbox.clear()
             self._close(self._unreported())
+            remove_abandoned()  # A killed trial on this node may have left its copies.
             self._trials.carry_out()
         finally:
             self.suspension.close()
 
+    def _returned(self, trial: Trial) -> None:
+        """A trial's function has returned, and Tune is about to end the trial."""
+        if self.tune.owns(trial):
+            result = last_result(trial)
+            self._trials.about_to_end(trial, result, result, returned=True)
+
+    def _ended_before_restore(self, trial: Trial) -> None:
+        """Tell the stoppers of a trial that ended after Tune's snapshot.
+
+        If a new best came later, it has reset their count, and the trial is left out.
+        """
+        bests = [timestamp_of(entry.metrics) for entry in self.core.stops.winners.values()]
+        if timestamp_of(last_result(trial)) >= max(bests, default=0):
+            self.core.stops.trial_ended(trial.trial_id)
+
     def _before_step(self, trial: Trial, result: Result | None = None) -> None:
         if self.core.trials[folder := folder_of(trial)].is_function:
             pause, may_suspend = self._scheduler.next_pause(trial), self.suspension.is_possible
-            self.core.update_gate(folder, self.stopping.marks, pause, may_suspend)
+            self.core.update_gate(folder, pause, may_suspend)
         self._trials.carry_out(result)
 
     def _take_saves(self, active: list[Trial], timeout_s: float = 0) -> None:
-        """Follow the saves of the `active` trials, and take in what has landed outside Tune."""
+        """Watch the saves of the `active` trials, and tell the core of saves that Tune did not
+        register.
+        """
         core, in_flight = self.core, self._trials.in_flight
         for trial in active:
             if (
@@ -251,6 +317,9 @@ class Session(Callback):
                 self.core.ended(record.folder, self._trials.ending(trial, not is_whole))
 
     def _review(self) -> None:
+        """At the end of each step of Tune's loop, bring the core, the records and the log up to
+        date.
+        """
         watches_all = self._scheduler.lends or self.suspension.active
         self._take_saves(list(self.tune.running) if watches_all else self._active)
         self._active.clear()
@@ -260,51 +329,60 @@ class Session(Callback):
             self._take_loans()
             change = self.core.reviews.review()
         self._trials.carry_out()
-        self.reporter.on_step(change, self.tune.running)
+        self._trials.holds.allow_retries()
+        self.reporter.on_step(change)
         self._progress.on_step()
 
     def _take_loans(self) -> None:
+        """Tell the core which checkpoints the scheduler is handing from one trial to another."""
         if self._scheduler.lends:
             self.core.lent(self._scheduler.donors(), self._trials.borrowed())
 
     def _before_stop(self) -> None:
-        """Tune is about to stop every trial. A function may yet store what no result will name."""
+        """Tune is about to stop every trial.
+
+        Write the holds, and note each function's step in progress, which may store a checkpoint
+        whose result never arrives.
+        """
         self._trials.holds.wait()
         for trial in filter(self.tune.owns, self.tune.running):
             folder = folder_of(trial)
-            if self.core.trials[folder].is_function and (step := saves.last_reported(trial)):
+            if self.core.trials[folder].is_function:
+                step = stopping.work_of(self.tune, trial)
                 self._last_steps.append((folder, self.core.first_free(folder), step))
 
     def _free_workers(self, prefix: str) -> None:
-        """A trial whose process was killed could not end its Train run by itself."""
+        """Free the Train workers of killed trials, which could not end their Train
+        runs themselves.
+        """
         for group in self._mailbox.take_all(WORKERS + prefix):
             train.free(group)
 
     def _unreported(self) -> list[str]:
+        """The checkpoints that functions stored in the steps that the stop cut off."""
         return [
-            saved.path
+            layout.join(folder, name)
             for folder, first_free, step in self._last_steps
-            if isinstance(saved := saves.landed(step, 0), tuple)
-            and layout.folder_of(saved.path) == folder
-            and layout.number_after([layout.name_of(saved.path)]) > first_free
+            for name in step.checkpoint_names()
+            if layout.number_after([name]) > first_free
         ]
 
     def _record_stop(self) -> None:
-        stop, awaited = self.stopping, self.core.winners.awaited.get(self.stopping.fired or "")
+        """Record the stop, unless the winner is still being saved."""
+        stop, awaited = self.stopping, self.core.stops.awaited.get(self.stopping.fired or "")
         is_saving = awaited is not None and self._trials.by_folder[awaited[0]].is_saving
         if stop.reason is not None and self.core.run.stop_reason is None and not is_saving:
-            winner = (stop.fired, stop.rules[stop.fired][0].objective) if stop.fired else None
-            self.core.stopped(stop.reason, winner, resumable=stop.resumable)
+            self.core.stopped(stop.reason, stop.fired, resumable=stop.resumable)
             self._trials.carry_out()
 
     def _suspend(self, reason: str, grace_s: float) -> None:
-        self.core.holds.hurry()
+        self.core.holds.write_all_now()
         self._trials.carry_out()
         late = self.suspension.wind_down(reason, grace_s, self._review)
         self._trials.holds.wait()
         if self.stopping.ask() or self.tune.is_finished():
-            return  # It has ended by itself meanwhile.
-        stopping.kill_busy(stopping.ping(late), 0)
+            return  # The run has ended by itself in the meantime.
+        stopping.kill_busy([stopping.work_of(self.tune, trial) for trial in late], 0)
         self.core.stopped(reason, resumable=True)
         self.tune.interrupted.set()
 
@@ -318,23 +396,32 @@ class Session(Callback):
         self._record_stop()
 
     def _on_exit(self, ray_is_up: bool) -> None:
-        """A SIGTERM ends the process without a word to the callbacks."""
+        """Close the records as the process exits. After a SIGTERM, Tune calls no callback."""
         if ray_is_up:
             self._trials.holds.wait()
         self._close([])
 
     def _close(self, unreported: list[str]) -> None:
-        self.core.close(unreported, failed=self.tune.fails_fast)
+        if self.stopping.fired is not None:
+            self.core.record(stopped_trials=tuple(self.stopping.stopped_trials))
+        self.core.close(unreported, failed=self.tune.fails_fast, all_failed=self.tune.all_failed)
         given_up = self._writer.close()
         self._progress.close(wait=not given_up)
         failed = [trial.trial_id for trial in self.tune.trials if trial.status == Trial.ERROR]
-        self.reporter.close(self._why(), given_up, failed)
+        picked = None
+        if self.core.finished and (pick := self._trials.tunes_pick()) is not None:
+            picked = Picked(folder_of(pick), last_result(pick), checkpoint_lists.latest(pick))
+        unreached = self._progress.unreached() if self.core.finished else []
+        self.reporter.close(self._why(), given_up, failed, picked, unreached)
 
     def _why(self) -> str:
+        """Why the run ended, in the words of the closing log."""
         if self.core.run.stop_reason is not None:
             return self.core.run.stop_reason
         if not self.core.finished:
             return "the run was interrupted"
         if self.tune.fails_fast:
             return "a trial failed, and fail_fast is set"
+        if self.core.run.all_failed:
+            return "every trial failed"
         return "a stopper ended the run" if self.tune.was_cut_short() else "every trial has ended"

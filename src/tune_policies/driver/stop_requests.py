@@ -48,13 +48,15 @@ class Requests:
     def _on_signal(self, number: int, frame: FrameType | None) -> None:
         if is_in_a_run():
             self.reason = self.reason or f"{signal.Signals(number).name} asked it to suspend"
-        else:  # An exception left Tune without a word to its callbacks.
+        # An exception has ended the run with no callback, so the signal gets its usual effect.
+        else:
             self.close()
             signal.raise_signal(number)
 
     def _watch(self) -> None:
         while self.reason is None and not self._closed.wait(_POLL_S):
-            with suppress(Exception):  # Each store has its own errors. The next look may work.
+            # Each kind of store raises its own errors, and the next look may work.
+            with suppress(Exception):
                 if codec.read_stop_request(self._store) == self.listener:
                     self.reason = "`tune-policies stop` asked it to suspend"
                     self._store.remove(layout.STOP_REQUEST)

@@ -4,9 +4,8 @@ A stopper of this package only claims a stop. Inside a user's own Stopper that m
 so nothing happens until the stopper that Tune holds says that the run is over.
 """
 
-import re
-from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING, Any
+from collections.abc import Callable, Collection, Sequence
+from typing import Any
 
 from ray.tune import Stopper
 from ray.tune.experiment import Trial
@@ -14,14 +13,11 @@ from ray.tune.stopper import TimeoutStopper
 
 from tune_policies.core.messages import Notes, take_notes
 from tune_policies.core.records import layout
-from tune_policies.core.rules.scores import Result
-from tune_policies.core.rules.stop import AllMarks, Plateau, StopRule
+from tune_policies.core.rules.scores import Objective, Result
+from tune_policies.core.rules.script import Script
+from tune_policies.core.stops import Stops
 from tune_policies.ray_compat import stopping
-from tune_policies.ray_compat.controller import Tune
-from tune_policies.text import log
-
-if TYPE_CHECKING:
-    from tune_policies.driver.session import Session
+from tune_policies.ray_compat.controller import Tune, last_result
 
 _STEP_GRACE_S = 1.0  # A trial whose step ends this soon after the stop still gets its cleanup().
 
@@ -29,47 +25,58 @@ _STEP_GRACE_S = 1.0  # A trial whose step ends this soon after the stop still ge
 class OwnStopper(Stopper):
     """A stopper of this package."""
 
-    def _join(self, session: "Session") -> None:
-        """Tell the session about itself. It may be called many times."""
+    def _join(self, session: Any) -> None:
+        """Register this stopper with the run's `Session`. This may be called many times."""
+
+    def _goals(self, script: Script) -> list[tuple[str, Objective]]:
+        """The objectives that this stopper watches, each with the name of its class.
+
+        A mode that was left out is filled in.
+        """
+        return []
 
     def _parts(self) -> Sequence[Stopper]:
         return [self]
+
+    def _reopen(self, trial_ids: Collection[str]) -> None:
+        """An extension lets these trials go on, so what this stopper held against them lapses."""
 
 
 class Stopping:
     def __init__(
         self,
         tune: Tune,
+        stops: Stops,
         reason: str | None,
         added: Sequence[OwnStopper],
         before_stop: Callable[[], None],
+        on_return: Callable[[Trial], None],
     ) -> None:
+        """Take the place of Tune's stopper.
+
+        `on_return` is called when a trial's function has returned, which Tune tells no callback in
+        time.
+        """
         self.reason = reason
         self.resumable = False  # Whether a restore may train on.
         self.fired: str | None = None  # The name of the stopper whose claim ended the run.
-        self.rules: dict[str, Sequence[StopRule]] = {}  # By the names of their stoppers.
-        self.notes = Notes()  # Those that came with the result in hand.
-        self._tune, self._before_stop = tune, before_stop
-        self._members = [*stopping.intercept(tune, self._on_result, self._on_step), *added]
-        self._claims: dict[str, str] = {}
-        self._wins: list[str] = []
-        self._deciding: str | None = None  # The claim that was made or consulted last.
-        self._pings: list[tuple[Any, Any]] = []
+        self._stops = stops
+        self.notes = Notes()  # The notes that came with the result that Tune is handling.
+        self._tune, self._before_stop, self._on_return = tune, before_stop, on_return
+        self._members = [*stopping.members(tune), *added]
+        stopping.intercept(tune, self._on_result, self._on_step)
+        self._seen: dict[int, OwnStopper] = {}
+        self._deciding: str | None = None  # The last stopper that said that it has fired.
+        # The calls of the trials that were running at the stop.
+        self._works: list[stopping.Work] = []
+        self.stopped_trials: list[str] = []  # The trials that the run's stop ended at a result.
         self._at_their_end: set[str] = set()  # The trials that were done, or hit their own limit.
-        if (typed := stopping.replaced_rule(tune)) is not None:
-            was, now = (_describe(*rule) for rule in typed)
-            if was != now:
-                log.warning(
-                    "The script's stop rule (%s) is not used: Tune carries on with the one that "
-                    "it stored with the experiment (%s). To use the new one, start a new run.",
-                    now,
-                    was,
-                )
 
-    def trial_ended(self, trial_id: str) -> None:
-        for rule in (rule for rules in self.rules.values() for rule in rules):
-            if isinstance(rule, Plateau):
-                rule.trial_ended(trial_id)
+    def is_new(self, stopper: OwnStopper) -> bool:
+        """True the first time that this is asked about a stopper."""
+        is_new = id(stopper) not in self._seen
+        self._seen[id(stopper)] = stopper
+        return is_new
 
     def ended_by_itself(self, trial: Trial) -> bool:
         return trial.trial_id in self._at_their_end or stopping.has_met_criteria(trial)
@@ -78,30 +85,24 @@ class Stopping:
     def own_stoppers(self) -> list[OwnStopper]:
         return [member for member in self._members if isinstance(member, OwnStopper)]
 
-    @property
-    def marks(self) -> tuple[AllMarks, ...]:
-        return tuple(AllMarks(tuple(r.mark() for r in rules)) for rules in self.rules.values())
-
     def scored(self, result: Result) -> Result:
-        """The result in hand, less the values that were measured on earlier weights."""
-        stale = self.notes.stale
-        return {k: v for k, v in result.items() if k not in stale} if stale else result
+        """The current result, without the values that its checkpoint's weights did not earn."""
+        return self.notes.scored(result)
 
-    def win(self, name: str) -> None:
-        """The result in hand is this stopper's winner, unless a later one is."""
-        self._wins.append(name)
+    def news(self, result: Result) -> Result:
+        """The current result, without the values that it repeats from an earlier one."""
+        return self.notes._replace(unearned=()).scored(result)
 
-    def take_wins(self) -> list[str]:
-        wins, self._wins = self._wins, []
-        return wins
-
-    def claim(self, name: str, reason: str) -> None:
-        self._claims[name], self._deciding = reason, name
-
-    def has_claim(self, name: str) -> bool:
-        if name in self._claims:
+    def observe(self, name: str, trial_id: str, result: Result) -> bool:
+        """Show a stopper the current result. Returns whether that makes it fire."""
+        if fires := self._stops.observe(name, trial_id, self.scored(result)) is not None:
             self._deciding = name
-        return name in self._claims
+        return fires
+
+    def has_fired(self, name: str) -> bool:
+        if fired := self._stops.reason(name) is not None:
+            self._deciding = name
+        return fired
 
     def ask(self) -> bool:
         """Whether the run is to end now. Sets the reason, where one is known."""
@@ -115,9 +116,9 @@ class Stopping:
         return any(self._ends(m) for m in self._members if not isinstance(m, OwnStopper))
 
     def kill_busy(self) -> None:
-        """Call once Tune has stopped the trials."""
-        pings, self._pings = self._pings, []
-        stopping.kill_busy(pings, _STEP_GRACE_S)
+        """Kill the actors that are still in a step. Call this once Tune has stopped the trials."""
+        works, self._works = self._works, []
+        stopping.kill_busy(works, _STEP_GRACE_S)
 
     def _ends(self, stopper: Stopper) -> bool:
         if not stopper.stop_all():
@@ -126,20 +127,33 @@ class Stopping:
             if stopper in self._members:
                 self.reason, self.resumable = "Tune's time budget (time_budget_s) ran out", True
         elif self._deciding is not None:
-            self.fired, self.reason = self._deciding, self._claims[self._deciding]
+            self.fired, self.reason = self._deciding, self._stops.reason(self._deciding)
         return True
 
     def _on_result(self, trial_id: str, result: dict[str, Any]) -> bool:
+        """Answer Tune's question of whether this trial should stop.
+
+        Tune asks before any callback sees the result.
+        """
         self.notes, self._deciding = take_notes(result), None
-        if self.notes.token and not self.notes.asked:  # Tune's logs read as without holding.
+        # Tune's logs name the checkpoint, as if it had not been held.
+        if self.notes.token:
             result["checkpoint_dir_name"] = layout.name_of(self.notes.path)
         if result.get("done"):
             self._at_their_end.add(trial_id)
-        if self.reason is not None:
-            return True
+            for trial in self._tune.running:
+                if result is last_result(trial):  # Tune shows that result again, marked as done.
+                    self._on_return(trial)
+        stops = self.reason is not None or self._ask_members(trial_id, result)
+        if stops and trial_id not in self._at_their_end:
+            self.stopped_trials.append(trial_id)
+        return stops
+
+    def _ask_members(self, trial_id: str, result: dict[str, Any]) -> bool:
         stops = False
         for member in self._members:
-            # As in CombinedStopper, the first True ends the asking. But a win must not be missed.
+            # As in `CombinedStopper`, the user's stoppers are not asked after the first True. This
+            # package's always are, so that no win is missed.
             if not stops or isinstance(member, OwnStopper):
                 stops |= bool(member(trial_id, result))
         if stops and self._deciding is None:
@@ -147,20 +161,17 @@ class Stopping:
         return stops
 
     def _on_step(self) -> bool:
+        """Answer Tune's question of whether the run should stop.
+
+        The answer waits for the saves in flight.
+        """
         ends = self.ask()
         if self.reason is not None and not self.resumable:
             stopping.drop_waiting(self._tune)
             if any(trial.is_saving for trial in self._tune.running) and not self._tune.fails_fast:
                 return False
             self._before_stop()
-            self._pings = stopping.ping(self._tune.running)
+            self._works = [stopping.work_of(self._tune, trial) for trial in self._tune.running]
         elif ends or self._tune.fails_fast:
             self._before_stop()
         return ends
-
-
-def _describe(stoppers: Sequence[Stopper], criteria: dict[str, Any]) -> str:
-    """Only this package's stoppers show their settings."""
-    names = [repr(s) if isinstance(s, OwnStopper) else type(s).__name__ for s in stoppers]
-    shown = [name for name in names if name != "NoopStopper"] + [str(criteria)] * bool(criteria)
-    return re.sub(r" at 0x\w+", "", " | ".join(shown)) or "none"

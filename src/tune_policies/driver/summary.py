@@ -2,14 +2,24 @@
 
 import shlex
 from collections.abc import Mapping, Sequence
+from typing import Literal
 
 from tune_policies.core.records.types import Entry
 from tune_policies.core.rules.groups import Summary
 from tune_policies.core.rules.keep import Latest, ParetoFront, TopK
-from tune_policies.core.rules.plan import Plan
+from tune_policies.core.rules.plan import AT_ONCE, Plan
 from tune_policies.core.rules.save import Every, OnImprovement
 from tune_policies.core.rules.scores import Objective, shown
 from tune_policies.text import cause, log, plural, size
+
+# The kinds of trainable. A "trainer" is a Trainer of Train V1.
+Kind = Literal["class", "function", "trainer"]
+
+_SAVES: dict[Kind, str] = {
+    "class": "saves {}",
+    "function": "has report() save {}, while tune.report writes every checkpoint that it is given",
+    "trainer": "ranks the checkpoints that the Trainer's workers save",
+}
 
 
 def _phrase(rule: object, goal: Objective) -> str:
@@ -30,16 +40,27 @@ def _phrase(rule: object, goal: Objective) -> str:
         scope = "each trial" if rule.scope == "trial" else "the experiment"
         return f"the front of {scope} in {' and '.join(map(str, rule.goals))}"
     if type(rule) is Latest:
-        return f"the last{'' if rule.n == 1 else f' {rule.n}'} of each trial"
+        return f"the newest{'' if rule.n == 1 else f' {rule.n}'} of each trial"
     return f"as {type(rule).__name__} decides"
 
 
-def opening(name: str, plan: Plan, mirrors: Sequence[str]) -> None:
+def _timing(plan: Plan, is_own_disk: bool) -> str:
+    if plan.hold_seconds == AT_ONCE:
+        return ""
+    if plan.hold_seconds > 0:
+        return f"holds a new best for up to {plan.hold_seconds:g} s"
+    if is_own_disk:
+        return "writes straight to this machine's disk, and only a snapshot in the background"
+    return "writes to storage in the background"
+
+
+def opening(name: str, plan: Plan, kind: Kind, mirrors: Sequence[str], is_own_disk: bool) -> None:
     goal = plan.objective
+    keeps = " and ".join(dict.fromkeys(_phrase(rule, goal) for rule in plan.keep))
     clauses = [
-        "saves " + " and ".join(_phrase(rule, goal) for rule in plan.save),
-        f"holds a new best for up to {plan.hold_seconds:g} s" if plan.hold_seconds else "",
-        "keeps " + " and ".join(dict.fromkeys(_phrase(rule, goal) for rule in plan.keep)),
+        _SAVES[kind].format(" and ".join(_phrase(rule, goal) for rule in plan.save)),
+        "" if kind == "trainer" else _timing(plan, is_own_disk),
+        f"keeps {keeps}, beside what a resume and the script's own results need",
         f"stays within {size(plan.max_bytes)}" if plan.max_bytes else "",
         f"mirrors the best to {', '.join(mirrors)}" if mirrors else "",
     ]
@@ -98,15 +119,57 @@ def groups(goal: Objective, kept: Sequence[Summary], finished: bool) -> None:
         )
 
 
+def how_to_load(url: str | None) -> None:
+    """Log the line that loads the best.
+
+    `url` is None if only Tune's own file system can reach the experiment.
+    """
+    source = "results" if url is None else repr(url)
+    log.info("To load it: tune_policies.best(%s).download('model')", source)
+
+
+def other_model(
+    goal: Objective, best: Entry, trial_id: str, score: float | None, *, has_checkpoint: bool
+) -> None:
+    log.info(
+        "Tune's get_best_result() compares the trials' last results, and so gives another model: "
+        "%s in trial %s%s, where the best has %.6g. Use best(results) in its place.",
+        f"one with no {goal.metric}" if score is None else f"{goal.metric} {score:.6g}",
+        trial_id,
+        "" if has_checkpoint else ", with no checkpoint",
+        best.score(goal),
+    )
+
+
 def lagging(saved: int, last: int) -> None:
     if saved < last:
         log.info(
-            "Tune's get_best_result() has the metrics of iteration %d and %s, since report() "
-            "skipped the last save. Use best(results), whose metrics are its checkpoint's own, or "
-            "pass force=True to the last report().",
+            "Tune's get_best_result() has the metrics of iteration %d and the checkpoint of "
+            "iteration %d, since that trial could not save as it ended. The metrics of "
+            "best(results) are its checkpoint's own.",
             last,
-            f"the checkpoint of iteration {saved}" if saved else "no checkpoint",
+            saved,
         )
+
+
+def sizes(written: int, uploaded: int, kept: int, copies: int, *, since_restore: bool) -> None:
+    log.info(
+        "Bytes: %s written to the experiment and %s uploaded to mirrors%s; %s kept%s.",
+        size(written),
+        size(uploaded),
+        " since the restore" * since_restore,
+        size(kept),
+        f", and {size(copies)} more in best/ folders" * bool(copies),
+    )
+
+
+def unreached(name: str, metric: str, best: float | None) -> None:
+    found = (
+        f"No result had a score for {metric}"
+        if best is None
+        else f"The best {metric} was {best:.6g}"
+    )
+    log.info("%s was never reached. %s.", name, found)
 
 
 def closing(counts: Mapping[str, int], kept: int, why: str) -> None:
@@ -130,7 +193,7 @@ def new_best(goal: Objective, entry: Entry, *, held: bool) -> None:
         score_of(goal, entry),
         entry.trial_id,
         entry.iteration,
-        " (held, not yet written)" * held,
+        " (not yet on storage)" * held,
     )
 
 
@@ -152,6 +215,14 @@ def failed(trial_ids: Sequence[str]) -> None:
             plural(len(trial_ids), "trial"),
             ", ".join(trial_ids[:10]),
             ", ..." * (len(trial_ids) > 10),
+        )
+
+
+def lost(count: int) -> None:
+    if count:
+        log.error(
+            "%s that the policy wanted could not be stored. The errors above say which, and why.",
+            plural(count, "checkpoint"),
         )
 
 

@@ -21,7 +21,7 @@ class Suspension:
         self.active = False
         self.started = time.time()  # A restore starts a fresh clock.
         self._tune, self._store, self._core, self._mailbox = tune, store, core, mailbox
-        self._deadline = (math.inf, 0.0, "")  # When, with how much grace, and why.
+        self._deadline = (math.inf, 0.0, "")  # The time of the deadline, its grace and its reason.
         self._requests: Requests | None = None
         self._request_grace_s = math.inf
         self._saved: set[Trial] = set()
@@ -45,7 +45,7 @@ class Suspension:
         self._request_grace_s = min(self._request_grace_s, grace_s)
 
     def due(self) -> tuple[str, float] | None:
-        """The reason and the grace, once it is time."""
+        """The reason to suspend and the seconds of grace, or None if it is not yet time."""
         if self._requests is not None and self._requests.reason is not None:
             return self._requests.reason, self._request_grace_s
         when, grace_s, reason = self._deadline

@@ -35,7 +35,9 @@ class TensorBoardRun:
             self._thread.submit(self._try_append, time.time(), step, scalars, stop_reason)
 
     def close(self, store: Store | None) -> None:
-        """Tune's last copy is made before the last events are written, so they are sent here."""
+        """Write the event file to storage, since Tune makes its last copy before the
+        last events.
+        """
         self._thread.shutdown()
         try:
             if self._records is not None and self._enabled:

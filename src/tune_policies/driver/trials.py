@@ -1,29 +1,62 @@
-"""Tune's trials in the core's terms, and the core's commands in Tune's."""
+"""Translating in the driver between Tune's trials and the core.
+
+It describes each trial to the core, and carries out the core's commands on the trial.
+"""
+
+import math
+from collections.abc import Callable
+from typing import Any
 
 from ray.tune.experiment import Trial
 
 from tune_policies.core import commands
 from tune_policies.core.core import Core
-from tune_policies.core.messages import WRITE_NOW
+from tune_policies.core.messages import UPDATES
 from tune_policies.core.records import layout
-from tune_policies.core.rules.scores import Result
+from tune_policies.core.rules.scores import Result, merit
 from tune_policies.core.trial import Ending, TrialRecord
 from tune_policies.driver.holds import HoldRoutes
 from tune_policies.driver.saves_in_flight import SavesInFlight
+from tune_policies.driver.summary import Kind
 from tune_policies.experiment.restore import Remembered
-from tune_policies.ray_compat import actors, checkpoint_lists, restoring, saves
+from tune_policies.ray_compat import actors, checkpoint_lists, extending, restoring, saves
 from tune_policies.ray_compat.controller import Tune, folder_of, last_result, last_score
+from tune_policies.ray_compat.listeners import Listeners
 from tune_policies.ray_compat.mailbox import Mailbox
 from tune_policies.ray_compat.trainables import Trainables
+from tune_policies.text import log
+from tune_policies.worker import end_save
+
+_PROBLEM = "tune_policies_problem"
+
+_SaveCall = Callable[[Any], tuple[Any, Result]]
 
 
 class Trials:
-    def __init__(self, tune: Tune, core: Core, mailbox: Mailbox) -> None:
+    def __init__(
+        self, tune: Tune, core: Core, mailbox: Mailbox, on_ended: Callable[[Trial], None]
+    ) -> None:
+        """`on_ended` is called for each trial that a restore ends, since Tune then calls no
+        callback.
+        """
+        self._on_ended = on_ended
+        self._end_saves: dict[Trial, Any] = {}
         self.by_folder: dict[str, Trial] = {}
-        self.in_flight, self.holds = SavesInFlight(), HoldRoutes(core, mailbox, self.carry_out)
+        self.in_flight, self.holds = (
+            SavesInFlight(),
+            HoldRoutes(tune, core, mailbox, self.carry_out),
+        )
+        self._listeners = Listeners(tune, lambda trial: core.holds.has_any(folder_of(trial)))
         self._tune, self._core, self._mailbox = tune, core, mailbox
         self._trainables = Trainables()
         self._places: dict[Trial, int] = {}
+
+    @property
+    def kind(self) -> Kind:
+        name = self._tune.settings.trainable_name
+        if not isinstance(name, str) or not self._trainables.is_function(name):
+            return "class"
+        return "trainer" if self._trainables.is_trainer(name) else "function"
 
     def adopt(self, trial: Trial) -> TrialRecord:
         self.by_folder[folder_of(trial)] = trial
@@ -43,6 +76,7 @@ class Trials:
             checkpoint_lists.latest(trial),
             saves.next_number(trial),
             trial.status == Trial.PENDING,
+            extending.reopened(trial),
         )
 
     def ending(self, trial: Trial, cut_short: bool) -> Ending:
@@ -50,27 +84,67 @@ class Trials:
         score = last_score(trial, judge.metric) if judge else None
         return Ending(last_result(trial), score, self._place(trial), cut_short)
 
+    def about_to_end(self, trial: Trial, result: Result, label: Result, *, returned: bool) -> None:
+        """Let the core have a function save as it ends.
+
+        `label` is the result without the values that other weights earned.
+        """
+        needs = self._core.index.needs
+        if needs.judge is not None and self._core.trials[folder_of(trial)].is_function:
+            score = needs.last_score(result)
+            score = last_score(trial, needs.judge.metric) if score is None else score
+            place = self._place(trial)
+            self._core.about_to_end(folder_of(trial), label, score, place, returned=returned)
+            self.carry_out()
+
+    def save_ended(self, trial: Trial) -> None:
+        save = self._end_saves.pop(trial, None)
+        if save is not None and (problem := saves.metrics_of(save).get(_PROBLEM)):
+            log.warning(
+                "Trial %s could not save as it ended: %s. Its last result has no checkpoint.",
+                trial.trial_id,
+                problem,
+            )
+
+    def tunes_pick(self) -> Trial | None:
+        """The trial that `get_best_result()` gives, by the script's metric or the policy's."""
+        if (judge := self._core.index.needs.judge) is None:
+            return None
+        scores = {trial: last_score(trial, judge.metric) for trial in self._tune.trials}
+        finite = {t: s for t, s in scores.items() if s is not None and math.isfinite(s)}
+        return max(finite, key=lambda trial: merit(finite[trial], judge.mode), default=None)
+
     def borrowed(self) -> dict[str, str]:
-        """By folder: the checkpoint of another trial from which one is to resume."""
+        """For each trial that is to resume from another trial's checkpoint: its folder, and that
+        checkpoint's path.
+        """
         latest = {folder: checkpoint_lists.latest(t) for folder, t in self.by_folder.items()}
         return {f: one.path for f, one in latest.items() if one and layout.folder_of(one.path) != f}
 
     def carry_out(self, result: Result | None = None) -> None:
-        """`result` is the one in hand, of which Tune has not taken note yet."""
+        """Carry out the core's commands.
+
+        `result` is the one that Tune is handling, and has not yet stored on the trial.
+        """
         tune = self._tune
         for command in self._core.take_commands():
             match command:
                 case commands.Save(folder):
                     saves.request(tune, self.by_folder[folder], result or {})
                     self.in_flight.watch(self.by_folder[folder])
-                case commands.Hold(folder, order):
-                    self.holds.ask(trial := self.by_folder[folder], order)
-                    if result and result.get("done"):  # No step follows that could raise its error.
-                        saves.wait_for(tune, trial, lambda t: vars(t).get("failed_save", int)())
-                case commands.UpdateHolds():
-                    self.holds.update(command)
-                case commands.WriteNow(displaced):
-                    self._mailbox.put(WRITE_NOW, displaced)
+                case commands.SaveAtEnd(folder, label):
+                    saves.call_as_save(tune, trial := self.by_folder[folder], _save_at_end(label))
+                    self._end_saves[trial] = saves.in_flight(trial)
+                    self.in_flight.watch(trial)
+                case commands.CopyState(folder, order):
+                    self.holds.request_copy(trial := self.by_folder[folder], order)
+                    # If the copy fails, no later step can raise the error, so a save does.
+                    if result and result.get("done"):
+                        saves.call_as_save(tune, trial, _raise_failed_save())
+                case commands.UpdateHolds(trial_id, updates):
+                    self._mailbox.put(UPDATES + trial_id, updates)
+                case commands.AnnounceSave(folder, entry):
+                    self._listeners.announce(self.by_folder[folder], entry)
                 case commands.SendGate(folder, gate):
                     actors.send_gate(self.by_folder[folder], gate)
                 case commands.NumberFrom(folder, number, starting):
@@ -81,6 +155,8 @@ class Trials:
                     self._list(self.by_folder[command.folder], command)
                 case commands.EndTrial(folder, last):
                     restoring.finish(tune, self.by_folder[folder], last)
+                    self._on_ended(self.by_folder[folder])
+        self._listeners.tell_endings()
 
     def _list(self, trial: Trial, command: commands.ListCheckpoints) -> None:
         if command.entries is None and trial.status == Trial.RUNNING:
@@ -100,3 +176,25 @@ class Trials:
         if trial not in self._places:  # A retry has moved a trial to the end.
             self._places = {one: at for at, one in enumerate(self._tune.trials)}
         return self._places[trial]
+
+
+def _save_at_end(label: Result) -> _SaveCall:
+    def save(trainable: Any) -> tuple[Any, Result]:
+        checkpoint, problem = end_save.save_at_end(trainable)
+        return checkpoint, label if checkpoint else {_PROBLEM: problem}
+
+    return save
+
+
+def _raise_failed_save() -> _SaveCall:
+    """A save that only raises the error of a failed copy.
+
+    It is pickled by value, so that it also runs in a worker that lacks the package.
+    """
+
+    def check(trainable: Any) -> tuple[None, Result]:
+        if hasattr(trainable, "failed_save"):
+            trainable.failed_save()
+        return None, {}
+
+    return check

@@ -1,1 +1,1 @@
-"""Copies and checks the files that a record names."""
+"""An experiment or a mirror on storage: its format, and writing, reading and pruning it."""

@@ -3,11 +3,8 @@
 import hashlib
 from collections.abc import Iterable
 
-from tune_policies.core.records.types import File
+from tune_policies.core.records.types import METADATA, File
 from tune_policies.storage.store import Progress, Store, each, no_progress, pump
-
-# Ray's `update_metadata` rewrites this file at any time, so a change to it is no damage.
-METADATA = ".metadata.json"
 
 
 def sha256(store: Store, path: str, progress: Progress = no_progress) -> str:

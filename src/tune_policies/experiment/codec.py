@@ -8,6 +8,7 @@ from collections.abc import Mapping
 from dataclasses import fields, replace
 from typing import Any
 
+from tune_policies import migrations
 from tune_policies.core.records import layout
 from tune_policies.core.records.types import (
     Best,
@@ -23,6 +24,7 @@ from tune_policies.core.records.types import (
 )
 from tune_policies.core.rules import arguments, conditions
 from tune_policies.core.rules.identity import Fold, Identity
+from tune_policies.core.rules.reasons import Reason, Why
 from tune_policies.core.rules.scores import Objective
 from tune_policies.errors import RecordError
 from tune_policies.experiment import envelope
@@ -87,7 +89,7 @@ def write_heartbeat(store: Store, beat: Heartbeat) -> None:
 
 
 def read_heartbeat(store: Store, run: str) -> Heartbeat | None:
-    """None if it is another run's."""
+    """The run's last heartbeat, or None if the folder has only another run's."""
 
     def parse(document: Document) -> Heartbeat:
         values = {field.name: document[field.name] for field in fields(Heartbeat)}
@@ -111,7 +113,7 @@ def read_best(store: Store, path: str) -> Best | None:
 
 
 def write_manifest(store: Store, manifest: Manifest) -> None:
-    """Write its pages first, with `write_page`."""
+    """Write a trial's manifest. Its pages must have been written first, with `write_page`."""
     content = {
         "run": manifest.run,
         "trial_id": manifest.trial_id,
@@ -128,13 +130,11 @@ def write_manifest(store: Store, manifest: Manifest) -> None:
             identity=_dump_identity(manifest.identity),
         ),
     }
-    if manifest.pages:  # The first release would take what is in them for half-written.
-        content["format"] = 2
     envelope.write(store, layout.join(manifest.folder, layout.manifest(manifest.run)), content)
 
 
 def write_page(store: Store, manifest: Manifest, page: Page) -> None:
-    content = {"format": 2, "checkpoints": _dump_checkpoints(page.entries)}
+    content = {"checkpoints": _dump_checkpoints(page.entries)}
     envelope.write(
         store, layout.join(manifest.folder, layout.page(manifest.run, page.name)), content
     )
@@ -181,18 +181,22 @@ def write_run(store: Store, path: str, run: Run) -> None:
         "counts": dict(run.counts),
         **_optional(
             failed=run.failed,
+            all_failed=run.all_failed,
             resumable=run.resumable,
             winner=winner,
             listener=run.listener,
             hints=dict(run.hints),
+            extensions=run.extensions,
         ),
     }
+    known = {"stopped_trials": run.stopped_trials, "kept_bytes": run.kept_bytes}
+    content |= {key: value for key, value in known.items() if value is not None}
     envelope.write(store, path, content)
 
 
 def read_run(store: Store, path: str) -> Run | None:
     def parse(document: Document) -> Run:
-        winner = document.get("winner")
+        winner, stopped = document.get("winner"), document.get("stopped_trials")
         return Run(
             id=_run_id(document["id"]),
             objectives=tuple(map(_objective, document["objectives"])),
@@ -203,7 +207,11 @@ def read_run(store: Store, path: str) -> Run | None:
             winner=winner and (_objective(winner), _entry(winner)),
             listener=document.get("listener"),
             failed=document.get("failed", False),
+            all_failed=document.get("all_failed", False),
             hints=typed(document.get("hints", {}), dict),
+            extensions=typed(document.get("extensions", 0), int),
+            stopped_trials=None if stopped is None else tuple(stopped),
+            kept_bytes=typed(document.get("kept_bytes"), int, type(None)),
         )
 
     return envelope.read(store, path, parse)
@@ -250,14 +258,22 @@ def _dump_entry(entry: Entry) -> Document:
         "config": entry.config,
         "metrics": entry.metrics,
         "requested": entry.requested,
-        "reasons": entry.reasons,
+        "reasons": list(map(str, entry.reasons)),
         "files": [{"name": f.name, "size": f.size, "sha256": f.sha256} for f in files],
         **_optional(
             folders=[file.name[:-1] for file in entry.files if file.is_folder],
             identity=_dump_identity(entry.identity),
             windows=dict(entry.windows),
+            at_end=entry.at_end,
+            selection=entry.selection,
+            why=[[reason.kind.name.lower(), reason.detail] for reason in entry.reasons],
         ),
     }
+
+
+def _reasons(document: Mapping[str, Any]) -> tuple[Reason, ...]:
+    pairs = document["why"] if "why" in document else map(migrations.reason, document["reasons"])
+    return tuple(Why[kind.upper()](detail) for kind, detail in pairs)
 
 
 def _dump_identity(identity: Identity | None) -> Document | None:
@@ -287,7 +303,9 @@ def _entry(document: Mapping[str, Any]) -> Entry:
         config=typed(document["config"], dict),
         metrics=typed(document["metrics"], dict),
         requested=typed(document["requested"], bool),
-        reasons=tuple(document["reasons"]),
+        at_end=document.get("at_end", False),
+        selection=tuple(document.get("selection", ())),
+        reasons=_reasons(document),
         files=tuple(sorted(files, key=lambda file: file.name)),
         identity=_identity(document),
         windows={k: tuple(map(float, v)) for k, v in document.get("windows", {}).items()},

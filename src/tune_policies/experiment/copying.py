@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from tune_policies.core.records.types import File
 from tune_policies.storage.store import CHUNK, Progress, Store, each
 
-# A file this large is sent in parts, on threads of its own, and so waits its turn.
+# A file this large is uploaded in parts on several threads, so only one goes at a time.
 _LARGE = 4 * CHUNK
 
 
@@ -16,7 +16,10 @@ def copy_files(
     progress: Progress,
     done: set[str] | None = None,
 ) -> None:
-    """Names in `done` are passed over, and each copied one is added, so a retry carries on."""
+    """Copy these files.
+
+    Names in `done` are skipped and each copied name is added, so a retry carries on.
+    """
     done = set() if done is None else done
 
     def copy(file: File) -> None:

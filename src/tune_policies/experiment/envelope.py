@@ -10,7 +10,7 @@ from tune_policies.errors import NewerFormatError, RecordError, StorageError
 from tune_policies.storage.store import Store
 from tune_policies.text import cause, log, size
 
-FORMAT = 2  # The newest that this release reads. A record is written in the oldest that holds it.
+FORMAT = 2  # Every record is written in this format, which only adds to format 1.
 MAX_BYTES = 64_000_000
 _MOST_INDENTED = 100_000  # Indenting is several times slower, and nobody reads a longer one by eye.
 
@@ -18,14 +18,16 @@ _T = TypeVar("_T")
 
 
 def checksum(document: Mapping[str, Any]) -> str:
-    """Over the content, so a record whose spacing or line ends were changed still reads."""
+    """A hash of the content and not of the text, so a record whose spacing or line ends were
+    changed still reads.
+    """
     content = {key: value for key, value in document.items() if key != "checksum"}
     canonical = json.dumps(content, sort_keys=True, separators=(",", ":"), allow_nan=False)
     return hashlib.sha256(canonical.encode()).hexdigest()
 
 
 def encode(content: Mapping[str, Any]) -> bytes:
-    document = to_json({"format": 1, **content})
+    document = to_json({"format": FORMAT, **content})
     document["checksum"] = checksum(document)
     text = json.dumps(document, allow_nan=False)
     if len(text) <= _MOST_INDENTED:

@@ -1,13 +1,17 @@
-"""Reconciling Tune's snapshot, which is seconds behind, with the records, which are not."""
+"""Restoring a run: correcting Tune's snapshot, which is seconds behind, from the records.
+
+This runs in the driver before any trial starts.
+"""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import NamedTuple
 
 from tune_policies.core import commands
 from tune_policies.core.core import Core
 from tune_policies.core.records import layout
-from tune_policies.core.records.types import Entry, Saved
-from tune_policies.core.rules.reasons import WINNER
+from tune_policies.core.records.types import Entry, Reopened, Saved
+from tune_policies.core.rules.reasons import Why
 from tune_policies.core.rules.scores import Result, iteration_of, seconds_of, timestamp_of
 from tune_policies.core.trial import Ending, TrialRecord
 from tune_policies.experiment.checksums import is_hashed, mismatches
@@ -25,33 +29,46 @@ class Remembered(NamedTuple):
     latest: Saved | None = None
     next_number: int = 0
     is_waiting: bool = True  # Whether Tune means to start it.
+    reopened: Reopened | None = None
 
 
 class Restore:
     def __init__(
-        self, core: Core, writer: Writer, trials: Sequence[Remembered], resumes_finished: bool
+        self,
+        core: Core,
+        writer: Writer,
+        trials: Sequence[Remembered],
+        resumes_finished: bool,
+        extensions: int = 0,
     ) -> None:
-        """Fill the index from storage, and correct Tune's trials by it. Nothing has started yet."""
+        """Fill the index from storage, and correct Tune's trials by it. Nothing has started yet.
+
+        `extensions` is their number in Tune's snapshot, which has an extension before the records.
+        """
         self._core, self._writer, self._index = core, writer, core.index
         self._resumes_finished = resumes_finished
-        self._unclaimed: dict[str, str] = {}  # Folders of trials that the snapshot lacks, by id.
+        # By trial id, the folders of trials that the snapshot lacks.
+        self._unclaimed: dict[str, str] = {}
         known = {one.trial.folder: one for one in trials}
         found = take_stock(writer, core.index)
         for folder, there in found.items():
             for entry in there.manifest.entries:
-                names = (
-                    why.removeprefix(WINNER) for why in entry.reasons if why.startswith(WINNER)
-                )
-                core.winners.kept.update(dict.fromkeys(names, entry))
+                names = (why.detail for why in entry.reasons if why.kind is Why.WINNER)
+                core.stops.winners.update(dict.fromkeys(names, entry))
             if folder in known:
                 self._adopt(known[folder], there)
             elif folder in core.index.manifests:
                 self._unclaimed[there.manifest.trial_id] = folder
         for one in trials:
             self._correct(one)
-        # First, so that the manifests that the review rewrites go on listing them.
+        # Queue the unfinished deletes before the review, so that the manifests that it rewrites
+        # still list them.
         writer.delete(path for there in found.values() for path in there.half_deleted)
+        if is_extended := extensions > core.run.extensions:
+            core.stops.winners.clear()
         change = core.reviews.review()
+        if is_extended:  # The writer records this after the manifests that have just been reopened.
+            core.record(extensions=extensions, stop_reason=None, winner=None, stopped_trials=None)
         bests = [
             f"{top.objective.metric} {top.best.score(top.objective):.6g}" for top in change.tops
         ]
@@ -63,14 +80,17 @@ class Restore:
         manifest = self._index.manifests.get(self._unclaimed.pop(trial_id, ""))
         if manifest is None:
             return None
-        if not self._index.is_trial_of(manifest, config):  # It drew other values for the same id.
+        # The searcher has drawn another config for the same id.
+        if not self._index.is_trial_of(manifest, config):
             self._core.reviews.abandon(manifest.folder)
             return None
         self._correct(Remembered(TrialRecord(manifest.folder, trial_id, config)))
         return manifest.folder
 
     def _adopt(self, known: Remembered, there: Found) -> None:
-        """Enter what Tune registered and the records lack, as after a start without the pack."""
+        """Enter the checkpoints that Tune has registered and the records lack, as after a start
+        with no policy.
+        """
         index, trial, folder = self._index, known.trial, there.manifest.folder
         if folder not in index.manifests:
             index.put(there.manifest)
@@ -90,7 +110,10 @@ class Restore:
             if path in recorded:
                 index.forget([path])
                 self._writer.files.forget(path)
-            index.admit(index.label(path, trial.trial_id, result, requested=False))
+            entry = index.label(path, trial.trial_id, result, requested=False)
+            # Of a function's checkpoints, only the one from after its return has no such key.
+            at_end = trial.is_function and "checkpoint_dir_name" not in result
+            index.admit(replace(entry, at_end=at_end))
 
     def _replaces(self, result: Result, entry: Entry) -> bool:
         """Whether Tune, running alone, has since saved another result into the entry's folder."""
@@ -105,24 +128,27 @@ class Restore:
         """Point a trial at its newest whole checkpoint, or end it if it has ended since."""
         core, trial, folder = self._core, known.trial, known.trial.folder
         core.trials[folder] = trial
-        # The snapshot would lend its label to a new checkpoint under a number that it lists.
+        # Never reuse a number that Tune's snapshot lists: the new checkpoint would get the old
+        # one's metrics.
         for saved in known.registered:
             core.reserved(layout.join(folder, layout.name_of(saved.path)))
         self._index.dirty.add(folder)
         manifest = self._index.manifests.get(folder)
         newest = manifest.entries[-1] if manifest and manifest.entries else None
-        final = None
+        number = layout.checkpoint_number(layout.name_of(newest.path)) if newest else None
+        final, reopened = None, known.reopened or Reopened(0, 0, False)
         if manifest is not None and known.is_waiting:
-            # From its final checkpoint a trial would train past its end.
-            final = manifest.last_result if manifest.ended else None
-            if newest is not None and newest.metrics.get("done"):
+            # A trial that resumed from its final checkpoint would train past its end. An ending
+            # from before an extension does not count.
+            if manifest.ended and reopened.extension <= core.run.extensions:
+                final = manifest.last_result
+            if newest and newest.metrics.get("done") and (number or 0) >= reopened.first_checkpoint:
                 final = final or newest.metrics
             if not final or self._resumes_finished:
                 final = None
                 self._index.amend(folder, ended=False, last_result=None)
         is_borrowed = known.latest is not None and layout.folder_of(known.latest.path) != folder
         borrowed = self._index.entry(known.latest.path) if known.latest and is_borrowed else None
-        number = layout.checkpoint_number(layout.name_of(newest.path)) if newest else None
         if borrowed and (number is None or number < known.next_number):
             trial.borrowed = borrowed.path
             core.reviews.borrowers.add(trial)

@@ -1,4 +1,4 @@
-"""From the policies in a script to the record and the writer of one run."""
+"""Starting a run in the driver: from the script's policies to the run's record and its writer."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from tune_policies.core.records import layout
 from tune_policies.core.records.types import Run
 from tune_policies.core.rules.plan import Plan
+from tune_policies.core.rules.scores import Objective
 from tune_policies.errors import NewerFormatError
 from tune_policies.experiment import codec
 from tune_policies.experiment.envelope import unless_damaged
@@ -55,6 +56,7 @@ def identify(
     earlier = unless_damaged(codec.read_run, store, layout.of_run(run_id, layout.RUN))
     if earlier is None:
         earlier = current if current and current.id == run_id else Run(id=run_id)
+    _refuse_other_scoring(earlier.objectives, policies)
     run = Run(
         id=run_id,
         objectives=objectives,
@@ -62,8 +64,32 @@ def identify(
         counts=earlier.counts,
         winner=earlier.winner,
         hints=earlier.hints,
+        extensions=earlier.extensions,
+        stopped_trials=earlier.stopped_trials,
     )
     return run, True
+
+
+def _refuse_other_scoring(before: Sequence[Objective], policies: Sequence[ResolvedPolicy]) -> None:
+    """Refuse to resume with other values of the settings that decided which results were saved, and
+    how they scored.
+    """
+
+    def settings(goal: Objective) -> dict[str, object]:
+        where = sorted(map(str, goal.where)) or None
+        front = dict(goal.others) or None
+        return {"warmup": goal.warmup, "smooth": goal.smooth, "where": where, "front": front}
+
+    for policy in policies:
+        goal = policy.plan.objective
+        for was in (settings(one) for one in before if one.metric == goal.metric):
+            for name, value in settings(goal).items():
+                if value != was[name]:
+                    raise ValueError(
+                        f"{policy.name}: this run began with {name}={was[name]!r}, and cannot be "
+                        f"resumed with {name}={value!r}, which its earlier checkpoints were not "
+                        "chosen by. Resume it with the earlier value, or start a new run."
+                    )
 
 
 def make_writer(

@@ -24,18 +24,19 @@ class Report:
 
 def verify(store: Store, progress: Progress) -> Report:
     if not store.children(layout.RECORDS):
-        raise NoCheckpointError(messages.no_records(store).partition(" For an experiment")[0])
+        raise NoCheckpointError(messages.no_records(store, can_rank=False))
     try:
         run = Reader(store).run_record()
     except StorageError:
-        run = None  # It is among the records below.
+        run = None  # The damaged record is reported below, with the others.
     checker, report = (
         _Checker(progress, running=run is not None and run.state == "running"),
         Report(),
     )
     is_experiment = any(item.name == "run.json" for item in store.children(layout.RECORDS))
     for folder in ["", *(layout.trial_folders(store) if is_experiment else ())]:
-        # In a running experiment files go while they are read, so a finding must come twice.
+        # A running experiment deletes files while they are being read, so a finding counts only if
+        # a second look repeats it.
         part = checker.folder(store.at(folder))
         for _ in range(_ATTEMPTS):
             if not part.findings:
@@ -75,7 +76,7 @@ class _Checker:
         try:
             marker = codec.read_marker(store)
         except StorageError:
-            return  # Reported with the other records.
+            return  # The damaged marker is reported with the other records.
         if marker is not None and marker.path == best.path:
             self._files(store, layout.BEST_DIR, best, report)
         elif marker is not None and not self._running:

@@ -11,12 +11,14 @@ import torch
 
 from tune_policies.core.rules.scores import merit
 from tune_policies.experiment.reader.saved import SavedCheckpoint
+from tune_policies.integrations import _frozen, _modules
 from tune_policies.integrations._layouts import find_weights
 from tune_policies.text import cause, log
 
 
 def average(
     checkpoints: Iterable[SavedCheckpoint],
+    model: torch.nn.Module | None = None,
     *,
     name: str = "model",
     file: str | None = None,
@@ -24,7 +26,9 @@ def average(
 ) -> dict[str, Any]:
     """The mean of each checkpoint's weights, for `load_state_dict`. See `load_best` for `file`.
 
-    It reads one at a time.
+    It reads one at a time. `model` is never changed: the checkpoints are checked against its
+    frozen weights, and it shows which weights are tied. What `without_frozen` left out of every
+    checkpoint is not in the mean either.
 
     Each tensor keeps its dtype and layout. Integers, such as batch norm's count, come from the
     best. So does whatever is no tensor, with a warning that names it if it holds real numbers.
@@ -37,20 +41,46 @@ def average(
         raise ValueError(
             "average: give at least one checkpoint, as in average(ranking(source)[:3])."
         )
-    means = _Means()
+    means, base, model = _Means(), dict[str, str](), _frozen.unwrapped(model)
     for saved in ordered:
         with tempfile.TemporaryDirectory(prefix="tune-policies-") as folder:
-            files = saved.download(Path(folder, "files"))
-            means.add(saved, find_weights(files, name, file, key, None))
-    return means.result()
+            _, state = find_weights(saved.download(Path(folder, "files")), name, file, key, model)
+            left_out = _frozen.left_out_of(state)
+            base = left_out if saved is ordered[0] else base
+            if model is not None:
+                state = _frozen.completed(state, model)
+            else:
+                _require_same_base(base, left_out, f"{ordered[0].path} and {saved.path}")
+            base = {key: base[key] for key in base if key in left_out}
+            means.add(saved, state)
+    mean = means.result()
+    for frozen in base:
+        mean.pop(frozen, None)
+    return _frozen.with_left_out(mean, base) if base else mean
+
+
+def _require_same_base(one: Mapping[str, str], other: Mapping[str, str], pair: str) -> None:
+    for key in (*one, *other):
+        if key not in one or key not in other:
+            raise ValueError(
+                f"average: only one of {pair} leaves {key!r} out as frozen. Pass the model that "
+                "has its values, as in average(checkpoints, model)."
+            )
+        if one[key] != other[key] and _frozen.is_compared(key):
+            how = _frozen.difference(one[key], other[key])
+            raise ValueError(f"average: {pair} have different bases: {key!r} {how}.")
 
 
 class _Means:
-    """Running means, since a sum would overflow on a mask of the lowest float."""
+    """The running mean of each tensor.
+
+    A sum would overflow on a mask that holds the lowest float.
+    """
 
     def __init__(self) -> None:
         self._state: dict[str, Any] = {}
-        self._kinds: dict[str, tuple[torch.dtype, Any]] = {}  # Of the tensors that are averaged.
+        # The dtype and layout of each tensor that is averaged.
+        self._kinds: dict[str, tuple[torch.dtype, Any]] = {}
         self._tied: dict[str, str] = {}
         self._paths: list[str] = []
 
@@ -66,7 +96,9 @@ class _Means:
         places: dict[object, str] = {}
         for key, value in state.items():
             try:
-                first = places.setdefault(_place(value), key)
+                first = places.setdefault(
+                    _modules.memory_of(value) if _is_real(value) else key, key
+                )
                 if count == 1:
                     self._begin(key, value, first)
                 else:
@@ -129,13 +161,6 @@ def _holds_reals(value: Any) -> bool:
     return isinstance(value, float) or _is_real(value) or getattr(value, "is_quantized", False)
 
 
-def _place(value: Any) -> object:
-    """The same for two tensors that are tied."""
-    if not _is_real(value) or value.layout != torch.strided or not value.data_ptr():
-        return object()
-    return value.data_ptr(), value.dtype, value.shape, value.stride(), value.is_conj()
-
-
 def _layout(value: torch.Tensor) -> dict[str, Any]:
     """The arguments of `to_sparse` that give it its layout back, if it is a compressed one."""
     if value.layout in (torch.strided, torch.sparse_coo):
@@ -145,7 +170,7 @@ def _layout(value: torch.Tensor) -> dict[str, Any]:
 
 
 def _wide(value: torch.Tensor) -> torch.Tensor:
-    """In at least 32 bits, and in a layout that can be added."""
+    """The tensor in at least 32 bits, and in a layout that can be added."""
     value = value.detach().resolve_conj().resolve_neg()
     least = torch.complex64 if value.is_complex() else torch.float32
     value = value.to(least) if value.element_size() < least.itemsize else value

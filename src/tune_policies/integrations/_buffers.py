@@ -53,7 +53,7 @@ class Copy:
 
 
 class _Splitter(pickle.Pickler):
-    """Leaves the storages out."""
+    """Pickles a state without its tensors' storages, which it collects instead."""
 
     storages: dict[int, torch.UntypedStorage]
 
@@ -66,6 +66,8 @@ class _Splitter(pickle.Pickler):
 
 
 class _Joiner(pickle.Unpickler):
+    """Unpickles that state with the copied buffers as its storages."""
+
     buffers: dict[int, torch.Tensor]
 
     def persistent_load(self, id: tuple[int, str]) -> torch.TypedStorage:
@@ -97,7 +99,7 @@ def _take(kinds: list[_Kind]) -> list[torch.Tensor]:
             _cost(*kind) for kind, buffer in zip(kinds, found, strict=True) if buffer is None
         )
         if missing > _SMALL:
-            _free.clear()  # What is left fits another model.
+            _free.clear()  # The free buffers that are left were made for another model.
         for kind in _free.keys() - set(kinds):
             del _free[kind]
     require_room(missing)
@@ -106,7 +108,7 @@ def _take(kinds: list[_Kind]) -> list[torch.Tensor]:
             _allocate(*kind) if buffer is None else buffer
             for kind, buffer in zip(kinds, found, strict=True)
         ]
-    except RuntimeError as error:  # How PyTorch's allocators refuse.
+    except RuntimeError as error:  # PyTorch's allocators raise this when memory runs out.
         raise MemoryError from error
 
 

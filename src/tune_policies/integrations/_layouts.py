@@ -2,31 +2,29 @@
 
 import pickle
 import zipfile
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
 import torch
 
 from tune_policies.errors import needs_extra
-from tune_policies.integrations import _sharded, _torch_files
+from tune_policies.integrations import _frozen, _huggingface, _modules, _sharded, _torch_files
+from tune_policies.integrations._evaluation import TRAINING_WEIGHTS
 
 _SUFFIXES = (".pt", ".pth", ".ckpt", ".bin", ".safetensors", _sharded.SUFFIX)
 _MOST_NESTED = 3
+# In Lightning's checkpoint, the last two are what training resumes from, and earned no score.
+_NOT_THE_MODEL = ("callbacks", "loops", "current_model_state", TRAINING_WEIGHTS)
 
 Choice = tuple[str, str | None, dict[str, Any]]  # The file, the key in it, and the weights.
 
 
 def find_weights(
-    folder: Path, name: str, file: str | None, key: str | int | None, wanted: Collection[str] | None
-) -> dict[str, Any]:
-    """The one entry that has the `wanted` keys or, if none are given, that could be a model's."""
-    files = sorted(
-        path.relative_to(folder).as_posix()
-        for path in folder.rglob("*")
-        if (path.suffix in _SUFFIXES or (path.name == "checkpoint" and path.is_file()))
-        and path.parent.suffix != _sharded.SUFFIX
-    )
+    folder: Path, name: str, file: str | None, key: str | int | None, model: Any
+) -> tuple[Path, dict[str, Any]]:
+    """The one entry that fits the model or, with no model, that could be one's; and its file."""
+    files = _weight_files(folder)
     if file is not None and not (folder / file).exists():
         raise FileNotFoundError(
             f"The checkpoint has no {file}. It has: {', '.join(files) or 'no weights'}."
@@ -36,20 +34,40 @@ def find_weights(
         raise FileNotFoundError(
             f"The checkpoint has no {name}.pt. It has: {', '.join(files) or 'nothing'}."
         )
+    # Beside its weights, a trainer's folder has the states of an optimizer and a schedule.
+    pretrained = [one for one in files if _huggingface.is_weights(folder / one)]
+    if model is not None and not hasattr(_modules.inner(model), "save_pretrained"):
+        pretrained = []
+    wanted = None if model is None else _modules.state_of(model)
     choices, refused = list[Choice](), []
-    for one in [file] if file is not None else named or files:
+    for one in [file] if file is not None else named or pretrained or files:
         try:
-            choices += [(one, at, found) for at, found in _entries(_read(folder / one))]
+            for at, found in _entries(_read(folder / one)):
+                choices.append((one, at, _modules.with_ties(found, wanted or {})))
         except pickle.UnpicklingError as error:
             if file is not None or named or len(files) == 1:
                 raise
             refused.append(f"{one} does not load with weights_only=True ({type(error).__name__})")
     allowed = [choice for choice in choices if key is None or choice[1] == str(key)]
-    fitting = [choice for choice in allowed if wanted is None or set(choice[2]) == set(wanted)]
+    fitting = [
+        one
+        for one in allowed
+        if wanted is None or {*one[2], *_frozen.left_out_of(one[2])} == set(wanted)
+    ]
     if named and file is None and key is None and choices and choices[0][1] is None:
-        return choices[0][2]  # As `State` writes it.
+        # The file is the state dict itself, as `State` writes it.
+        return folder / named[0], choices[0][2]
     if len(fitting) == 1 or len(allowed) == 1:  # If it does not fit, PyTorch says how it differs.
-        return (fitting or allowed)[0][2]
+        path, state = folder / (fitting or allowed)[0][0], (fitting or allowed)[0][2]
+        is_transformers = hasattr(type(_modules.inner(model)), "config_class")
+        if (
+            not fitting
+            and is_transformers
+            and allowed[0][0] in pretrained
+            and not _huggingface.is_adapter(path)
+        ):
+            state = _huggingface.as_transformers_loads_it(path.parent, _modules.inner(model))
+        return path, state
     listed = [f"file={f!r}" + f", key={k!r}" * (k is not None) for f, k, _ in fitting or choices]
     problem = "More than one entry fits" if fitting else "No entry fits"
     raise ValueError(
@@ -57,9 +75,33 @@ def find_weights(
     )
 
 
+def _weight_files(folder: Path) -> list[str]:
+    """The files and folders that may hold weights. An index stands for its shards."""
+    indexes = [
+        path for suffix in _SUFFIXES for path in folder.rglob(f"*{suffix}{_huggingface.INDEX}")
+    ]
+    shards = {shard for index in indexes for shard in _huggingface.shards(index)}
+    others = (
+        path
+        for path in folder.rglob("*")
+        if (path.suffix in _SUFFIXES or (path.name == "checkpoint" and _is_saved_whole(path)))
+        and path.parent.suffix != _sharded.SUFFIX
+    )
+    return sorted(path.relative_to(folder).as_posix() for path in {*indexes, *others} - shards)
+
+
+def _is_saved_whole(path: Path) -> bool:
+    """Whether it is a file, or one of Lightning's sharded checkpoints."""
+    return path.is_file() or (path / ".metadata").exists()
+
+
 def _read(path: Path) -> Any:
+    if path.name.endswith(_huggingface.INDEX):
+        return {k: v for shard in _huggingface.shards(path) for k, v in _read(shard).items()}
     if path.suffix == _sharded.SUFFIX:
         return _sharded.read(path)
+    if path.is_dir():
+        return _sharded.read_lightning(path)
     if path.suffix == ".safetensors":
         with needs_extra("torch", "A .safetensors file"):
             from safetensors.torch import load_file
@@ -78,12 +120,16 @@ def _entries(
     if isinstance(state, Mapping | list | tuple) and len(place) < _MOST_NESTED:
         for key, inner in state.items() if isinstance(state, Mapping) else enumerate(state):
             is_optimizer = isinstance(inner, Mapping) and "param_groups" in inner
-            if not is_optimizer and key not in ("callbacks", "loops"):
+            if not is_optimizer and key not in _NOT_THE_MODEL:
                 yield from _entries(inner, (*place, str(key)))
 
 
 def _is_weights(state: dict[Any, Any], *, is_top: bool) -> bool:
-    """A module may have extra state that is no tensor, but a bundle has dicts beside a tensor."""
+    """Whether a dict is a module's state.
+
+    That may have extra state that is no tensor, but only a bundle has other dicts beside its
+    tensors.
+    """
     is_bundle = any(
         isinstance(v, Mapping) and not str(k).endswith("_extra_state") for k, v in state.items()
     )

@@ -19,11 +19,15 @@ class Selection:
         self._names = dict(names) if isinstance(names, Mapping) else {name: name for name in names}
         self._once = Once()
 
-    def pick(self, metrics: Mapping[str, Any]) -> dict[str, Any]:
+    def pick(self, metrics: Mapping[str, Any], *, quiet: bool = False) -> dict[str, Any]:
+        """The chosen metrics.
+
+        Pass `quiet` for a part of the metrics, which may lack a chosen one without a warning.
+        """
         if not self._names:
             return dict(metrics)
         for name in self._names.values():
-            if name not in metrics:
+            if name not in metrics and not quiet:
                 self._once.warn(name, "There is no metric %r. %s", name, suggest(name, metrics))
         return {key: metrics[name] for key, name in self._names.items() if name in metrics}
 

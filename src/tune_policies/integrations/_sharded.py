@@ -5,11 +5,12 @@ taken by None. It loads with any number of ranks, and in a single process.
 """
 
 import pickle
+import re
 import secrets
 import sys
 import warnings
 from collections.abc import Callable, Iterator, Mapping
-from pathlib import Path
+from pathlib import Path, PurePosixPath
 from typing import Any
 
 import torch
@@ -18,6 +19,14 @@ from tune_policies.integrations import _torch_files
 from tune_policies.integrations._torch_files import Place
 
 SUFFIX = ".sharded"
+# By module, the plain records that a `.metadata` file is made of.
+_METADATA_NAMES = {
+    "torch": "Size",
+    "torch.serialization": "_get_layout",
+    "torch.distributed.checkpoint.filesystem": "_StorageInfo",
+    "torch.distributed.checkpoint.metadata": """BytesStorageMetadata ChunkStorageMetadata Metadata
+        MetadataIndex StorageMeta TensorProperties TensorStorageMetadata _MEM_FORMAT_ENCODING""",
+}
 _UNHANDLED = (
     "ShardedTensor",
     "FullyShardedDataParallel",
@@ -62,14 +71,17 @@ def split(name: str, state: Any) -> tuple[Any, dict[Place, Any]]:
 
 
 def write(folder: Path, name: str, shards: Mapping[Place, Any]) -> None:
-    """Every rank must call it."""
+    """Write the shards. Every rank must call this."""
     from torch.distributed.checkpoint.state_dict_saver import save
 
     save({repr(at): one for at, one in shards.items()}, checkpoint_id=folder / f"{name}{SUFFIX}")
 
 
 def serialize(name: str, shards: Mapping[Place, Any]) -> Callable[[Path], None]:
-    """`write` into memory now, since the ranks must plan it together. Returns the later write."""
+    """Like `write`, but into memory, since the ranks must plan it together.
+
+    Returns a function that writes the files later.
+    """
     from fsspec import filesystem
     from torch.distributed.checkpoint.state_dict_saver import save
 
@@ -92,49 +104,78 @@ def write_rest(folder: Path, name: str, rest: Any, places: list[Place]) -> None:
 
 
 def read(home: Path, like: Callable[[Place], Any] = lambda place: None) -> Any:
-    """A tensor is sharded as `like` gives one for its place, and is otherwise whole."""
-    from torch.distributed.checkpoint.filesystem import FileSystemReader
-    from torch.distributed.checkpoint.state_dict_loader import load
+    """Read a state.
 
-    with open(home / ".metadata", "rb") as file:
-        metadata = _MetadataOnly(file).load()
-
-    class Reader(FileSystemReader):
-        def read_metadata(self, *args: Any, **kwargs: Any) -> Any:
-            return metadata
-
-    def empty(place: Place) -> torch.Tensor:
-        stored, live = metadata.state_dict_metadata[repr(place)], like(place)
-        if is_shard(live) and live.shape == stored.size:
-            return torch.empty_like(live, dtype=stored.properties.dtype)
-        return torch.empty(stored.size, dtype=stored.properties.dtype)
-
+    A tensor is sharded like the one that `like` gives for its place, and is otherwise whole.
+    """
     rest = _torch_files.read(home, "rest")
-    tensors, state = {repr(place): empty(place) for place in rest["places"]}, rest["state"]
-    with warnings.catch_warnings():
-        warnings.filterwarnings("ignore", "torch.distributed is")  # Each rank reads by itself.
-        load(tensors, storage_reader=Reader(home), no_dist=True)
+    tensors = _load(home, _metadata(home), {repr(place): like(place) for place in rest["places"]})
+    state = rest["state"]
     for place in rest["places"]:
         state = _torch_files.replaced(state, place, lambda _, at=place: tensors[repr(at)])  # type: ignore[misc]
     return state
 
 
+def read_lightning(home: Path) -> dict[str, Any]:
+    """The module's whole weights, from a folder that a sharded strategy of Lightning's wrote."""
+    metadata = _metadata(home)
+    names = {
+        key: name
+        for key, item in metadata.state_dict_metadata.items()
+        for part, _, name in [key.partition(".")]
+        if part in ("state_dict", "model") and hasattr(item, "size")
+    }
+    return {names[key]: one for key, one in _load(home, metadata, dict.fromkeys(names)).items()}
+
+
+def _load(home: Path, metadata: Any, like: Mapping[str, Any]) -> dict[str, torch.Tensor]:
+    """The tensors under the keys of `like`. Each is whole, unless its value there is sharded."""
+    from torch.distributed.checkpoint.filesystem import FileSystemReader
+    from torch.distributed.checkpoint.metadata import TensorStorageMetadata
+    from torch.distributed.checkpoint.state_dict_loader import load
+
+    class Reader(FileSystemReader):
+        def read_metadata(self, *args: Any, **kwargs: Any) -> Any:
+            return metadata
+
+    def empty(key: str, live: Any) -> torch.Tensor:
+        stored = metadata.state_dict_metadata[key]
+        if type(stored) is not TensorStorageMetadata:  # PyTorch would unpickle any other item.
+            raise pickle.UnpicklingError(f"The item {key} of a sharded checkpoint is not a tensor.")
+        if is_shard(live) and live.shape == stored.size:
+            return torch.empty_like(live, dtype=stored.properties.dtype)
+        return torch.empty(stored.size, dtype=stored.properties.dtype)
+
+    tensors = {key: empty(key, live) for key, live in like.items()}
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "torch.distributed is")  # Each rank reads by itself.
+        load(tensors, storage_reader=Reader(home), no_dist=True)
+    return tensors
+
+
+def _metadata(home: Path) -> Any:
+    """Read `.metadata` safely.
+
+    PyTorch opens whatever path an item names, so the paths are checked here.
+    """
+    with open(home / ".metadata", "rb") as file:
+        metadata = _MetadataOnly(file).load()
+    for place in metadata.storage_data.values():
+        if not re.fullmatch(r"\w[\w.-]*", name := place.relative_path):
+            raise pickle.UnpicklingError(f"A sharded checkpoint names {name!r}, outside itself.")
+    return metadata
+
+
 class _MetadataOnly(pickle.Unpickler):
-    """PyTorch would unpickle anything here, which `weights_only` is there to prevent."""
+    """Unpickles only the records of a `.metadata` file.
+
+    PyTorch's own reader would run any code in it.
+    """
 
     def find_class(self, module: str, name: str) -> Any:
-        is_record = (
-            module.startswith(("torch.distributed.checkpoint", "pathlib")) and "." not in name
-        )
-        found = (
-            super().find_class(module, name) if is_record or module.startswith("torch") else None
-        )
-        is_class = is_record and isinstance(found, type) and found.__module__.startswith(module)
-        if (
-            is_class
-            or isinstance(found, torch.dtype)
-            or found is torch.Size
-            or name == "_get_layout"
-        ):
-            return found
+        if module.partition(".")[0] == "pathlib":  # It says where the checkpoint was written.
+            return PurePosixPath
+        is_dtype = module == "torch" and isinstance(vars(torch).get(name), torch.dtype)
+        if is_dtype or name in _METADATA_NAMES.get(module, "").split():
+            return super().find_class(module, name)
         raise pickle.UnpicklingError(f"A sharded checkpoint's metadata names {module}.{name}.")

@@ -66,7 +66,10 @@ def renamed(state: Any, names: Mapping[Any, Any] | None = None) -> Any:
 
 
 def _emptied(state: dict[Any, Any]) -> Any:
-    """A module's state has its versions in an attribute, which a copy keeps."""
+    """An empty dict of the same kind.
+
+    It is made by a copy, which keeps the attribute that has a module's versions.
+    """
     allowed = (OrderedDict, Counter, *torch.serialization.get_safe_globals())
     twin = copy.copy(state) if type(state) in allowed else {}
     twin.clear()
@@ -97,7 +100,7 @@ def _as_array(dtype: str, shape: tuple[int, ...], value: Any) -> Any:
 
 
 def replaced(state: Any, place: Place, change: Callable[[Any], Any]) -> Any:
-    """With one value changed. The containers on the way are copies."""
+    """The state with one value changed. The containers on the way to it are copied."""
     if not place:
         return change(state)
     holder: Any = list(state) if isinstance(state, tuple) else copy.copy(state)

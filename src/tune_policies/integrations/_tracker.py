@@ -1,10 +1,13 @@
 """What the experiment trackers share. They are pickled with the policy, as a stored format."""
 
+import copy
 import tempfile
 from abc import ABC, abstractmethod
 from pathlib import Path
 from typing import Any
 
+from tune_policies.core.records.plain import plain
+from tune_policies.core.records.secrets import Secrets
 from tune_policies.experiment.reader.saved import SavedCheckpoint
 from tune_policies.pickles import Stored
 from tune_policies.storage.locations import without_secrets
@@ -26,7 +29,8 @@ class Tracker(Stored, ABC):
     def __call__(self, saved: SavedCheckpoint, final: bool) -> None:
         if (final or self._every_best) and saved.path != self._uploaded:
             with tempfile.TemporaryDirectory(prefix="tune-policies-") as folder:
-                self._upload(saved, saved.download(Path(folder, "files")))
+                files = saved.download(Path(folder, "files"))
+                self._upload(_without_secrets(saved), files)
             self._uploaded = saved.path
 
     @abstractmethod
@@ -34,3 +38,10 @@ class Tracker(Stored, ABC):
 
     def _stored_state(self) -> dict[str, Any]:
         return {**vars(self), "_settings": without_secrets(self._settings)}
+
+
+def _without_secrets(saved: SavedCheckpoint) -> SavedCheckpoint:
+    secrets, public = Secrets(plain(saved.config)), copy.copy(saved)
+    secrets.announce(saved.run)
+    public.config, public.path = secrets.config, secrets.hidden_in(saved.path)
+    return public

@@ -1,21 +1,21 @@
 """A LightGBM callback in place of Ray's, which leaves a trial that is stopped early no model."""
 
+from pathlib import Path
+
 from ray.tune import Checkpoint
 
-from tune_policies.api.reporting import send
-from tune_policies.core.rules import arguments
 from tune_policies.errors import needs_extra
-from tune_policies.integrations._metrics import Names, Postprocess, Selection
-from tune_policies.worker.capture import Save
+from tune_policies.integrations._boosting import BoostingCallback
+from tune_policies.integrations._metrics import Names, Postprocess
 
 with needs_extra("lightgbm", "tune_policies.integrations.lightgbm"):
-    from lightgbm import Booster
+    from lightgbm import Booster, CVBooster
     from lightgbm.callback import CallbackEnv
 
 __all__ = ["TuneReportCheckpointCallback"]
 
 
-class TuneReportCheckpointCallback:
+class TuneReportCheckpointCallback(BoostingCallback):
     """Reports each round as "<data set>-<metric>", and saves the model when the driver wants it.
 
     Args:
@@ -36,9 +36,8 @@ class TuneReportCheckpointCallback:
         checkpoint_at_end: bool = True,
         results_postprocessing_fn: Postprocess | None = None,
     ) -> None:
-        self._selection, self._filename = Selection(metrics), filename
-        self._frequency = arguments.whole(type(self).__name__, "frequency", frequency, 0)
-        self._at_end, self._postprocess = checkpoint_at_end, results_postprocessing_fn
+        super().__init__(metrics, filename, frequency, checkpoint_at_end, results_postprocessing_fn)
+        self.order = -1000  # LightGBM calls this first, before another can change or end the model.
 
     def __call__(self, env: CallbackEnv) -> None:
         scores = {}
@@ -49,18 +48,23 @@ class TuneReportCheckpointCallback:
                 )
             else:
                 scores[f"{data}-{metric}"] = score
-        picked, rounds = self._selection.pick(scores), env.iteration + 1
-        is_due = bool(self._frequency) and rounds % self._frequency == 0
 
-        def snapshot() -> Save:
+        def files() -> dict[str, bytes]:
             text = env.model.model_to_string(num_iteration=-1)  # Every round, whatever the best is.
-            return lambda folder: (folder / self._filename).write_bytes(text.encode())
+            return {self._filename: text.encode()}
 
-        now = is_due or (self._at_end and rounds == env.end_iteration)
-        send(self._postprocess(picked) if self._postprocess else picked, snapshot=snapshot, now=now)
+        rounds = env.iteration + 1
+        is_last = self._at_end and rounds == env.end_iteration
+        self._report(scores, files, now=is_last or self._is_due(rounds))
 
     @classmethod
-    def get_model(cls, checkpoint: Checkpoint, filename: str = CHECKPOINT_NAME) -> Booster:
-        """The model in a checkpoint: `best(results).checkpoint`, or `tune.get_checkpoint()`."""
+    def get_model(
+        cls, checkpoint: Checkpoint, filename: str = CHECKPOINT_NAME
+    ) -> Booster | CVBooster:
+        """The model in a checkpoint: `best(results).checkpoint`, or `tune.get_checkpoint()`.
+
+        For a trial that ran `lightgbm.cv` it is a `CVBooster`, whose `boosters` are the folds'.
+        """
         with checkpoint.as_directory() as folder:
-            return Booster(model_file=f"{folder}/{filename}")
+            text = Path(folder, filename).read_text("utf-8")
+        return CVBooster().model_from_string(text) if text[0] == "{" else Booster(model_str=text)

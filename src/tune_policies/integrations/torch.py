@@ -19,12 +19,14 @@ with needs_extra("torch", "tune_policies.integrations.torch"):
     import numpy
     import torch
 
-    from tune_policies.integrations import _sharded, _torch_files
+    from tune_policies.integrations import _frozen, _huggingface, _sharded, _torch_files
     from tune_policies.integrations._averaging import average
     from tune_policies.integrations._buffers import Copy, require_room
+    from tune_policies.integrations._frozen import without_frozen
     from tune_policies.integrations._layouts import find_weights
+    from tune_policies.integrations._modules import inner, load_into, state_of
 
-__all__ = ["State", "average", "load_best"]
+__all__ = ["State", "average", "load_best", "without_frozen"]
 
 _RANDOM = "random"
 
@@ -58,6 +60,8 @@ class State:
                 )
             _sharded.refuse_unhandled(name, value)
         self._objects = objects
+        if _rank() is not None:
+            _reports_made()  # The count starts at the first call.
         self._offset = 0  # In a Train worker: the reports behind its state, less Train's count.
 
     def __repr__(self) -> str:
@@ -81,7 +85,8 @@ class State:
             require_room(
                 sum(t.to_local().nbytes for some in sharded.values() for t in some.values())
             )
-        except (MemoryError, AttributeError, pickle.PicklingError):  # As a defaultdict's lambda.
+        # It is too large, or cannot be pickled, as a defaultdict with a lambda cannot.
+        except (MemoryError, AttributeError, pickle.PicklingError):
             return spill(self.save)
         writes = [_sharded.serialize(name, shards) for name, shards in sharded.items()]
         places, chance = {name: list(shards) for name, shards in sharded.items()}, self._random()
@@ -96,16 +101,23 @@ class State:
     def load(self, folder: str | os.PathLike[str]) -> None:
         """Restore every object. An optimizer gets its saved learning rate back too."""
         folder, rank = Path(folder), _rank() or 0
-        for name, value in self._objects.items():
+        objects = {name: _frozen.unwrapped(value) for name, value in self._objects.items()}
+        # A model with another base is refused before any object has changed.
+        modules = {
+            name: _frozen.completed(_read(folder, name, value), value)
+            for name, value in objects.items()
+            if isinstance(value, torch.nn.Module)
+        }
+        for name, value in objects.items():
             if isinstance(value, torch.Generator):
                 own = _of_rank(name, rank)
                 value.set_state(
                     _torch_files.read(folder, own if (folder / f"{own}.pt").exists() else name)
                 )
-            elif (home := folder / f"{name}{_sharded.SUFFIX}").exists():
-                _load_into(value, _sharded.read(home, _counterparts(value)))
             else:
-                _load_into(value, _torch_files.read(folder, name))
+                load_into(
+                    value, modules.pop(name) if name in modules else _read(folder, name, value)
+                )
         # A rank that the saving run lacked keeps the random state that it has.
         if not rank or (folder / f"{_of_rank(_RANDOM, rank)}.pt").exists():
             _set_random_state(_torch_files.read(folder, _of_rank(_RANDOM, rank)))
@@ -138,7 +150,7 @@ class State:
             if isinstance(value, torch.Generator):
                 plain[_of_rank(name, rank or 0)] = value.get_state()
                 continue
-            rest, shards = _sharded.split(name, _state_of(value))
+            rest, shards = _sharded.split(name, state_of(value))
             if shards and rank is None:
                 raise TypeError(
                     f"State: {name} is sharded, which State handles only in a worker of Ray Train, "
@@ -151,7 +163,8 @@ class State:
     def _random(self) -> dict[str, Any]:
         if (rank := _rank()) is None:
             return {_RANDOM: _random_state()}
-        # Train does not say how many reports lie behind a checkpoint. This is for the next.
+        # Train does not say how many reports lie behind a checkpoint, so the count is saved here.
+        # It includes the report that follows.
         return {
             _of_rank(_RANDOM, rank): {
                 **_random_state(),
@@ -174,7 +187,8 @@ def load_best(
     """Load the best checkpoint's weights into `model`, on whichever device the model is.
 
     They are in `<name>.pt`, or else in the one file, or the one entry of a dict or tuple, that
-    fits the model. If several do, the error lists the choices for `file` and `key`.
+    fits the model. If several do, the error lists the choices for `file` and `key`. It also reads
+    the folders of `save_pretrained`, and loads a peft adapter into a peft model.
 
     Given a `SavedCheckpoint`, such as `ranking(source)[1]`, it loads that one. The files are
     checked first. Returns the checkpoint that was loaded.
@@ -182,9 +196,19 @@ def load_best(
     if not isinstance(source, SavedCheckpoint):
         source = best(source, metric=metric, mode=mode, storage_options=storage_options)
     with tempfile.TemporaryDirectory(prefix="tune-policies-") as folder:
-        files, wanted = source.download(Path(folder, "files")), _state_of(model).keys()
-        _load_into(model, find_weights(files, name, file, key, wanted))
+        files, model = source.download(Path(folder, "files")), _frozen.unwrapped(model)
+        path, state = find_weights(files, name, file, key, model)
+        if _huggingface.is_adapter(path):
+            _huggingface.load_adapter(inner(model), path, state)
+        else:
+            load_into(model, _frozen.completed(state, model))
     return source
+
+
+def _read(folder: Path, name: str, value: Any) -> Any:
+    if (home := folder / f"{name}{_sharded.SUFFIX}").exists():
+        return _sharded.read(home, _counterparts(value))
+    return _torch_files.read(folder, name)
 
 
 def _write_all(
@@ -201,7 +225,7 @@ def _write_all(
 
 
 def _rank() -> int | None:
-    """None outside a worker of Ray Train V2."""
+    """This worker's rank, or None outside a worker of Ray Train V2."""
     context = getattr(sys.modules.get("ray.train"), "get_context", None)
     if context is None:
         return None
@@ -226,32 +250,7 @@ def _counterparts(value: Any) -> Callable[[Any], Any]:
     if isinstance(value, torch.optim.Optimizer):  # A fresh one has no state of its own yet.
         weights = [weight for group in value.param_groups for weight in group["params"]]
         return lambda place: weights[place[1]] if place[0] == "state" else None
-    return dict(_sharded.leaves(_state_of(value))).get
-
-
-def _state_of(value: Any) -> Any:
-    state = _inner(value).state_dict()
-    return _torch_files.renamed(state) if isinstance(value, torch.nn.Module) else state
-
-
-def _load_into(value: Any, state: Any) -> None:
-    """A module takes the weights whichever of its parts, or of the saved one's, are compiled."""
-    value = _inner(value)
-    if isinstance(value, torch.nn.Module):
-        keys = [*dict(value.named_modules()), *value.state_dict()]
-        state = _torch_files.renamed(state, {_torch_files.plain_key(key): key for key in keys})
-    value.load_state_dict(state)
-
-
-def _inner(value: Any) -> Any:
-    """The model inside torch.compile or DataParallel, so that the file fits a plain one."""
-    while True:
-        if isinstance(value, torch.nn.DataParallel | torch.nn.parallel.DistributedDataParallel):
-            value = value.module
-        elif hasattr(value, "_orig_mod"):
-            value = value._orig_mod
-        else:
-            return value
+    return dict(_sharded.leaves(state_of(value))).get
 
 
 def _random_state() -> dict[str, Any]:
@@ -273,7 +272,8 @@ def _set_random_state(state: Mapping[str, Any]) -> None:
     saved = state["numpy"]  # The first two releases stored a tuple, of the default generator.
     kind = saved["bit_generator"] if isinstance(saved, dict) else saved[0]
     if kind != numpy.random.get_state(legacy=False)["bit_generator"]:
-        numpy.random.set_bit_generator(getattr(numpy.random, kind)())  # type: ignore[attr-defined]
+        known = {one.__name__: one for one in numpy.random.BitGenerator.__subclasses__()}
+        numpy.random.set_bit_generator(known[kind]())  # type: ignore[attr-defined]
     random.setstate(state["python"])
     numpy.random.set_state(state["numpy"])
     torch.set_rng_state(state["torch"])

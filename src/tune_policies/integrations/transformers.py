@@ -1,129 +1,291 @@
-"""A Transformers callback that gives `hyperparameter_search` the checkpoints that Tune wants."""
+"""Transformers callbacks that save an evaluation's weights when the driver wants that result.
 
-import shutil
-from contextlib import suppress
+They have the trainer write a checkpoint straight into a folder of this package's. So the trainer's
+own `output_dir`, its `save_total_limit` and its pushes to the Hub are as the script set them.
+"""
+
+import inspect
+import math
+from collections.abc import Callable, Collection, Iterator, Mapping
+from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
 from typing import Any
 
-from tune_policies.api.reporting import send, should_save
 from tune_policies.errors import needs_extra
+from tune_policies.integrations._evaluation import (
+    TRAINING_WEIGHTS,
+    Earned,
+    Evaluation,
+    in_place,
+    report_earned,
+)
 from tune_policies.ray_compat import worker
 
 with needs_extra("transformers", "tune_policies.integrations.transformers"):
-    from transformers import (
-        Trainer,
-        TrainerCallback,
-        TrainerControl,
-        TrainerState,
-        TrainingArguments,
-    )
+    from transformers import Trainer, TrainerCallback, TrainerState, TrainingArguments
+
+    import torch  # isort: skip
+    from tune_policies.integrations._torch_weights import ForwardWatch, TorchWeights, from_rank_zero
 
 __all__ = ["RayTrainReportCallback", "TuneCheckpointCallback"]
 
+_COUNTERS = ("epoch", "step")  # These are true of any checkpoint of the step.
 
-class TuneCheckpointCallback(TrainerCallback):
-    """Has the trainer save at an evaluation when the driver wants that result.
+
+class _EvaluationCallback(TrainerCallback):
+    """Follows which weights each evaluation uses, and saves those."""
+
+    _trainer: Any = None
+
+    def __init__(self) -> None:
+        self._evaluation: Evaluation | None = None
+        self._watch: ForwardWatch | None = None
+        self._is_first_batch = True
+        self._waiting: Callable[[], None] | None = None
+
+    def __getstate__(self) -> dict[str, Any]:
+        """A search sends the trainer to each trial, perhaps after the script has used it."""
+        return {**vars(self), "_evaluation": None, "_watch": None, "_waiting": None}
+
+    def _folder_name(self) -> str:
+        """Of the folder inside a checkpoint that holds the trainer's files."""
+        raise NotImplementedError
+
+    def on_train_begin(self, args: TrainingArguments, *_: Any, **kwargs: Any) -> None:
+        self._trainer = _from_callers("self", Trainer)
+        resumed = _from_callers("resume_from_checkpoint", str | Path)
+        if resumed is not None and (file := Path(resumed, TRAINING_WEIGHTS)).exists():
+            trained = torch.load(file, map_location="cpu", weights_only=True)
+            self._trainer.model.load_state_dict(trained, strict=False)
+        self._expect_evaluation()
+
+    def on_step_begin(self, args: TrainingArguments, *_: Any, **kwargs: Any) -> None:
+        self._catch_up()
+        self._stop_watching()
+        self._evaluation = None
+
+    def on_optimizer_step(
+        self, args: TrainingArguments, state: TrainerState, *_: Any, **kwargs: Any
+    ) -> None:
+        """No callback has had the chance to swap the weights yet."""
+        if _may_evaluate_next(args, state):
+            self._expect_evaluation()
+
+    def on_prediction_step(self, args: TrainingArguments, *_: Any, **kwargs: Any) -> None:
+        if not self._is_first_batch:
+            return
+        self._trainer, self._is_first_batch = _from_callers("self", Trainer), False
+        if self._evaluation is None:
+            self._evaluation = Evaluation(TorchWeights(self._trainer.model), None)
+        if not (self._watch and self._watch.looks):
+            self._evaluation.see()
+        self._stop_watching()
+
+    def on_evaluate(self, args: TrainingArguments, *_: Any, **kwargs: Any) -> None:
+        self._is_first_batch = True
+
+    def on_predict(self, args: TrainingArguments, *_: Any, **kwargs: Any) -> None:
+        self._is_first_batch = True
+        if self._waiting is None:
+            self._evaluation = None
+
+    def on_train_end(self, args: TrainingArguments, *_: Any, **kwargs: Any) -> None:
+        self._catch_up()
+        self._expect_evaluation()  # The script may call `evaluate` next.
+
+    def _expect_evaluation(self) -> None:
+        self._stop_watching()
+        weights = TorchWeights(self._trainer.model)
+        self._evaluation = Evaluation(weights, weights.fingerprints())
+        self._watch = ForwardWatch(weights, self._evaluation, _is_evaluating)
+
+    def _stop_watching(self) -> None:
+        if self._watch is not None:
+            self._watch.close()
+        self._watch = None
+
+    def _catch_up(self) -> None:
+        waiting, self._waiting = self._waiting, None
+        if waiting is not None:
+            waiting()
+
+    def _evaluated(
+        self,
+        metrics: Mapping[str, Any],
+        earned: Collection[str],
+        *,
+        now: bool = False,
+        repeated: Collection[str] = (),
+    ) -> None:
+        """Report an evaluation that is complete. `earned` names its own metrics."""
+        self._catch_up()
+        evaluation, self._evaluation = self._evaluation, None
+        report = partial(self._report, metrics, evaluation, earned, now=now, repeated=repeated)
+        is_swapped = evaluation is not None and evaluation.is_still_swapped_in()
+        if from_rank_zero(is_swapped) and self._trainer.is_in_train and evaluation is not None:
+            # The checkpoint needs the trained weights too, which the script has yet to put back.
+            evaluation.keep_if_wanted({name: metrics[name] for name in earned})
+            self._waiting = report
+        else:
+            report()
+
+    def _report(
+        self,
+        metrics: Mapping[str, Any],
+        evaluation: Evaluation | None,
+        earned: Collection[str],
+        *,
+        now: bool,
+        repeated: Collection[str] = (),
+    ) -> None:
+        choices = [Earned(_COUNTERS, partial(self._save, {}))]
+        if evaluation is not None and (differences := evaluation.differences()) is not None:
+            choices.insert(0, Earned([*earned, *_COUNTERS], partial(self._save, differences)))
+        report_earned(metrics, choices, repeated=repeated, now=now, agreed=from_rank_zero)
+
+    def _save(self, differences: Mapping[str, Any], folder: Path) -> None:
+        """Every rank writes its own files, into its own folder."""
+        trainer = self._trainer
+        is_untrained = trainer.optimizer is None or trainer.lr_scheduler is None
+        settings = {
+            "output_dir": str(folder),
+            "save_strategy": "no",  # Otherwise the trainer would note this folder as its best.
+            "save_total_limit": None,
+            "push_to_hub": False,
+            "save_on_each_node": False,
+            "save_only_model": trainer.args.save_only_model or is_untrained,
+        }
+        with (
+            in_place(TorchWeights(trainer.model), differences) as displaced,
+            _changed(trainer.args, settings),
+        ):
+            trainer._save_checkpoint(trainer.model_wrapped, None)
+        written = folder / f"checkpoint-{trainer.state.global_step}"
+        if written.exists():
+            if displaced:
+                torch.save(displaced, written / TRAINING_WEIGHTS)
+            if (arguments := written / "training_args.bin").exists():
+                torch.save(trainer.args, arguments)  # The trainer stored the changed ones.
+            written.rename(folder / self._folder_name())
+
+
+class TuneCheckpointCallback(_EvaluationCallback):
+    """Has `hyperparameter_search` save an evaluation when the driver wants that result.
 
     Example:
         trainer.add_callback(TuneCheckpointCallback(trainer))
-        trainer.hyperparameter_search(backend="ray", callbacks=[KeepBest("objective", "min")])
+        trainer.hyperparameter_search(backend="ray", direction="minimize",
+                                      callbacks=[KeepBest("objective", "min")])
 
     Set `save_strategy="no"`: what the trainer's own strategy saves is saved as well.
     """
 
     def __init__(self, trainer: Trainer) -> None:
+        super().__init__()
         self._trainer = trainer
-        self._step = -1
-        self._metrics: dict[str, float] = {}
-        self._only_for_tune = False
-        self._pushes = False  # Whether `push_to_hub` is the script's setting, and may be off now.
 
-    def on_evaluate(
-        self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **kwargs: Any
-    ) -> None:
-        self._put_back(args)
-        if not worker.in_function_trainable():
-            return
-        if state.global_step != self._step:
-            self._step, self._metrics, self._only_for_tune = state.global_step, {}, False
-        # With several data sets this is called for each, and one result holds them all.
-        self._metrics.update(kwargs["metrics"])
-        if control.should_save and not self._only_for_tune:
-            return
-        wanted = True
-        with suppress(KeyError):  # The objective may need a data set that is still to come.
-            objective = self._trainer.compute_objective(dict(self._metrics))
-            wanted = should_save({**self._metrics, "objective": objective})
-        control.should_save = self._only_for_tune = wanted
-        # The trainer pushes whatever it saves, and this save is not one that the script asked for.
-        self._pushes |= args.push_to_hub
-        args.push_to_hub = self._pushes and (not wanted or args.save_strategy == "best")
+    def on_train_begin(self, args: TrainingArguments, *_: Any, **kwargs: Any) -> None:
+        super().on_train_begin(args)
+        if worker.in_function_trainable() and self._trainer._trial is not None:
+            # This trainer is the trial's own copy. Its report has no hook for a callback.
+            self._trainer._report_to_hp_search = self._report_to_search
+            self._trainer._tune_save_checkpoint = self._save_closing_evaluation
 
-    def on_save(
-        self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **kwargs: Any
-    ) -> None:
-        self._put_back(args)
-        # The flag that gives Tune its checkpoint also makes the trainer write a copy of its own.
-        if self._only_for_tune and self._step == state.global_step and args.save_strategy == "no":
-            run_folder = self._trainer._get_output_dir(trial=self._trainer._trial)
-            shutil.rmtree(Path(run_folder, f"checkpoint-{state.global_step}"), ignore_errors=True)
+    def _folder_name(self) -> str:
+        return f"checkpoint-{self._trainer.state.global_step}"
 
-    def on_step_begin(self, args: TrainingArguments, *_: Any, **kwargs: Any) -> None:
-        self._put_back(args)  # An evaluation that the script ran itself is followed by no save.
+    def _report_to_search(self, trial: object, step: int, scores: Mapping[str, Any]) -> None:
+        trainer, metrics = self._trainer, dict(scores)
+        metrics["objective"] = trainer.objective = trainer.compute_objective(metrics)
+        self._evaluated(metrics, metrics, now=trainer.control.should_save)
 
-    on_train_end = on_step_begin
-
-    def _put_back(self, args: TrainingArguments) -> None:
-        args.push_to_hub, self._pushes = args.push_to_hub or self._pushes, False
+    def _save_closing_evaluation(self, checkpoint_dir: str) -> None:
+        """If training made no evaluation, the search makes one and reports it by itself."""
+        if (differences := self._evaluation.differences() if self._evaluation else {}) is None:
+            raise RuntimeError(
+                "TuneCheckpointCallback: the evaluation used two sets of weights, or changed them, "
+                "so no checkpoint has earned its score. Evaluate one fixed set of weights."
+            )
+        self._save(differences, Path(checkpoint_dir))
 
 
-class RayTrainReportCallback(TrainerCallback):
+class RayTrainReportCallback(_EvaluationCallback):
     """Takes the place of `ray.train.huggingface.transformers.RayTrainReportCallback`.
 
-    It reports each evaluation, and has the trainer save only if that result is wanted. Set an
-    `eval_strategy`, and `save_strategy="no"`: what the trainer's own strategy saves is not spared.
+    It reports each evaluation, with a checkpoint if that is wanted. A step that the trainer's own
+    strategy saves without an evaluation is reported too, with a checkpoint that has no score.
     """
 
     CHECKPOINT_NAME = "checkpoint"
 
     def __init__(self) -> None:
-        self._metrics: dict[str, Any] = {}  # Of this step's evaluations, until they are reported.
-        self._is_scripts: bool | None = None  # Whether the trainer would save this step anyway.
-        self._pushes = False
+        super().__init__()
+        self._scores: dict[str, Any] = {}  # Of the data sets that have been evaluated so far.
+        self._reported_step: int | None = None
+        self._reported_logs = 0
 
-    def on_evaluate(
-        self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **kwargs: Any
-    ) -> None:
-        if self._is_scripts is None:
-            self._is_scripts = control.should_save or args.save_strategy == "best"
-        self._metrics.update(kwargs["metrics"], step=state.global_step)
-        control.should_save = self._is_scripts or should_save(self._metrics)
-        if not self._is_scripts:  # The trainer pushes whatever it saves.
-            self._pushes, args.push_to_hub = self._pushes or args.push_to_hub, False
+    def _folder_name(self) -> str:
+        return self.CHECKPOINT_NAME
 
-    def on_save(
-        self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **kwargs: Any
-    ) -> None:
-        source = Path(args.output_dir or "", f"checkpoint-{state.global_step}")
-        is_only_for_tune = self._is_scripts is False
+    def on_evaluate(self, args: TrainingArguments, *_: Any, **kwargs: Any) -> None:
+        super().on_evaluate(args)
+        self._trainer = trainer = _from_callers("self", Trainer)
+        self._scores.update(kwargs["metrics"])
+        # With a dict of data sets the trainer calls this for each, and one result holds them all.
+        sets = list(_from_callers("eval_dataset", dict, function="evaluate") or ())
+        if sets and _from_callers("eval_dataset_name", str, function="evaluate") != sets[-1]:
+            return
+        scores, self._scores = self._scores, {}
+        self._reported_step = trainer.state.global_step
+        logs, repeated = self._logs()
+        self._evaluated({**logs, **scores}, scores, repeated=repeated - scores.keys())
 
-        def save(folder: Path) -> None:
-            if args.local_process_index == 0 and source.exists():  # A node's ranks share a folder.
-                (shutil.move if is_only_for_tune else shutil.copytree)(
-                    source, folder / self.CHECKPOINT_NAME
-                )
+    def on_save(self, args: TrainingArguments, state: TrainerState, *_: Any, **kwargs: Any) -> None:
+        self._catch_up()
+        if self._reported_step != state.global_step and self._trainer is not None:
+            logs, repeated = self._logs()
+            self._report(logs, None, (), now=True, repeated=repeated)
 
-        metrics = self._metrics or {"step": state.global_step}
-        send(metrics, save=save, now=not self._metrics)
-        self._begin(args)
+    def _logs(self) -> tuple[dict[str, Any], set[str]]:
+        """The newest value of each log, as Ray reports them, and those that it has sent before."""
+        state = self._trainer.state
+        logs = {name: value for entry in state.log_history for name, value in entry.items()}
+        new = {name for entry in state.log_history[self._reported_logs :] for name in entry}
+        self._reported_logs = len(state.log_history)
+        return {**logs, "step": state.global_step}, logs.keys() - new - set(_COUNTERS)
 
-    def on_step_begin(self, args: TrainingArguments, *_: Any, **kwargs: Any) -> None:
-        if self._metrics:
-            send(self._metrics)
-        self._begin(args)
 
-    on_train_end = on_step_begin
+def _may_evaluate_next(args: TrainingArguments, state: TrainerState) -> bool:
+    """Whether the step that is ending may be evaluated. A wrong answer only costs a copy."""
+    done, epoch = state.global_step, state.epoch or 0.0
+    if args.eval_strategy == "no" or not done or done + 1 >= state.max_steps:
+        return args.eval_strategy != "no"
+    if args.eval_strategy == "steps":
+        return (done + 1) % state.eval_steps == 0
+    return math.floor(epoch * (done + 1) / done + 1e-6) > math.floor(epoch + 1e-6)
 
-    def _begin(self, args: TrainingArguments) -> None:
-        args.push_to_hub = args.push_to_hub or self._pushes
-        self._metrics, self._is_scripts, self._pushes = {}, None, False
+
+def _is_evaluating() -> bool:
+    """False in a forward pass that a callback of the script's makes for itself."""
+    return _from_callers("self", Trainer, function="evaluation_loop") is not None
+
+
+def _from_callers(name: str, kind: Any, function: str | None = None) -> Any:
+    """The nearest caller's variable of this name and type. Callbacks are not given the trainer."""
+    frame = inspect.currentframe()
+    while frame is not None:
+        if function in (None, frame.f_code.co_name) and isinstance(frame.f_locals.get(name), kind):
+            return frame.f_locals[name]
+        frame = frame.f_back
+    return None
+
+
+@contextmanager
+def _changed(owner: object, values: Mapping[str, Any]) -> Iterator[None]:
+    before = {name: getattr(owner, name) for name in values}
+    try:
+        vars(owner).update(values)
+        yield
+    finally:
+        vars(owner).update(before)

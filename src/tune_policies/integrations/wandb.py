@@ -1,5 +1,6 @@
 """Sending only the best checkpoint to Weights & Biases."""
 
+from collections.abc import Collection, Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -27,6 +28,8 @@ class LogBest(Tracker):
         options: For `wandb.init`, such as `project`, `entity`, `group` or `mode`.
     """
 
+    _excludes: tuple[str, ...] = ()
+
     def __init__(
         self, *, artifact_name: str = "best-model", every_best: bool = False, **options: Any
     ) -> None:
@@ -34,17 +37,27 @@ class LogBest(Tracker):
         super().__init__(every_best, **options)
         self._artifact_name = artifact_name
 
+    def _runs_beside(self, callbacks: Iterable[object]) -> None:
+        """The policy calls this when a run starts, with all of Tune's callbacks."""
+        from ray.air.integrations.wandb import WandbLoggerCallback
+
+        loggers = [one for one in callbacks if isinstance(one, WandbLoggerCallback)]
+        self._excludes = tuple(name for logger in loggers for name in logger.excludes)
+
     def _upload(self, saved: SavedCheckpoint, folder: Path) -> None:
         facts = {
             saved.metric: saved.score,
             "trial_id": saved.trial_id,
             "iteration": saved.iteration,
         }
+        facts, config = _without(facts, self._excludes), _without(saved.config, self._excludes)
+        # Ray also applies `excludes` to each result, which has the config under that key.
+        config = _without({"config": config}, self._excludes).get("config", {})
         defaults = {"name": "best", "job_type": "best", "settings": {"console": "off"}}
         options = {
             **defaults,
             **self._settings,
-            "config": dict(saved.config),
+            "config": config,
             "reinit": "create_new",
         }
         with wandb.init(**options) as run:
@@ -52,3 +65,12 @@ class LogBest(Tracker):
             artifact.add_dir(str(folder))
             run.log_artifact(artifact, aliases=["best"])
             run.summary.update(facts)
+
+
+def _without(values: Mapping[str, Any], paths: Collection[str], above: str = "") -> dict[str, Any]:
+    """The values, less those at or below any of the paths, whose keys are joined with "/"."""
+    return {
+        key: _without(value, paths, f"{above}{key}/") if isinstance(value, Mapping) else value
+        for key, value in values.items()
+        if not any(f"{above}{key}/".startswith(f"{path}/") for path in paths)
+    }

@@ -1,14 +1,15 @@
 """An XGBoost callback in place of Ray's, which leaves a trial that is stopped early no model."""
 
+from functools import partial
+from itertools import count, takewhile
+from pathlib import Path
 from typing import Any
 
 from ray.tune import Checkpoint
 
-from tune_policies.api.reporting import send
-from tune_policies.core.rules import arguments
 from tune_policies.errors import needs_extra
-from tune_policies.integrations._metrics import Names, Postprocess, Selection
-from tune_policies.worker.capture import Save
+from tune_policies.integrations._boosting import BoostingCallback
+from tune_policies.integrations._metrics import Names, Postprocess
 
 with needs_extra("xgboost", "tune_policies.integrations.xgboost"):
     from xgboost import Booster
@@ -17,7 +18,10 @@ with needs_extra("xgboost", "tune_policies.integrations.xgboost"):
 __all__ = ["TuneReportCheckpointCallback"]
 
 
-class TuneReportCheckpointCallback(TrainingCallback):
+_FOLD = "fold-{}-{}"  # The file of one fold's model, from its number and the `filename`.
+
+
+class TuneReportCheckpointCallback(BoostingCallback, TrainingCallback):
     """Reports each round as "<data set>-<metric>", and saves the model when the driver wants it.
 
     Args:
@@ -39,58 +43,64 @@ class TuneReportCheckpointCallback(TrainingCallback):
         checkpoint_at_end: bool = True,
         results_postprocessing_fn: Postprocess | None = None,
     ) -> None:
-        super().__init__()
-        self._selection, self._filename = Selection(metrics), filename
-        self._frequency = arguments.whole(type(self).__name__, "frequency", frequency, 0)
-        self._at_end, self._postprocess = checkpoint_at_end, results_postprocessing_fn
-        self._last: dict[str, Any] | None = None  # Unless that round was due to be saved anyway.
+        super().__init__(metrics, filename, frequency, checkpoint_at_end, results_postprocessing_fn)
+        self._log: TrainingCallback.EvalsLog = {}  # XGBoost goes on adding to it.
+        self._rounds = 0  # Of the model, when this callback last saw it.
+        self._was_due = False
+
+    def before_iteration(
+        self, model: Any, epoch: int, evals_log: TrainingCallback.EvalsLog
+    ) -> bool:
+        self._log, self._rounds = evals_log, model.num_boosted_rounds()
+        return False
 
     def after_iteration(self, model: Any, epoch: int, evals_log: TrainingCallback.EvalsLog) -> bool:
-        scores = {
-            f"{data}-{metric}": history[-1]
-            for data, metrics in evals_log.items()
-            for metric, history in metrics.items()
-        }
-        picked = self._selection.pick(scores)
-        # xgboost.cv has no one model, and gives each score as (mean, deviation).
-        means = {
-            key: score[0] if isinstance(score, tuple) else score for key, score in picked.items()
-        }
-        metrics = self._postprocess(picked) if self._postprocess else means
-        if not isinstance(model, Booster):
-            send(metrics)
-            return False
-        is_due = bool(self._frequency) and (epoch + 1) % self._frequency == 0
-        self._last = None if is_due else metrics
-        send(metrics, snapshot=lambda: self._snapshot_round(model), now=is_due)
+        self._log, self._rounds = evals_log, model.num_boosted_rounds()
+        self._was_due = self._is_due(epoch + 1)
+        self._report(self._scores(), partial(self._files_of_round, model), now=self._was_due)
         return False
 
     def after_training(self, model: Any) -> Any:
-        # Early stopping may have cut the model back, so the last round's score is not its own.
-        if self._at_end and self._last is not None:
-            send(
-                self._last,
-                snapshot=lambda: self._snapshot(model),
-                now=True,
-                stale=self._last.keys(),
-            )
+        if model.num_boosted_rounds() > self._rounds and self._log:
+            # A callback that stops the training keeps the later ones from seeing that round.
+            self.after_iteration(model, model.num_boosted_rounds() - 1, self._log)
+        if self._at_end and not self._was_due:
+            # Early stopping may have cut the model back, so the last round's score is not its own.
+            self._report(self._scores(), partial(self._files, model), now=True, is_repeat=True)
         return model
 
     @classmethod
-    def get_model(cls, checkpoint: Checkpoint, filename: str = CHECKPOINT_NAME) -> Booster:
-        """The model in a checkpoint: `best(results).checkpoint`, or `tune.get_checkpoint()`."""
+    def get_model(
+        cls, checkpoint: Checkpoint, filename: str = CHECKPOINT_NAME
+    ) -> Booster | list[Booster]:
+        """The model in a checkpoint: `best(results).checkpoint`, or `tune.get_checkpoint()`.
+
+        For a trial that ran `xgboost.cv` it is a list, with the booster of each fold.
+        """
         with checkpoint.as_directory() as folder:
-            return Booster(model_file=f"{folder}/{filename}")
+            paths = (Path(folder, _FOLD.format(fold, filename)) for fold in count())
+            folds = [Booster(model_file=path) for path in takewhile(Path.exists, paths)]
+            return folds or Booster(model_file=Path(folder, filename))
 
-    def _snapshot(self, model: Booster) -> Save:
-        data = model.save_raw("json" if self._filename.endswith(".json") else "ubj")
-        return lambda folder: (folder / self._filename).write_bytes(data)
+    def _scores(self) -> dict[str, Any]:
+        return {
+            f"{data}-{metric}": history[-1]
+            for data, metrics in self._log.items()
+            for metric, history in metrics.items()
+        }
 
-    def _snapshot_round(self, model: Booster) -> Save:
+    def _files(self, model: Any) -> dict[str, bytes]:
+        kind = "json" if self._filename.endswith(".json") else "ubj"
+        if isinstance(model, Booster):
+            return {self._filename: bytes(model.save_raw(kind))}
+        folds = enumerate(model.cvfolds)
+        return {_FOLD.format(n, self._filename): bytes(one.bst.save_raw(kind)) for n, one in folds}
+
+    def _files_of_round(self, model: Any) -> dict[str, bytes]:
         """Without early stopping's mark, at which a loaded model would stop short of this round."""
         marks = {name: model.attr(name) for name in ("best_iteration", "best_score")}
         model.set_attr(**dict.fromkeys(marks))
         try:
-            return self._snapshot(model)
+            return self._files(model)
         finally:
             model.set_attr(**marks)

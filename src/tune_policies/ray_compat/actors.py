@@ -9,14 +9,20 @@ import ray
 from ray import cloudpickle
 
 from tune_policies.core.rules.gate import Gate
+from tune_policies.core.rules.plan import AT_ONCE
+from tune_policies.ray_compat import checks
 from tune_policies.ray_compat.controller import actor_of
 from tune_policies.ray_compat.worker import GATE
 
+with checks.private_imports():
+    from ray.core.generated.gcs_pb2 import ActorTableData  # type: ignore[attr-defined]
+
 
 def send_gate(trial: Any, gate: Gate) -> None:
-    payload, key, holds = cloudpickle.dumps(gate), GATE, bool(gate.hold_seconds)
+    payload, key, holds = cloudpickle.dumps(gate), GATE, gate.hold_seconds != AT_ONCE
 
-    # Sent by value and as bytes: a worker that never calls report() need not have the package.
+    # The function is pickled by value and the gate is sent as bytes, so a worker that never calls
+    # `report` need not have this package.
     def deliver(_: Any) -> None:
         from ray.train._internal import session
 
@@ -35,8 +41,9 @@ def call(actor: Any, function: Callable[..., Any], *arguments: Any) -> Any:
     return actor.__ray_call__.remote(function, *arguments)
 
 
-def ping(actor: Any) -> Any:
-    return actor.__ray_ready__.remote()
+def is_dead(actor: Any) -> bool:
+    """Whether Ray has told this process that the actor is dead. Nothing is sent to the actor."""
+    return bool(actor._get_local_state() == ActorTableData.DEAD)
 
 
 def is_answered(handle: Any) -> bool:
@@ -44,7 +51,10 @@ def is_answered(handle: Any) -> bool:
 
 
 def answer(handle: Any) -> Any:
-    """What the call returned, or its error as a value: the function's own, or the actor's death."""
+    """What the call returned.
+
+    If the function raised or the actor died, the error is returned and not raised.
+    """
     try:
         return ray.get(handle)
     except ray.exceptions.RayError as error:

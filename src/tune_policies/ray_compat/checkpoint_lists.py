@@ -6,12 +6,13 @@ Paths here are relative to the experiment: "<trial folder>/checkpoint_000003".
 import copy
 import math
 import os
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any
 
 from ray.tune import Checkpoint
 
-from tune_policies.core.records.plain import plain
+from tune_policies.core.records.plain import with_live_values
 from tune_policies.core.records.types import Entry, Saved
 from tune_policies.core.rules.scores import merit
 from tune_policies.ray_compat import checks
@@ -41,7 +42,10 @@ def latest(trial: Any) -> Saved | None:
 
 
 def take_over_retention(tune: Tune, trial: Any) -> None:
-    """Stop Tune from deleting and sorting: it would delete a best, and fails on a None."""
+    """Stop Tune from deleting and sorting this trial's checkpoints.
+
+    It would delete a best, and its sort fails on a missing score.
+    """
     manager = _manager(trial)
     config = manager._checkpoint_config = copy.copy(manager._checkpoint_config)
     config.num_to_keep = None
@@ -68,7 +72,7 @@ def set_all(tune: Tune, trial: Any, entries: Sequence[Entry]) -> None:
 
 
 def strike_out(tune: Tune, trial: Any, paths: Collection[str]) -> None:
-    """For a long list, near whose end they usually are."""
+    """Take these paths out of Tune's list. The search starts at the end, where they usually are."""
     for path in paths:
         if (place := _place(trial, path)) is not None:
             del _manager(trial)._checkpoint_results[place]
@@ -80,6 +84,18 @@ def set_latest(tune: Tune, trial: Any, entry: Entry | None) -> None:
     known = None if place is None else manager._checkpoint_results[place]
     manager._latest_checkpoint_result = entry and (known or _registration(tune, trial, entry))
     tune.changed(trial)
+
+
+@contextmanager
+def as_latest(tune: Tune, trial: Any, entry: Entry) -> Iterator[None]:
+    """Make `trial.checkpoint` give this entry for a moment, which is how a logger finds it."""
+    manager = _manager(trial)
+    latest = manager._latest_checkpoint_result
+    manager._latest_checkpoint_result = _registration(tune, trial, entry)
+    try:
+        yield
+    finally:
+        manager._latest_checkpoint_result = latest
 
 
 def _manager(trial: Any) -> Any:
@@ -94,5 +110,5 @@ def _place(trial: Any, path: str) -> int | None:
 
 def _registration(tune: Tune, trial: Any, entry: Entry) -> Any:
     checkpoint = Checkpoint(f"{tune.settings.path}/{entry.path}", tune.settings.filesystem)
-    config = trial.config if plain(trial.config) == entry.config else dict(entry.config)
+    config = with_live_values(entry.config, trial.config)
     return _TrainingResult(checkpoint, {**entry.metrics, "config": config})

@@ -16,16 +16,18 @@ VERSION = tuple(map(int, ray.__version__.split(".")[:2]))
 OLDEST = (2, 43)
 
 _NEEDED = {
-    "controller": """_actor_manager.next _buffer_length _cached_trial_decisions
+    "controller": """_actor_manager.next _actor_manager._tracked_actors_to_task_futures
+        _buffer_length _cached_trial_decisions
         _callbacks._callbacks _checkpoint_manager._sync_every_n_trial_checkpoints _fail_fast
-        _has_errored _live_trials _mark_trial_to_checkpoint _maybe_update_trial_queue
+        _has_errored _iteration _live_trials _mark_trial_to_checkpoint _maybe_update_trial_queue
         _paused_trials _pending_trials _queued_trial_decisions _running_trials _schedule_trial_save
-        _schedule_trial_stop _scheduler_alg _search_alg _set_trial_status _stopper
+        _schedule_trial_stop _scheduler_alg _search_alg _set_trial_status _stopper _stopping_actors
         _storage.current_checkpoint_index _storage.experiment_driver_staging_path
         _storage.experiment_fs_path _storage.storage_filesystem _storage.trial_dir_name
-        _trial_checkpoint_config _trial_to_actor _wrapped get_trials is_finished
+        _trial_checkpoint_config _trial_to_actor _wrapped checkpoint get_trials is_finished
         resumed stop_trial _on_saving_result _schedule_trial_task _trial_task_failure""",
-    "trial": """invalidate_json_state relative_logdir run_metadata.invalidate_cache
+    "trial": """_Trial__unresolved_config invalidate_json_state relative_logdir
+        run_metadata.invalidate_cache
         run_metadata.checkpoint_manager._checkpoint_config
         run_metadata.checkpoint_manager._checkpoint_results
         run_metadata.checkpoint_manager._latest_checkpoint_result run_metadata.last_result
@@ -33,14 +35,21 @@ _NEEDED = {
         temporary_state.ray_actor temporary_state.saving_to""",
     "pbt": """_burn_in_period _next_perturbation_sync _perturbation_interval _synch _time_attr
         _trial_state""",
-    "hyperband": "_hyperbands _process_bracket _time_attr _trial_info",
+    "hyperband": "_hyperbands _max_t_attr _process_bracket _time_attr _trial_info",
+    "bracket": "_cumul_r _halves",
+    "asha": "_max_t _time_attr",
+    "combined stopper": "_stoppers",
+    "tuner": "_local_tuner._run_config _local_tuner._tune_config",
+    "variant generator": "_finished _iterators _total_samples",
+    "search generator": "_counter _finished _total_samples",
     "worker": "actor_id actors",
     "storage": "_check_validation_file checkpoint_fs_path persist_current_checkpoint",
     "session": """_auto_fill_metrics _report_training_result error_queue pause_reporting
-        training_thread get_state last_report_time loaded_checkpoint metadata report set_state
-        storage world_rank""",
-    "trainable": "_storage _time_total cleanup iteration",
-    "function": "_last_training_result execute",
+        training_thread get_next get_state last_report_time loaded_checkpoint metadata report
+        set_state storage world_rank""",
+    "trainable": "_iteration _storage _time_total cleanup iteration",
+    "function": "execute",
+    "actor": "_get_local_state",
 }
 
 
@@ -69,7 +78,7 @@ def require(kind: str, instance: object) -> None:
 
 
 def require_of_class(kind: str, owner: Any) -> None:
-    """For objects that exist only in workers: the class has each name, or a method sets it."""
+    """Check a class that has no instance here yet: it has each name, or a method sets it."""
     methods = [m for base in owner.__mro__ for m in vars(base).values() if hasattr(m, "__code__")]
     for name in _NEEDED[kind].split():
         steps = (s for m in methods if name in m.__code__.co_names for s in dis.get_instructions(m))

@@ -1,15 +1,18 @@
-"""One run of Tune: its settings and its trials."""
+"""Access to the controller of one run of Tune: its settings and its trials.
+
+This runs in the driver.
+"""
 
 import threading
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 from ray.tune import Callback
 from ray.tune.experiment import Trial
 
-from tune_policies.core.rules.scores import as_number
-from tune_policies.core.rules.script import Script
+from tune_policies.core.rules.scores import as_number, iteration_of
+from tune_policies.core.rules.script import Part, Script
 from tune_policies.ray_compat import checks, worker
 from tune_policies.ray_compat.snapshot import RUN_STAMP
 
@@ -18,7 +21,9 @@ with checks.private_imports():
 
 
 def find_controller() -> Any | None:
-    """The controller that is calling. Tune hands it to neither callbacks nor stoppers."""
+    """The controller that is calling, found on the stack, since Tune passes it to neither callbacks
+    nor stoppers.
+    """
     for frame in checks.frames(TuneController.__module__):
         if isinstance(controller := frame.f_locals.get("self"), TuneController):
             return controller
@@ -41,6 +46,7 @@ def callbacks_of(controller: Any) -> list[Callback]:
 
 
 def stamp_of(trials: Sequence[Any]) -> str | None:
+    """The id of the run that `Tune.stamp` has put on these trials, if any."""
     return next(filter(None, (getattr(t.storage, RUN_STAMP, None) for t in trials)), None)
 
 
@@ -77,7 +83,7 @@ class Settings:
 
 
 class Tune:
-    """Only the modules of this package use `controller`."""
+    """One run of Tune. Only the modules of `ray_compat` use its `controller`."""
 
     def __init__(self, controller: Any) -> None:
         if checks.VERSION < checks.OLDEST:
@@ -108,8 +114,20 @@ class Tune:
         """Whether an error is ending the whole run."""
         return bool(self.controller._fail_fast and self.controller._has_errored)
 
+    @property
+    def all_failed(self) -> bool:
+        """Whether trials have failed, and no trial that reported a result has ended normally."""
+        trials = self.trials
+        return any(trial.status == Trial.ERROR for trial in trials) and not any(
+            trial.status == Trial.TERMINATED and iteration_of(last_result(trial))
+            for trial in trials
+        )
+
     def owns(self, trial: Any) -> bool:
-        """Whether its folder is in this run's, which is the first of a list of experiments."""
+        """Whether the trial belongs to this run.
+
+        Of a list of experiments, only the first is looked after.
+        """
         settings = self.settings
         return settings.experiments == 1 or trial.storage.experiment_fs_path == settings.path
 
@@ -120,11 +138,14 @@ class Tune:
         return bool(controller.is_finished())
 
     def was_cut_short(self) -> bool:
-        """Whether Tune stopped trials wholesale, which is the one way that leaves them "live"."""
+        """Whether Tune stopped all trials at once.
+
+        Only that leaves ended trials in its set of live ones.
+        """
         return any(trial.status == Trial.TERMINATED for trial in self.controller._live_trials)
 
     def add_callback(self, callback: Callback) -> None:
-        # A new list, since Tune may be in the middle of the old one, which may be the user's own.
+        # Make a new list. Tune may be looping over the old one, which may also be the user's own.
         self.controller._callbacks._callbacks = [*callbacks_of(self.controller), callback]
 
     def stamp(self, run: str) -> None:
@@ -135,7 +156,10 @@ class Tune:
             self.changed(trial)
 
     def stop_buffering(self) -> bool:
-        """Buffered results arrive after the weights have moved on. Returns whether they were."""
+        """Turn off Tune's buffering, under which results arrive after the weights have changed.
+
+        Returns whether it was on.
+        """
         buffered = self.controller._buffer_length > 1
         self.controller._buffer_length = 1
         return bool(buffered)
@@ -150,7 +174,7 @@ class Tune:
 def _settings(controller: Any, run: Mapping[str, Any]) -> Settings:
     config, storage = controller._trial_checkpoint_config, controller._storage
     return Settings(
-        script=Script.of(config, run["metric"], run["mode"]),
+        script=Script.of(config, run["metric"], run["mode"], list(_parts(controller))),
         trainable_name=run["experiments"][0].run_identifier,
         experiments=len(run["experiments"]),
         resumed=controller.resumed,
@@ -160,3 +184,15 @@ def _settings(controller: Any, run: Mapping[str, Any]) -> Settings:
         path=storage.experiment_fs_path,
         staging_path=storage.experiment_driver_staging_path,
     )
+
+
+def _parts(controller: Any) -> Iterator[Part]:
+    """The scheduler's metric and mode, and the searcher's, which may have a list of each."""
+    scheduler = getattr(controller._scheduler_alg, "_base_scheduler", controller._scheduler_alg)
+    searcher = controller._search_alg
+    while hasattr(searcher, "searcher"):  # Tune wraps it, as do ConcurrencyLimiter and Repeater.
+        searcher = searcher.searcher
+    for part in (scheduler, searcher):
+        metric, mode = (getattr(part, name, None) for name in ("_metric", "_mode"))
+        metrics, modes = (one if isinstance(one, list) else [one] for one in (metric, mode))
+        yield from ((type(part).__name__, *pair) for pair in zip(metrics, modes, strict=False))

@@ -25,7 +25,10 @@ _once = Once()
 
 
 class Mailbox:
-    """For one start of one run. It never raises: a message that does not get through is late."""
+    """The messages of one start of one run.
+
+    No method raises: a message that does not get through is only late.
+    """
 
     def __init__(self, channel: str) -> None:
         self.channel = channel
@@ -38,9 +41,12 @@ class Mailbox:
         return json.loads(_try(_internal_kv_get, self._key(name)) or "null")
 
     def take_all(self, prefix: str) -> list[Any]:
-        """A message can come twice, if it could not be deleted."""
+        """Read and delete the messages whose names start so, in the order of their names.
+
+        One that could not be deleted comes again.
+        """
         found = []
-        for key in _try(_internal_kv_list, self._key(prefix)) or ():
+        for key in sorted(_try(_internal_kv_list, self._key(prefix)) or ()):
             if (message := _try(_internal_kv_get, key)) is not None:
                 found.append(json.loads(message))
                 _try(_internal_kv_del, key)

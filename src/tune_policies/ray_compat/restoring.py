@@ -7,6 +7,7 @@ from typing import Any
 from ray.tune.experiment import Trial
 from ray.tune.utils import flatten_dict
 
+from tune_policies.ray_compat import extending
 from tune_policies.ray_compat.controller import Tune
 
 
@@ -26,6 +27,7 @@ def new_trials(tune: Tune) -> list[Trial]:
     for trial in tune.trials[count:]:
         # A restored searcher remembers where the experiment was, which may have moved.
         trial.storage = copy.copy(tune.controller._storage)
+        extending.prepare_new(tune, trial)
     return tune.trials[count:]
 
 

@@ -13,7 +13,9 @@ from tune_policies.ray_compat.controller import folder_of, stamp_of
 
 
 def locate(source: object) -> tuple[Any, str, str | None, Callable[[Entry], Any]]:
-    """Its file system, folder and run, and a function that gives an entry's live config."""
+    """A result object's file system, folder and run, and a function that gives an entry's live
+    config.
+    """
     if isinstance(source, ResultGrid):
         source = source._experiment_analysis
     if isinstance(source, ExperimentAnalysis):
@@ -30,7 +32,7 @@ def locate(source: object) -> tuple[Any, str, str | None, Callable[[Entry], Any]
         return source._fs, source.experiment_path, stamp_of(source.trials) or "none", live_config
     if isinstance(source, Result):
         config = None
-        with suppress(DeprecationWarning):  # Ray Train's raises it.
+        with suppress(DeprecationWarning):  # A `Result` of Ray Train raises this.
             config = source.config
         return source.filesystem, str(source.path), None, lambda entry: config
     raise TypeError(

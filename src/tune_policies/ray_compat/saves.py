@@ -31,12 +31,18 @@ with checks.private_imports():
     from ray.train._internal.session import _FutureTrainingResult, _TrainingResult
 
 
-def wait_for(tune: Tune, trial: Any, check: Callable[[Any], object]) -> None:
-    """Have Tune take `check(trainable)` for a save of nothing: it waits, and an error fails it."""
+def call_as_save(
+    tune: Tune, trial: Any, save: Callable[[Any], tuple[Any, Mapping[str, Any]]]
+) -> None:
+    """Run `save(trainable)` in the actor, as one of Tune's own saves.
+
+    It returns a checkpoint or None, and the metrics to register. Tune waits for it before it ends
+    the trial, and an error fails the trial.
+    """
 
     def run(trainable: Any) -> Any:
-        check(trainable)
-        return _TrainingResult(None, {})
+        checkpoint, metrics = save(trainable)
+        return _TrainingResult(checkpoint, dict(metrics))
 
     controller = tune.controller
     future = controller._schedule_trial_task(
@@ -51,13 +57,18 @@ def wait_for(tune: Tune, trial: Any, check: Callable[[Any], object]) -> None:
 
 
 def in_flight(trial: Any) -> Any | None:
-    """A handle that outlives Tune's own interest in the save."""
+    """A handle to the trial's save in progress, which still works after Tune has
+    dropped that save.
+    """
     saving = trial.temporary_state.saving_to
     return saving.future if saving is not None else None
 
 
 def landed(save: Any, timeout: float) -> Saved | bool:
-    """A save's checkpoint and result; False while it is under way; True if it gave nothing."""
+    """A save's checkpoint and result.
+
+    It is False while the save is under way, and True if it gave no checkpoint.
+    """
     if not ray.wait([save], timeout=timeout)[0]:
         return False
     try:
@@ -78,7 +89,9 @@ def count_to(tune: Tune, trial: Any, number: int) -> None:
 
 
 def skip_to(tune: Tune, trial: Any, number: int) -> None:
-    """As `count_to`, for a trial that is starting: its actor has a copy of the counter."""
+    """Like `count_to`, for a trial that is starting, whose actor already has its own copy of the
+    counter.
+    """
     actor = actor_of(trial)
 
     def move(trainable: Any) -> None:
@@ -91,7 +104,6 @@ def skip_to(tune: Tune, trial: Any, number: int) -> None:
         actor.__ray_call__.remote(move)  # An actor's calls run in order, and training is next.
 
 
-def last_reported(trial: Any) -> Any | None:
-    """A handle, for `landed`, on what a function reports in the step that it is now taking."""
-    actor = actor_of(trial)
-    return actor and actor.__ray_call__.remote(lambda trainable: trainable._last_training_result)
+def metrics_of(save: Any) -> Mapping[str, Any]:
+    """The metrics of a save that Tune has taken."""
+    return ray.get(save).metrics  # type: ignore[no-any-return]

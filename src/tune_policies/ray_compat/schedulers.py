@@ -12,7 +12,7 @@ from ray.tune.schedulers import (
 
 from tune_policies.core.rules.gate import ALWAYS, Pause
 from tune_policies.core.rules.scores import as_number, find
-from tune_policies.ray_compat import checks, saves
+from tune_policies.ray_compat import checks, extending, saves
 from tune_policies.ray_compat.checkpoint_lists import relative
 from tune_policies.ray_compat.controller import Tune, last_result
 
@@ -24,9 +24,14 @@ class Scheduler:
         inner = getattr(outer, "_base_scheduler", outer)
         self._pbt: Any = inner if isinstance(inner, PopulationBasedTraining) else None
         self._hyperband: Any = inner if isinstance(inner, HyperBandScheduler) else None
-        for kind, scheduler in (("pbt", self._pbt), ("hyperband", self._hyperband)):
+        asha = inner if isinstance(inner, AsyncHyperBandScheduler) else None
+        for kind, scheduler in (("pbt", self._pbt), ("hyperband", self._hyperband), ("asha", asha)):
             if scheduler is not None:
                 checks.require(kind, scheduler)
+        if self._hyperband is not None:
+            with checks.private_imports():
+                from ray.tune.schedulers.hyperband import _Bracket
+            checks.require_of_class("bracket", _Bracket)
         self._inner: Any = inner
         self._never_pauses = type(outer) in (FIFOScheduler, AsyncHyperBandScheduler)
         acts = type(outer).on_trial_result
@@ -47,7 +52,7 @@ class Scheduler:
 
     @property
     def early_stopper(self) -> str | None:
-        """Its name, if it may end a trial before that trial's own end."""
+        """The scheduler's name, if it may end a trial early, and otherwise None."""
         runs_all = self._inner is None or type(self._inner) is FIFOScheduler or self._pbt
         return None if runs_all else type(self._inner).__name__
 
@@ -71,7 +76,7 @@ class Scheduler:
 
     def next_pause(self, trial: Any) -> Pause | None:
         """When the scheduler may next need this trial's checkpoint."""
-        if self._never_pauses:
+        if self._never_pauses or extending.is_chosen(trial):
             return None
         if self._has_milestones:
             bracket = self._hyperband._trial_info[trial][0]

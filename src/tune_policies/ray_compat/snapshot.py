@@ -1,4 +1,7 @@
-"""Tune's snapshot of an experiment: the one place that pairs a class's checkpoints and results."""
+"""Reading Tune's snapshot of an experiment, without importing Ray.
+
+It is the only file of Tune's that pairs a class's checkpoints with their results.
+"""
 
 import json
 import time
@@ -27,8 +30,8 @@ class SnapshotTrial:
     trial_id: str
     status: str
     started: float | None
-    latest: str | None  # What it would resume from.
-    results: Mapping[str, Mapping[str, Any]]  # By the path of their checkpoints.
+    latest: str | None  # The checkpoint from which the trial would resume.
+    results: Mapping[str, Mapping[str, Any]]  # The results, by the paths of their checkpoints.
 
     @property
     def ended(self) -> bool:
@@ -43,11 +46,11 @@ def is_trial(store: Store, folder: str = "") -> bool:
 
 
 def is_tunes(store: Store, folder: str = "") -> bool:
-    """Whether it is a trial's folder or an experiment's, even one copied without its top files."""
+    """Whether this is a trial's or an experiment's folder, even one that was copied without its
+    top-level files.
+    """
     items = store.children(folder)
-    if any(
-        i.name in ("tuner.pkl", ".validate_storage_marker") or is_snapshot(i.name) for i in items
-    ):
+    if any(is_top_file(item.name) or item.name == ".validate_storage_marker" for item in items):
         return True
     inner = sorted(layout.join(folder, item.name) for item in items if item.is_folder)
     for one in (folder, *inner[:_MOST_FOLDERS_TRIED]):
@@ -58,7 +61,9 @@ def is_tunes(store: Store, folder: str = "") -> bool:
 
 
 def read_train(store: Store) -> dict[str, Mapping[str, Any]] | None:
-    """The results of a run of Ray Train, by the names of their checkpoints. None if it is none."""
+    """The results of a run of Ray Train, by the names of their checkpoints, or None if this is no
+    such run.
+    """
     if not store.has(_TRAINS):
         return None
     state = _load(store, _TRAINS)
@@ -83,13 +88,21 @@ def is_snapshot(name: str) -> bool:
     return name.startswith("experiment_state-") and name.endswith(".json")
 
 
+def is_top_file(name: str) -> bool:
+    """Whether Tune writes a file of this name into an experiment's folder, and nowhere else."""
+    return name == "tuner.pkl" or is_snapshot(name)
+
+
 def snapshots(store: Store) -> list[Item]:
-    """Oldest first. Each start or restore of Tune begins a new one."""
+    """The snapshot files, oldest first. Each start or restore of Tune begins a new one."""
     return sorted(item for item in store.children() if is_snapshot(item.name))
 
 
 def may_be_running(store: Store) -> bool:
-    """Silence proves nothing: a step can take hours, and snapshots can be made rare."""
+    """Whether Tune may still be running here.
+
+    An old snapshot proves nothing, since a step can take hours.
+    """
     found = snapshots(store)
     if not found or any(time.time() - (i.modified or time.time()) < _QUIET_S for i in found):
         return True
@@ -197,6 +210,6 @@ def _manager(run: Mapping[str, Any]) -> Pickled:
 
 
 def _path(result: Any) -> str:
-    # The last two parts, since the experiment may have been moved.
+    # Take only the last two parts of the path, since the experiment may have been moved.
     *_, folder, name = result.checkpoint.path.replace("\\", "/").rstrip("/").split("/")
     return layout.join(folder, name)

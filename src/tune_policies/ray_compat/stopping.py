@@ -3,7 +3,8 @@
 import operator
 import time
 from collections.abc import Callable, Iterable, Iterator
-from typing import Any
+from contextlib import suppress
+from typing import Any, NamedTuple
 
 import ray
 from ray.tune import Stopper
@@ -12,13 +13,19 @@ from ray.tune.schedulers import FIFOScheduler, TrialScheduler
 from ray.tune.stopper import CombinedStopper
 from ray.tune.utils import flatten_dict
 
+from tune_policies.core.messages import take_notes
+from tune_policies.core.records import layout
+from tune_policies.ray_compat import checks
 from tune_policies.ray_compat.controller import Tune, actor_of, last_result
 
 Ask = Callable[[str, dict[str, Any]], bool]
 
 
 class _Relay(Stopper):
-    """Stands where the script's stopper stood. Tune's snapshot gets the script's stopper alone."""
+    """Takes the place of the script's stopper.
+
+    It is pickled as that stopper, so Tune's snapshot never has it.
+    """
 
     def __init__(self, original: Stopper, on_result: Ask, on_step: Callable[[], bool]) -> None:
         self._original, self._on_result, self._on_step = original, on_result, on_step
@@ -33,19 +40,21 @@ class _Relay(Stopper):
         return operator.getitem, ((self._original,), 0)
 
 
-def intercept(tune: Tune, on_result: Ask, on_step: Callable[[], bool]) -> list[Stopper]:
-    """Answer in the stopper's place from now on. Returns the stoppers that Tune would ask."""
-    original = tune.controller._stopper
-    tune.controller._stopper = _Relay(original, on_result, on_step)
-    return list(_members(original))
+def members(tune: Tune) -> list[Stopper]:
+    """The stoppers that Tune would ask. Call this before `intercept`."""
+    return members_of(tune.controller._stopper)
 
 
-def _members(stopper: Any) -> Iterator[Stopper]:
-    if type(stopper) is CombinedStopper:
-        for member in stopper._stoppers:
-            yield from _members(member)
-    else:
-        yield stopper
+def intercept(tune: Tune, on_result: Ask, on_step: Callable[[], bool]) -> None:
+    """Answer in the stopper's place from now on."""
+    tune.controller._stopper = _Relay(tune.controller._stopper, on_result, on_step)
+
+
+def members_of(stopper: Any) -> list[Stopper]:
+    if type(stopper) is not CombinedStopper:
+        return [stopper]
+    checks.require("combined stopper", stopper)
+    return [one for member in stopper._stoppers for one in members_of(member)]
 
 
 Rule = tuple[list[Stopper], dict[str, Any]]  # The stoppers, and the dict of limits.
@@ -55,9 +64,9 @@ def replaced_rule(tune: Tune) -> tuple[Rule, Rule] | None:
     """In a resumed run: the stop rule that Tune stored, and the script's, which it replaces."""
     if not tune.settings.resumed or not tune.trials:
         return None
-    stored = list(_members(tune.controller._stopper._original)), tune.trials[0].stopping_criterion
+    stored = members(tune), tune.trials[0].stopping_criterion
     typed = tune.experiment.stopper
-    return stored, ([] if typed is None else list(_members(typed)), tune.experiment.spec["stop"])
+    return stored, ([] if typed is None else members_of(typed), tune.experiment.spec["stop"])
 
 
 def has_met_criteria(trial: Trial) -> bool:
@@ -75,25 +84,68 @@ def drop_waiting(tune: Tune) -> None:
         controller._schedule_trial_stop(trial)
 
 
-def ping(trials: Iterable[Trial]) -> list[tuple[Any, Any]]:
-    """Call before Tune stops these trials, so that `kill_busy` can tell which are in a step."""
-    return [(actor, actor.__ray_ready__.remote()) for actor in filter(None, map(actor_of, trials))]
+class Work(NamedTuple):
+    """The calls that Tune has sent to a trial's actor, and whose answers it has not yet taken."""
+
+    actor: Any
+    calls: list[Any]
+
+    def checkpoint_names(self) -> Iterator[str]:
+        """The checkpoints that a function has stored or held in those calls that have ended."""
+        for call in (call for call in self.calls if ray.wait([call], timeout=0)[0]):
+            with suppress(ray.exceptions.RayError):
+                if isinstance(result := ray.get(call), dict):
+                    held = layout.name_of(take_notes(result).path)
+                    yield from filter(None, [result.get("checkpoint_dir_name") or held])
 
 
-def kill_busy(pings: Iterable[tuple[Any, Any]], grace_s: float) -> None:
-    """Tune would wait ten seconds for such an actor, and then kill it."""
+def work_of(tune: Tune, trial: Trial) -> Work:
+    """Call before Tune stops the trial, which makes it forget these calls.
+
+    This sends the actor no call of its own. Ending a trial can send its actor SIGTERM, and a
+    worker of Ray's fails an internal check if short calls are queued at that moment.
+    """
+    controller = tune.controller
+    calls = controller._actor_manager._tracked_actors_to_task_futures
+    return Work(actor_of(trial), list(calls.get(controller._trial_to_actor.get(trial), ())))
+
+
+def kill_busy(works: Iterable[Work], grace_s: float) -> None:
+    """Kill each actor that is still in its step. Tune would first wait ten seconds for it."""
     deadline = time.monotonic() + grace_s
-    for actor, idle in pings:
-        if not ray.wait([idle], timeout=max(deadline - time.monotonic(), 0))[0]:
+    for actor, calls in works:
+        timeout = max(deadline - time.monotonic(), 0)
+        if calls and actor and ray.wait(calls, num_returns=len(calls), timeout=timeout)[1]:
             ray.kill(actor)
 
 
 def cancel_starts(tune: Tune) -> None:
-    """Trials whose actors are on their way go back to the queue."""
+    """Put the trials whose actors are still starting back in the queue."""
     controller = tune.controller
     for trial in [t for t in controller._pending_trials if t in controller._trial_to_actor]:
         controller._schedule_trial_stop(trial)
         controller._set_trial_status(trial, Trial.PENDING)
+
+
+def withhold_retry(tune: Tune, trial: Trial) -> bool:
+    """Keep a failed trial out of Tune's queue, if Tune means to try it again. Returns whether so.
+
+    It counts as running, with no actor. So the run does not end, and a restore resumes it.
+    """
+    if is_retried := trial.status == Trial.PENDING:
+        tune.controller._set_trial_status(trial, Trial.RUNNING)
+    return bool(is_retried)
+
+
+def allow_retry(tune: Tune, trial: Trial) -> None:
+    if trial.status == Trial.RUNNING:  # Otherwise the run has stopped meanwhile.
+        tune.controller._set_trial_status(trial, Trial.PENDING)
+
+
+def put_off_kills(tune: Tune) -> None:
+    """Restart the ten minutes after which Tune kills an actor that it has asked to stop."""
+    stopping = tune.controller._stopping_actors
+    stopping.update(dict.fromkeys(stopping, time.monotonic()))
 
 
 def take_event(tune: Tune) -> None:
@@ -102,7 +154,10 @@ def take_event(tune: Tune) -> None:
 
 
 def withhold_next_step(tune: Tune, trial: Trial) -> None:
-    """Call from `on_trial_save`. The trial stays RUNNING, which a restore takes for unfinished."""
+    """Keep a trial from its next step.
+
+    Call this from `on_trial_save`. The trial stays RUNNING, so a restore resumes it.
+    """
     queued = tune.controller._queued_trial_decisions
     if queued.get(trial.trial_id) == TrialScheduler.CONTINUE:
         queued[trial.trial_id] = TrialScheduler.NOOP

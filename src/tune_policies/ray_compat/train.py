@@ -1,6 +1,5 @@
 """What joining a run of Ray Train V2 to a trial needs, in Train's controller and its workers."""
 
-import os
 import sys
 from collections.abc import Callable, Mapping
 from contextlib import suppress
@@ -11,27 +10,32 @@ from ray.util.placement_group import PlacementGroup
 
 from tune_policies.ray_compat import checks, worker
 
-OLDEST = (2, 61)
+_OLDEST_TO_JOIN = (2, 61)
+_REPORT_COUNT = "tune_policies_reports"
 
 
 class Workers(NamedTuple):
-    """One attempt of a Train run. Each retry has new workers."""
+    """The workers of one attempt of a Train run. Each retry has new ones."""
 
     controller: Any
-    actors: list[Any]  # By rank.
+    actors: list[Any]  # The actors are in the order of their ranks.
     group: str  # The id of their placement group.
 
 
-def require() -> None:
-    if checks.VERSION < OLDEST or os.environ.get("RAY_TRAIN_V2_ENABLED", "1").lower() in (
-        "0",
-        "false",
-    ):
+def require_v2() -> None:
+    with checks.private_imports():
+        from ray.train.v2._internal.constants import is_v2_enabled
+
+    if not is_v2_enabled():
         raise RuntimeError(
-            f"run_config() needs Ray Train V2 of Ray {OLDEST[0]}.{OLDEST[1]} or later, and this is "
-            f"Ray {ray.__version__}. Upgrade Ray and leave RAY_TRAIN_V2_ENABLED on, or use "
-            "TuneReportCallback."
+            f"run_config() needs Ray Train V2, which is off in this Ray {ray.__version__}. Set "
+            "RAY_TRAIN_V2_ENABLED=1, or give the trainer straight to the Tuner, as Train V1 allows."
         )
+
+
+def can_join_workers() -> bool:
+    """Whether this Ray has the hooks through which Train's workers can talk to their trial."""
+    return checks.VERSION >= _OLDEST_TO_JOIN
 
 
 def hooks(
@@ -39,7 +43,10 @@ def hooks(
     ending: Callable[[], object],
     in_worker: Callable[[], object],
 ) -> Any:
-    """A callback that Train takes beside the user's. It runs the first two in its controller."""
+    """A callback for Train's `RunConfig`.
+
+    It calls `started` and `ending` in Train's controller, and `in_worker` in each worker.
+    """
     with checks.private_imports():
         from ray.train.v2._internal.execution.callback import WorkerCallback, WorkerGroupCallback
 
@@ -60,7 +67,8 @@ def hooks(
 
 
 def running_workers() -> Workers | None:
-    with suppress(AttributeError):  # Under a Ray that lacks one, a stop ends them less promptly.
+    # On a Ray that lacks these attributes, a stop only ends the workers less promptly.
+    with suppress(AttributeError):
         return _describe(worker.own_trainable().get_worker_group())
     return None
 
@@ -77,7 +85,10 @@ def _describe(group: Any) -> Workers:
 
 
 def free(group: str) -> None:
-    """Train does this for a dead controller only through Ray's dashboard."""
+    """Free the workers' placement group.
+
+    For a dead controller, Train does that only if Ray's dashboard is running.
+    """
     ray.util.remove_placement_group(PlacementGroup(ray.PlacementGroupID.from_hex(group)))
 
 
@@ -85,17 +96,30 @@ def free(group: str) -> None:
 
 
 def context() -> Any:
-    """None outside a worker of Train V2."""
+    """This worker's Train context, or None outside a worker of Train V2."""
     module = sys.modules.get("ray.train.v2._internal.execution.context")
     return getattr(module, "_train_context", None)
 
 
 def reports_made() -> int:
-    return int(context().report_call_index)
+    """How often this worker has called `ray.train.report` since the first call of this function.
+
+    Ray 2.48 and the releases before it keep no such count.
+    """
+    train_context = context()
+    if not hasattr(train_context, _REPORT_COUNT):
+        real = train_context.report
+
+        def report(*arguments: Any, **options: Any) -> None:
+            real(*arguments, **options)
+            setattr(train_context, _REPORT_COUNT, reports_made() + 1)
+
+        train_context.report = report
+    return int(vars(train_context).setdefault(_REPORT_COUNT, 0))
 
 
 def set_checkpoint(checkpoint: Any, *, unless_set: bool = False) -> None:
-    """What `ray.train.get_checkpoint()` gives."""
+    """Set what `ray.train.get_checkpoint()` gives in this worker."""
     if not (unless_set and context().checkpoint):
         context().checkpoint = checkpoint
 

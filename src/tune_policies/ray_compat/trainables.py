@@ -15,7 +15,10 @@ with checks.private_imports():
 
 
 class Trainables:
-    """Looking one up in Tune's registry unpickles it, so each is looked up once a run."""
+    """Facts about the run's trainables.
+
+    Each is looked up only once, since Tune's registry unpickles it every time.
+    """
 
     def __init__(self) -> None:
         self._classes: dict[str, Any] = {}
@@ -44,7 +47,9 @@ class Trainables:
 
 
 def stored_parameters(value: object) -> Mapping[str, Any] | None:
-    """If `value` is what `tune.with_parameters` keeps its values in: those not yet sent to Ray."""
+    """The values that `tune.with_parameters` has not yet sent to Ray, if `value` is its registry,
+    and otherwise None.
+    """
     if not isinstance(value, _ParameterRegistry):
         return None
     return {key.rpartition(">_")[2]: inner for key, inner in value.to_flush.items()}

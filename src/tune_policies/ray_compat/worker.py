@@ -1,21 +1,23 @@
 """What code inside a trial needs from Ray."""
 
 import copy
-import os
 import queue
 import sys
 import time
 from collections.abc import Callable, Mapping
 from contextlib import suppress
+from functools import lru_cache, partial
 from pathlib import Path
 from typing import Any
 
 from pyarrow.fs import LocalFileSystem
 from ray import cloudpickle
+from ray.actor import ActorHandle
 from ray.tune import Checkpoint, Trainable
 
 from tune_policies.core.rules.gate import Gate
 from tune_policies.ray_compat import checks
+from tune_policies.storage import disk
 
 with checks.private_imports():
     from ray._private.utils import estimate_available_memory
@@ -28,10 +30,14 @@ GATE = "tune_policies_gate"
 
 
 def check_names() -> None:
-    """Called on the driver, so that a Ray that lacks one fails before training."""
+    """Check the private names that this module uses.
+
+    The driver calls this, so that an unsupported Ray fails before training.
+    """
     checks.require_of_class("worker", type(global_worker))
     checks.require_of_class("session", _TrainSession)
     checks.require_of_class("storage", StorageContext)
+    checks.require_of_class("actor", ActorHandle)
     checks.require_of_class("trainable", Trainable)
     checks.require_of_class("function", FunctionTrainable)
 
@@ -42,17 +48,47 @@ def in_function_trainable() -> bool:
 
 
 def in_train_worker() -> bool:
-    """In a worker of Ray Train, V1 or V2."""
+    """Whether this process is a worker of Ray Train, V1 or V2."""
     if (session := get_session()) is not None:
         return session.world_rank is not None
     context = sys.modules.get("ray.train.v2._internal.execution.context")
     return getattr(context, "_train_context", None) is not None
 
 
-def received_gate() -> Gate | None:
+def is_first_rank() -> bool:
+    """False in those workers of Ray Train that leave replicated weights to rank 0."""
+    return not in_train_worker() or sys.modules["ray.train"].get_context().get_world_rank() == 0
+
+
+def session_value(key: str) -> Any:
+    """What `set_session_value` has stored in this function's trial. A new trial has nothing."""
     session: Any = get_session()
-    payload = session.get_state(GATE) if in_function_trainable() else None
-    return cloudpickle.loads(payload) if payload else None
+    return session.get_state(key) if in_function_trainable() else None
+
+
+def set_session_value(key: str, value: object) -> None:
+    if in_function_trainable():
+        session: Any = get_session()
+        session.set_state(key, value)
+
+
+def run_to_next_report() -> None:
+    """Let the function run until its next report, and drop that report.
+
+    Call this from the actor's own thread.
+    """
+    session: Any = get_session()
+    session.get_next()
+
+
+def received_gate() -> Gate | None:
+    payload = session_value(GATE)
+    return _unpickled(payload) if payload else None
+
+
+@lru_cache(maxsize=1)  # A framework's callback may ask at every step of the optimizer.
+def _unpickled(payload: bytes) -> Gate:
+    return cloudpickle.loads(payload)  # type: ignore[no-any-return]
 
 
 def own_trainable() -> Any:
@@ -60,14 +96,18 @@ def own_trainable() -> Any:
 
 
 def trial_progress() -> tuple[int, float, float]:
-    """The iterations that this function's trial has reported, their seconds, and this one's."""
+    """How many iterations this function's trial has reported, their seconds, and the seconds of the
+    current one.
+    """
     session: Any = get_session()
     trainable = own_trainable()
     return trainable.iteration, trainable._time_total, time.time() - session.last_report_time
 
 
 def free_memory() -> int:
-    """In bytes, within a container's limit, as Ray's own memory monitor counts it."""
+    """The free memory in bytes, within a container's limit, as Ray's own memory
+    monitor counts it.
+    """
     return int(estimate_available_memory())
 
 
@@ -81,7 +121,9 @@ def save_into(trainable: Any, folder: Path) -> None:
 
 
 def before_cleanup(trainable: Any, action: Callable[[], None]) -> None:
-    """Tune calls this one object's `cleanup` when it gives up the actor, even after an error."""
+    """Run `action` before this one trainable's `cleanup`, which Tune calls when it gives up the
+    actor, even after an error.
+    """
     cleanup = trainable.cleanup
 
     def both() -> None:
@@ -92,7 +134,7 @@ def before_cleanup(trainable: Any, action: Callable[[], None]) -> None:
 
 
 def before_leaving(trainable: Any, action: Callable[[], None]) -> None:
-    """As `before_cleanup`, and also before the actor is used for another trial."""
+    """Like `before_cleanup`, and also run `action` before the actor is reused for another trial."""
     before_cleanup(trainable, action)
     reset = trainable.reset_config
 
@@ -104,7 +146,10 @@ def before_leaving(trainable: Any, action: Callable[[], None]) -> None:
 
 
 def end_function_quietly(cause: Callable[[], None], timeout_s: float) -> None:
-    """Tune has stopped the trial. `cause` makes its function raise, which is then no error."""
+    """End the function of a trial that Tune has stopped.
+
+    `cause` makes it raise, and that error is dropped.
+    """
     session: Any = get_session()
     session.pause_reporting()
     cause()
@@ -115,7 +160,7 @@ def end_function_quietly(cause: Callable[[], None], timeout_s: float) -> None:
 
 
 def report_stored(metrics: Mapping[str, Any], slot: "Slot") -> None:
-    """`tune.report`, for a checkpoint that other processes have written in its place."""
+    """Like `tune.report`, for a checkpoint that other processes have already written to storage."""
     session: Any = get_session()
     result = {**session._auto_fill_metrics(dict(metrics)), "checkpoint_dir_name": slot.name}
     session._report_training_result(_TrainingResult(Checkpoint(*slot.place), result))
@@ -135,14 +180,17 @@ Report = Callable[[Mapping[str, Any], Any], None]
 
 
 def wrap_report(wrapper: Callable[[Report, Mapping[str, Any], Any], None]) -> None:
-    """`tune.report` calls this one object's `report`, in every trial that its actor runs."""
+    """Send this trial's calls of `tune.report` through `wrapper`.
+
+    One whose checkpoint lies on other storage than the node's disk goes straight to Tune.
+    """
     session: Any = get_session()
     real = session.report
 
     def report(metrics: Mapping[str, Any], checkpoint: Any = None) -> None:
         is_local = checkpoint and isinstance(checkpoint.filesystem, LocalFileSystem)
         # Tune adds a session's metadata to each checkpoint that it stores.
-        if is_local and not session.metadata:
+        if checkpoint is None or (is_local and not session.metadata):
             return wrapper(real, metrics, checkpoint)
         return real(metrics, checkpoint)  # type: ignore[no-any-return]
 
@@ -150,15 +198,35 @@ def wrap_report(wrapper: Callable[[Report, Mapping[str, Any], Any], None]) -> No
 
 
 def set_newest(path: str, write: Callable[[], None]) -> None:
-    """Have `tune.get_checkpoint()` give a held checkpoint. It is written when it is first used."""
+    """Have `tune.get_checkpoint()` give a held checkpoint."""
     session: Any = get_session()
     storage = session.storage
     where = f"{storage.experiment_fs_path}/{path}"
-    session.loaded_checkpoint = _HeldCheckpoint(where, storage.storage_filesystem, write)
+    session.loaded_checkpoint = HeldCheckpoint(where, storage.storage_filesystem, write=write)
 
 
-class _HeldCheckpoint(Checkpoint):
-    def __init__(self, path: str, filesystem: Any, write: Callable[[], None]) -> None:
+def watch_first_step(trainable: Any, unless_loaded: Callable[[dict[str, Any]], None]) -> None:
+    """Call `unless_loaded` with a function's first result, if it has not used its checkpoint."""
+
+    def step() -> Any:
+        del trainable.step
+        session: Any = get_session()
+        uses: list[bool] = []
+        if (given := session.loaded_checkpoint) is not None:
+            note_use = partial(uses.append, True)
+            session.loaded_checkpoint = HeldCheckpoint(given.path, given.filesystem, write=note_use)
+        result = trainable.step()
+        if given is not None and not uses:
+            unless_loaded(result)
+        return result
+
+    trainable.step = step
+
+
+class HeldCheckpoint(Checkpoint):
+    """A checkpoint that may not be on storage yet. Using it waits until it is."""
+
+    def __init__(self, path: str, filesystem: Any, *, write: Callable[[], None]) -> None:
         self._write: Callable[[], None] = lambda: None
         super().__init__(path, filesystem)
         self._write = write
@@ -194,30 +262,11 @@ class Slot:
         with suppress(OSError):
             self.place[1].delete_dir(self.place[0])
 
-    def add(self, folder: Path, *, move: bool) -> None:
-        """Put one rank's files beside the others'."""
+    def fill(self, folder: Path, *, move: bool) -> None:
+        """Add a folder's files, as Tune would copy them. With `move`, one disk needs no copy."""
         if move and isinstance(self.place[1], LocalFileSystem):
             self._storage._check_validation_file()
-            with suppress(OSError):  # They are on two disks.
-                for parent, _, names in os.walk(folder):
-                    target = Path(self.place[0], os.path.relpath(parent, folder))
-                    target.mkdir(parents=True, exist_ok=True)
-                    for name in names:
-                        os.replace(Path(parent, name), target / name)
-                return
-        self._storage.persist_current_checkpoint(Checkpoint.from_directory(folder))
-
-    def fill(self, folder: Path) -> None:
-        """Move the folder there if both are on one disk, and otherwise copy it as Tune does."""
-        storage = self._storage
-        if isinstance(storage.storage_filesystem, LocalFileSystem):
-            storage._check_validation_file()
             with suppress(OSError):
-                os.makedirs(os.path.dirname(storage.checkpoint_fs_path), exist_ok=True)
-                return os.rename(folder, storage.checkpoint_fs_path)
-        try:
-            storage.persist_current_checkpoint(Checkpoint.from_directory(folder))
-        except Exception:
-            self.remove()
-            raise
+                return disk.move_files(folder, Path(self.place[0]))
+        self._storage.persist_current_checkpoint(Checkpoint.from_directory(folder))
         return None

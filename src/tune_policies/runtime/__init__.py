@@ -1,6 +1,7 @@
-"""Time, chance and threads. The core and the writer take them from here, and from nowhere else.
+"""The clock, random names and threads.
 
-So the simulator can put a seeded `System` in the place of the real one.
+The core and the writer take these only from here, so that the simulator can put a seeded `System`
+in the place of the real one.
 """
 
 import secrets
@@ -76,7 +77,10 @@ def condition() -> threading.Condition:
 
 
 def lock() -> AbstractContextManager[object]:
-    """For a lock that is held while a store is used. Any other can be `threading`'s own."""
+    """A lock that may be held while a store is used.
+
+    Any other lock can be a plain `threading.Lock`.
+    """
     return _system.lock()
 
 

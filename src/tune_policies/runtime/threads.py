@@ -32,7 +32,10 @@ def in_turn(files: int) -> Iterator[None]:
 
 
 class DaemonPool(Executor):
-    """Python joins a `ThreadPoolExecutor`'s threads at exit, even one that a dead server holds."""
+    """A pool of daemon threads.
+
+    Python joins a `ThreadPoolExecutor`'s threads at exit, even one that is stuck on a dead server.
+    """
 
     def __init__(self, max_workers: int, purpose: str = "transfer files") -> None:
         self._limit, self._purpose = max_workers, purpose

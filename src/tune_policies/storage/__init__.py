@@ -1,1 +1,1 @@
-"""Access to local disks, S3, fsspec and Arrow file systems."""
+"""Local disks, S3, fsspec and Arrow, behind the one interface `Store`."""

@@ -29,7 +29,8 @@ def from_arrow(filesystem: Any, root: str) -> Store:
     if isinstance(filesystem, fs.LocalFileSystem):
         return LocalStore(root)
     handler = getattr(filesystem, "handler", None)
-    # pyarrow's handler deletes by pattern, so even a subclass is passed over for such a name.
+    # pyarrow's handler reads a path as a pattern when it deletes. So for a path with pattern
+    # characters, even a user's subclass of it is bypassed.
     is_pattern = isinstance(handler, fs.FSSpecHandler) and glob.escape(root) != root
     if handler is not None and (type(handler) is fs.FSSpecHandler or is_pattern):
         store = FsspecStore(handler.fs, root, f"{schemes_of(handler.fs)[0]}://{root}")
@@ -47,6 +48,9 @@ class ArrowStore(Store):
         self.has_uri = self._scheme == "s3"
         self._endpoint: str | None = None
         self._given_endpoint = ""
+        self._azure_account = ""
+        if self._scheme == "abfs":
+            self._azure_account = filesystem.__reduce__()[1][0]["account_name"]
         if isinstance(filesystem, fs.S3FileSystem):
             # pyarrow shows its settings only to pickle.
             settings = filesystem.__reduce__()[1][0]
@@ -61,6 +65,9 @@ class ArrowStore(Store):
     def url(self, path: str = "") -> str:
         if self._scheme == "s3":
             return uri_for(self._full(path), self._given_endpoint)
+        if self._azure_account:  # In this form pyarrow and adlfs read it alike.
+            container, _, name = self._full(path).partition("/")
+            return f"abfs://{container}@{self._azure_account}.dfs.core.windows.net/{name}"
         return f"{self._scheme}://{self._full(path)}"
 
     def open(self, path: str) -> IO[bytes]:
@@ -81,10 +88,16 @@ class ArrowStore(Store):
             with self._create(name) as file:
                 file.write(data)
 
-        if self._has_folders:
-            self._write_by_move(
-                path, data, put, lambda old: self._fs.move(self._full(old), self._full(path))
-            )
+        def move(old: str) -> None:
+            try:
+                self._fs.move(self._full(old), self._full(path))
+            except NotImplementedError:  # Azure moves a blob only in a hierarchical namespace.
+                self._fs.copy_file(self._full(old), self._full(path))
+                self.remove(old)
+
+        # On Azure, pyarrow empties a blob when it opens it, so a reader would find it empty.
+        if self._has_folders or self._azure_account:
+            self._write_by_move(path, data, put, move)
         else:
             put(path)
 

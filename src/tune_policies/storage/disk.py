@@ -8,6 +8,8 @@ import sys
 import time
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
+from functools import lru_cache
+from pathlib import Path
 from typing import IO, TypeVar
 
 _T = TypeVar("_T")
@@ -16,6 +18,10 @@ _FICLONE = 0x40049409
 _SYNC_PART = 4 * 2**20
 _WRITE_AND_WAIT = 7  # SYNC_FILE_RANGE_WAIT_BEFORE, _WRITE and _WAIT_AFTER.
 _UNSUPPORTED = (errno.EINVAL, errno.ENOTSUP, errno.ENOSYS)
+_OWN_FILE_SYSTEMS = {
+    "apfs", "bcachefs", "btrfs", "ext2", "ext3", "ext4", "f2fs", "hfs", "ntfs", "overlay", "tmpfs",
+    "xfs", "zfs",
+}  # fmt: skip
 
 
 def is_held_open(error: BaseException) -> bool:
@@ -27,7 +33,7 @@ def is_held_open(error: BaseException) -> bool:
 
 
 def retrying(action: Callable[[], _T]) -> _T:
-    """Outwait a program that holds a file for a moment. Longer waits are the caller's."""
+    """Retry briefly while another program has the file open. The caller deals with longer waits."""
     for pause in (0.01, 0.05, 0.2):
         try:
             return action()
@@ -81,7 +87,8 @@ def locked(path: str | os.PathLike[str], *, wait: bool = True) -> Iterator[bool]
 
 def flush(path: str | os.PathLike[str]) -> None:
     flags = os.O_RDONLY
-    if sys.platform == "win32":  # It flushes only files, and only those open for writing.
+    # Windows flushes only files, and only those that are open for writing.
+    if sys.platform == "win32":
         if os.path.isdir(path):
             return
         flags = os.O_RDWR
@@ -132,7 +139,10 @@ def flush_file_system(path: str) -> bool:
 
 
 def clone(source: IO[bytes], target: IO[bytes]) -> bool:
-    """Share the blocks until either file is edited, on a disk that can."""
+    """Make a reflink, which shares blocks until either file is edited.
+
+    Returns False if the disk cannot.
+    """
     if sys.platform == "linux":
         import fcntl
 
@@ -142,9 +152,33 @@ def clone(source: IO[bytes], target: IO[bytes]) -> bool:
     return False
 
 
-def copy(source: str, target: str) -> None:
-    """A reflink where the disk has them, and otherwise a copy inside the kernel."""
-    with open(source, "rb") as reader, open(target, "wb") as writer:
-        if clone(reader, writer):
-            return
-    shutil.copyfile(source, target)
+@lru_cache(maxsize=16)
+def is_own(path: str) -> bool:
+    """Whether a path is on a disk of this machine, and not on a network disk or a bucket."""
+    import psutil
+
+    real = Path(os.path.realpath(path))
+    mounts = [
+        one for one in psutil.disk_partitions(all=True) if real.is_relative_to(one.mountpoint)
+    ]
+    # The innermost mount counts, and of several on one folder the last.
+    mount = max(reversed(mounts), key=lambda one: len(one.mountpoint), default=None)
+    return bool(mount and mount.fstype.lower() in _OWN_FILE_SYSTEMS and "remote" not in mount.opts)
+
+
+def move_files(source: Path, target: Path) -> None:
+    """Move a folder's files into another folder of the same disk, or raise `OSError`.
+
+    Each gets the mode and the group that a new file would get there.
+    """
+    for parent, _, names in os.walk(source):
+        folder = target / os.path.relpath(parent, source)
+        folder.mkdir(parents=True, exist_ok=True)
+        if sys.platform == "linux" and "system.posix_acl_default" in os.listxattr(folder):
+            raise OSError(errno.ENOTSUP, "A moved file would not inherit the folder's access list.")
+        usual = folder.stat()
+        for file in (Path(parent, name) for name in names):
+            if file.stat().st_gid != usual.st_gid:
+                shutil.chown(file, group=usual.st_gid)
+            file.chmod(usual.st_mode & 0o666)
+            file.replace(folder / file.name)

@@ -42,20 +42,29 @@ def from_uri(uri: str, options: Mapping[str, Any]) -> Store:
 
 class FsspecStore(Store):
     def __init__(self, filesystem: Any, root: str, shown: str) -> None:
-        """`filesystem` is only a pattern for this store's own, since others may be using it."""
+        """The store opens connections of its own with the settings of `filesystem`, since others
+        may be using that.
+        """
         self.root = root.rstrip("/") or root
         self._pattern, self._idle = filesystem, list[Any]()
-        shown = shown.partition("?")[0].removesuffix("/") + "/"
-        self._prefix = shown.removesuffix(f"{self.root.strip('/')}/".lstrip("/"))
+        # A URI may spell the start of the path in its own way, as Azure's container@account does.
+        self._prefix = shown.partition("?")[0].removesuffix("/") + "/"
+        self._spelled = self.root.strip("/")  # The part of each path that the prefix stands for.
+        while self._spelled:
+            above, _, name = self._spelled.rpartition("/")
+            if not self._prefix.endswith(f"/{name}/"):
+                break
+            self._prefix, self._spelled = self._prefix.removesuffix(f"{name}/"), above
         self._has_folders = OBJECT_STORES.isdisjoint(schemes_of(filesystem))
 
     def url(self, path: str = "") -> str:
-        return f"{self._prefix}{self._full(path).lstrip('/')}"
+        return self._prefix + self._full(path).lstrip("/").removeprefix(self._spelled).lstrip("/")
 
     def open(self, path: str) -> IO[bytes]:
         @contextmanager
         def opened() -> Iterator[IO[bytes]]:
-            # Not through `_client`: the caller's own errors pass through here.
+            # This does not use `_client`, which would turn the caller's own errors into
+            # StorageError.
             with self._connection() as fs, fs.open(self._full(path), "rb") as file:
                 yield file
 
@@ -94,6 +103,11 @@ class FsspecStore(Store):
 
     def walk(self, path: str) -> dict[str, int]:
         tree = dict(self._tree(path))
+        for name in (n for n, info in tree.items() if info["type"] == "link" or info.get("islink")):
+            raise StorageError(
+                f"{self.url(posixpath.join(path, name))} is a symbolic link, which could lead "
+                "anywhere. Replace it with a copy"
+            )
         sizes = {name: info["size"] for name, info in tree.items() if not _is_folder(info)}
         return with_empty_folders(sizes, tree.keys() - sizes.keys())
 
@@ -119,7 +133,7 @@ class FsspecStore(Store):
             with self._client() as fs:
                 fs.mkdir(self._full(path), create_parents=False)
         except OSError:
-            if not self._exists(path):  # Else another thread has just made it.
+            if not self._exists(path):  # If it exists now, another thread has just made it.
                 raise
 
     def arrow(self, path: str) -> tuple[Any, str]:
@@ -169,7 +183,9 @@ class FsspecStore(Store):
 
     @contextmanager
     def _connection(self) -> Iterator[Any]:
-        """One for each thread at a time: SFTP, FTP and their like have one socket and no lock."""
+        """Lend a connection to one thread, since SFTP, FTP and their like have one socket and no
+        lock.
+        """
         fs = None
         try:
             fs = self._borrow()
@@ -199,14 +215,17 @@ class FsspecStore(Store):
 
 
 def _closing(filesystem: Any) -> Any:
-    """SFTP's connection has a thread of its own, which would keep it open for ever."""
+    """Close an SFTP connection when its file system is freed.
+
+    Its own thread would keep it open for ever.
+    """
     if "sftp" in schemes_of(filesystem) and (client := vars(filesystem).get("client")):
         weakref.finalize(filesystem, client.close)
     return filesystem
 
 
 def _is_folder(info: Mapping[str, Any]) -> bool:
-    return bool(info["type"] == "directory")
+    return bool(info["type"] == "directory") and not info.get("islink")
 
 
 def _modified(info: Mapping[str, Any]) -> float | None:

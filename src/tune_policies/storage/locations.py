@@ -55,7 +55,10 @@ def open_store(location: str | os.PathLike[str], options: Options | None = None)
 
 
 def _for_scheme(scheme: str, options: Options) -> Options:
-    """A key is a scheme's only if fsspec knows it as one, under any of that scheme's names."""
+    """The options for one scheme.
+
+    A key counts as a scheme if fsspec knows it as one, under any of its names.
+    """
     if not any(isinstance(value, Mapping) for value in options.values()):
         return options
     from fsspec.registry import known_implementations, registry
@@ -73,7 +76,10 @@ def _for_scheme(scheme: str, options: Options) -> Options:
 
 
 def as_dict(options: Options) -> dict[str, Any]:
-    """Hydra has mappings of its own type, and botocore's Config cannot be stored as it is."""
+    """The options as plain dicts.
+
+    Hydra has mappings of its own type, and botocore's Config cannot be stored as it is.
+    """
     values = {
         k: getattr(v, "__dict__", {}).get("_user_provided_options", v) for k, v in options.items()
     }

@@ -1,5 +1,6 @@
 """A prefix in an S3 bucket, through boto3."""
 
+import copy
 from collections.abc import Callable
 from contextlib import AbstractContextManager, closing, suppress
 from typing import IO, TYPE_CHECKING, Any, cast
@@ -28,6 +29,7 @@ if TYPE_CHECKING:
     from mypy_boto3_s3 import S3Client
 
 _DELETE_LIMIT = 1000
+_MOST_PARTS = 10_000
 # More threads are no faster, and stall the driver's loop for longer.
 _TRANSFER = TransferConfig(max_request_concurrency=4, max_in_memory_upload_chunks=4)
 _HEADERS = {
@@ -99,10 +101,12 @@ class S3Store(Store):
                 return False
         return True
 
-    def _transfer_args(self, *, copy: bool) -> dict[str, Any]:
-        """The transfer manager must know them itself: it carries each part's checksum along."""
+    def _transfer_args(self, *, is_copy: bool) -> dict[str, Any]:
+        """The extra arguments for the transfer manager, which needs them itself to carry each
+        part's checksum along.
+        """
         given = dict(self._settings.extra_args)
-        if not copy:
+        if not is_copy:
             return given
         # A copy takes its source's headers and tags, unless it is told to replace them.
         if given.keys() & _HEADERS:
@@ -112,33 +116,35 @@ class S3Store(Store):
         return {k: v for k, v in given.items() if k in TransferManager.ALLOWED_COPY_ARGS}
 
     def receive(self, path: str, source: Store, name: str, size: int, progress: Progress) -> None:
-        key = self._full(path)
+        # s3transfer makes the parts larger for a large file, but cannot tell the size of a stream.
+        key, config = self._full(path), copy.copy(_TRANSFER)
+        config.multipart_chunksize = max(config.multipart_chunksize, -(-size // _MOST_PARTS))
         with self._client(path) as s3:
 
             def transfer(method: Callable[..., Any], what: object) -> None:
-                # Not boto3's upload_file: with awscrt installed, that may ignore the endpoint.
+                # boto3's upload_file is not used, since with awscrt installed it may ignore the
+                # endpoint.
                 told = [ProgressCallbackInvoker(progress)]
                 pool: Any = DaemonPool
-                with TransferManager(s3, _TRANSFER, executor_cls=pool) as manager:
-                    extra = self._transfer_args(copy=method is TransferManager.copy)
+                with TransferManager(s3, config, executor_cls=pool) as manager:
+                    extra = self._transfer_args(is_copy=method is TransferManager.copy)
                     method(manager, what, self._bucket, key, extra, told).result()
 
             origin = source.s3_object(name)
             if origin is not None and origin.host == host_of(s3.meta.endpoint_url):
-                # Refused where these credentials cannot read the source: then it is streamed.
+                # The server refuses the copy if these credentials cannot read the source. The file
+                # is then streamed.
                 with suppress(ClientError):
                     transfer(TransferManager.copy, {"Bucket": origin.bucket, "Key": origin.key})
                     return
-            if size < _TRANSFER.multipart_threshold:
-                with source.open(name) as file:
-                    s3.put_object(Bucket=self._bucket, Key=key, Body=file.read())
-                if size:
-                    progress(size)
-            elif source.local is not None:
-                transfer(TransferManager.upload, source.url(name))
-            else:
-                with source.open(name) as file:
-                    transfer(TransferManager.upload, file)
+            with source.open(name) as file:
+                # A local file is passed by name, so that it is not buffered.
+                if size >= config.multipart_threshold:
+                    transfer(TransferManager.upload, source.url(name) if source.local else file)
+                    return
+                s3.put_object(Bucket=self._bucket, Key=key, Body=file.read())
+            if size:
+                progress(size)
 
     def children(self, path: str = "") -> list[Item]:
         start, items = len(self._prefix(path)), []

@@ -55,8 +55,9 @@ class Connection:
         if unknown := settings.config.keys() - Config.OPTION_DEFAULTS.keys():
             raise ValueError(f"botocore's Config has no option {min(unknown)!r}.")
         self.settings = settings
-        self.is_conditional = True  # Until the server refuses a conditional write.
-        self.quotes_tags = True  # Ceph and DigitalOcean Spaces match only an ETag without them.
+        self.is_conditional = True  # This holds until the server refuses a conditional write.
+        # Ceph and DigitalOcean Spaces match an ETag only without its quotes.
+        self.quotes_tags = True
         self._lock = threading.Lock()
         self._client: S3Client | None = None
 

@@ -44,7 +44,8 @@ class S3Settings:
     anonymous: bool
     verify: bool | str | None
     config: Mapping[str, Any] = field(repr=False)  # The arguments of botocore's Config.
-    extra_args: Mapping[str, Any] = field(repr=False)  # For every request that takes them.
+    # These go with every request that takes them.
+    extra_args: Mapping[str, Any] = field(repr=False)
     session: Mapping[str, Any] = field(repr=False)  # The arguments of boto3.Session.
 
 
@@ -75,7 +76,7 @@ def parse(uri: str, options: Mapping[str, Any]) -> S3Settings:
             raise ValueError(f"S3's option {name} must be text, got a {type(value).__name__}.")
     return S3Settings(
         bucket=match["bucket"],
-        prefix=unquote(match["prefix"] or "").strip("/"),  # As pyarrow, and so Tune, reads it.
+        prefix=unquote(match["prefix"] or "").strip("/"),  # pyarrow, and so Tune, unquotes it too.
         endpoint_url=f"{scheme}://{endpoint}" if endpoint and "://" not in endpoint else endpoint,
         anonymous=anonymous,
         verify=verify,
@@ -97,7 +98,7 @@ def _mapping(options: dict[str, Any], name: str) -> dict[str, Any]:
 
 
 def host_of(endpoint_url: str) -> str:
-    """What two clients must share to be talking to one server. Empty for AWS."""
+    """The host that two clients must share to be talking to one server. It is empty for AWS."""
     host = urlsplit(endpoint_url).netloc
     return "" if _AWS.fullmatch(host) else host
 

@@ -1,4 +1,4 @@
-"""What the package needs from a place that holds files."""
+"""`Store`, the interface that the package needs from any place that holds files."""
 
 import copy
 import posixpath
@@ -11,14 +11,16 @@ from typing import IO, Any, NamedTuple, TypeVar
 from tune_policies import runtime
 from tune_policies.errors import StorageError
 from tune_policies.runtime.threads import DaemonPool, in_turn
+from tune_policies.storage import disk
 
-# Told of bytes as they move, and of 0 when a file is done. It may raise, to cancel.
+# A function that is called with each count of bytes as they move, and with 0 when a file is done.
+# It may raise an error to cancel the work.
 Progress = Callable[[int], None]
 
 CHUNK = 1 << 20
 TEMPORARY = ".tmp"
 _ATTEMPTS = 20
-# These have no folders, and show a file only once it is whole.
+# These schemes have no folders, and show a file only once it is whole.
 OBJECT_STORES = frozenset({"s3", "gs", "gcs", "abfs"})
 
 _S = TypeVar("_S", bound="Store")
@@ -43,12 +45,17 @@ class Store(ABC):
 
     root: str
     has_uri = True  # Whether `open_store(url())` leads to the same folder.
-    options: Mapping[str, Any] = {}  # Those that it was opened with, if by its URI.
+    options: Mapping[str, Any] = {}  # The options that it was opened with, if it was opened by URI.
 
     @property
     def local(self) -> Path | None:
         """The folder itself, if it is on this machine."""
         return None
+
+    @property
+    def is_own_disk(self) -> bool:
+        """Whether the folder is on a disk of this machine. A mounted network disk is not."""
+        return self.local is not None and disk.is_own(str(self.local))
 
     def at(self: _S, path: str) -> _S:
         inner = copy.copy(self)
@@ -114,9 +121,9 @@ class Store(ABC):
         """Rename a folder in one step, or return False where the store cannot."""
         return False
 
-    def link(self, old: str, new: str) -> None:
-        """Give a file a second name, in a folder that exists."""
-        raise StorageError(f"{self.url()} has no links")
+    def is_hard_link(self, path: str) -> bool:
+        """Whether the file has a second name, under which an edit would show too."""
+        return False
 
     def has(self, path: str) -> bool:
         folder, name = posixpath.split(path)
@@ -147,7 +154,9 @@ class Store(ABC):
         return nullcontext()
 
     def version(self, path: str) -> str | None:
-        """Names the file's present content, for `write_if`. None if there is no such file."""
+        """A tag for the file's present content, for `write_if`, or None if there is
+        no such file.
+        """
         return None
 
     def write_if(self, path: str, data: bytes, version: str | None) -> bool:
@@ -165,7 +174,11 @@ class Store(ABC):
     def _write_by_move(
         self, path: str, data: bytes, put: Callable[[str], None], move: Callable[[str], None]
     ) -> None:
-        """Some file systems refuse to move onto a file, and WebHDFS silently does nothing."""
+        """Write a temporary file and move it into place.
+
+        The result is read back, since some file systems refuse to move onto a file, and WebHDFS
+        silently does nothing.
+        """
 
         def holds_data() -> bool:
             with suppress(FileNotFoundError):
@@ -184,7 +197,10 @@ class Store(ABC):
 
 
 def attempts(problem: str) -> Iterator[int]:
-    """Turns for work that another writer can undo. Raises `StorageError` after the last."""
+    """Count the attempts at work that another writer can undo.
+
+    Raises `StorageError` after the last.
+    """
     for attempt in range(_ATTEMPTS):
         yield attempt
         runtime.sleep(0.01 * attempt)

@@ -1,1 +1,1 @@
-"""Runs in a trial's process: holds a best on the node, and writes it in the background."""
+"""Runs in a trial or in a worker of Ray Train. It decides whether to save, holds and writes."""

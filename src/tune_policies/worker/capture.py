@@ -1,9 +1,14 @@
-"""A checkpoint taken at one moment: a snapshot in memory, or a folder on the node."""
+"""Capturing a checkpoint in a trial's process: as a snapshot in memory, or as a
+folder on the node.
+"""
 
+import os
 import shutil
 from collections.abc import Callable
 from pathlib import Path
 from typing import TypeAlias
+
+from pyarrow import fs
 
 from tune_policies.worker.staging import Staging
 
@@ -12,6 +17,7 @@ Snapshot: TypeAlias = Callable[[], Save]
 
 
 def take_snapshot(snapshot: Snapshot, name: str) -> Save:
+    """Call the user's snapshot function, which the error calls `name`, and return its writer."""
     write = snapshot()
     if not callable(write):
         raise TypeError(
@@ -21,18 +27,36 @@ def take_snapshot(snapshot: Snapshot, name: str) -> Save:
     return write
 
 
-def stage(save: Save) -> Staging:
+def stage(save: Save, *, may_link: bool = True) -> Staging:
+    """Run a save function into a new folder on the node's own disk."""
     staging = Staging()
     try:
         save(staging.folder)
-        staging.copy_links()
+        if may_link:
+            staging.copy_links()
     except BaseException:
         staging.remove()
         raise
     return staging
 
 
+def stage_copy(source: str) -> Staging:
+    """Copy a folder that the script may write into again.
+
+    pyarrow does it, as it does for Tune: with many small files, that is several times as fast as
+    Python's own copy.
+    """
+    local = fs.LocalFileSystem()
+    return stage(
+        lambda folder: fs.copy_files(os.path.abspath(source), str(folder), local, local),
+        may_link=False,
+    )
+
+
 def spill(save: Save) -> Save:
-    """In place of a snapshot that does not fit in memory: write it now, to the node's disk."""
+    """Write a state that does not fit in memory to the node's disk.
+
+    Returns a writer that copies it.
+    """
     staging = stage(save)
     return lambda folder: shutil.copytree(staging.folder, folder, dirs_exist_ok=True)

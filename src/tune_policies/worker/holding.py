@@ -1,25 +1,29 @@
-"""Holding a checkpoint in a Ray worker. The driver calls `hold_class` and `update` in the actor."""
+"""Holding a checkpoint in a Ray worker. The driver calls `hold_class` in a class's actor."""
 
 import secrets
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 from tune_policies.core.messages import Notes, Order
-from tune_policies.core.rules.gate import Gate
+from tune_policies.core.rules.gate import Gate, is_resume_point
 from tune_policies.ray_compat import worker
 from tune_policies.ray_compat.mailbox import Mailbox
 from tune_policies.text import cause
 from tune_policies.worker.capture import Save, stage, take_snapshot
-from tune_policies.worker.holder import Holder
+from tune_policies.worker.holder import Holder, Unwritable
 from tune_policies.worker.staging import Staging, remove_abandoned
 
-_holders: list[Holder] = []  # The one of this process, once it has held anything.
+_MOST_TRIES_OF_A_WRITER = 3
+_holders: list[Holder] = []  # This process's one holder, once it has held anything.
 
 
-class _Copy:
+class NodeCopy:
+    """A held snapshot or staged folder, with the checkpoint number that is reserved for it."""
+
     def __init__(self, taken: Save | Staging, slot: worker.Slot) -> None:
         self._taken: Save | Staging | None = taken
-        self._slot, self.path = slot, slot.path
+        self._slot, self.path, self._tries = slot, slot.path, 0
 
     @property
     def takes_room(self) -> bool:
@@ -27,9 +31,16 @@ class _Copy:
 
     def write(self) -> None:
         if callable(self._taken):
-            self._taken = stage(self._taken)
+            self._tries += 1
+            try:
+                self._taken = stage(self._taken)
+            except BaseException as error:
+                # A disk may recover, but a fault in the user's writer will not.
+                if isinstance(error, OSError) or self._tries < _MOST_TRIES_OF_A_WRITER:
+                    raise
+                raise Unwritable(cause(error)) from error
         if self._taken is not None:
-            self._slot.fill(self._taken.folder)
+            self._slot.fill(self._taken.folder, move=True)
 
     def free_memory(self) -> None:
         if callable(self._taken):
@@ -49,29 +60,33 @@ def holder_of(trainable: Any) -> Holder:
     return _holders[0]
 
 
-def hold(trainable: Any, order: Order, capture: Callable[[], Save | Staging]) -> str:
-    """Returns the path that it will have if it is written."""
-    return holder_of(trainable).hold(order, lambda: _Copy(capture(), worker.Slot(trainable)))
+def has_holds() -> bool:
+    return any(not holder.is_empty for holder in _holders)
+
+
+def write_now(*tokens: str) -> None:
+    """Write these holds, or else all, and wait until they are on storage."""
+    for holder in _holders:
+        holder.drain(tokens or None)
 
 
 def hold_report(
-    gate: Gate, within_s: float, capture: Callable[[], Save | Staging], notes: Notes, *, own: bool
+    gate: Gate, within_s: float, capture: Callable[[], Save | Staging], notes: Notes
 ) -> Notes:
     """Hold the checkpoint of a function's next report. Returns the notes to send with that."""
-    order = Order(
-        gate.channel, gate.trial_id, secrets.token_hex(8), within_s, gate.most_held(own=own)
-    )
-    path = hold(worker.own_trainable(), order, capture)
+    order = Order(gate.channel, gate.trial_id, secrets.token_hex(8), within_s, gate.most_held)
+    path = _hold(worker.own_trainable(), order, capture)
+    if is_resume_point(within_s, own=not notes.asked):
+        worker.set_newest(path, partial(write_now, order.token))
     return notes._replace(token=order.token, path=path, within_s=within_s)
 
 
-def write_now(token: str) -> None:
-    for holder in _holders:
-        holder.drain([token])
-
-
 def hold_class(trainable: Any, order: Order) -> tuple[str, str | None]:
-    """Returns the hold's path, and why its snapshot failed if `save_checkpoint` stood in."""
+    """Hold a class Trainable's state.
+
+    Returns the hold's path and, if its snapshot failed so that `save_checkpoint` was used, the
+    cause.
+    """
     problem = None
 
     def capture() -> Save | Staging:
@@ -84,9 +99,8 @@ def hold_class(trainable: Any, order: Order) -> tuple[str, str | None]:
                 problem = cause(error)
         return stage(lambda folder: worker.save_into(trainable, folder))
 
-    return hold(trainable, order, capture), problem
+    return _hold(trainable, order, capture), problem
 
 
-def update(trainable: Any, drop: Collection[str], within_s: Mapping[str, float]) -> None:
-    for holder in _holders:
-        holder.update(drop, within_s)
+def _hold(trainable: Any, order: Order, capture: Callable[[], Save | Staging]) -> str:
+    return holder_of(trainable).hold(order, lambda: NodeCopy(capture(), worker.Slot(trainable)))

@@ -8,13 +8,19 @@ import weakref
 from contextlib import ExitStack, suppress
 from pathlib import Path
 
+from pyarrow import fs
+
 from tune_policies.storage import disk
 
 _PREFIX = "tune-policies-held-"
 
 
 class Staging:
-    """Its process holds a lock on it, so a folder whose lock is free was left by a killed one."""
+    """A temporary folder for one checkpoint.
+
+    Its process holds a lock on it, so a folder whose lock is free was left behind by a killed
+    process.
+    """
 
     def __init__(self) -> None:
         home = Path(tempfile.gettempdir(), _PREFIX + secrets.token_hex(8))
@@ -26,7 +32,7 @@ class Staging:
         self.folder.mkdir()
 
     def copy_links(self) -> None:
-        """A link would follow the file that training goes on changing. Tune's copy would not."""
+        """Replace links with copies, since training may go on changing the files behind them."""
         for parent, folders, files in os.walk(self.folder):
             for path in (Path(parent, name) for name in (*folders, *files)):
                 if path.is_symlink() or (path.is_file() and path.stat().st_nlink > 1):
@@ -37,15 +43,18 @@ class Staging:
 
 
 def remove_abandoned() -> None:
+    """Delete the staging folders that killed processes have left on this node."""
     for path in Path(tempfile.gettempdir()).glob(f"{_PREFIX}*.lock"):
         with ExitStack() as lock:
-            # Else it is in use or another user's, or the disk has no locks to tell by.
+            # Without the lock, the folder is in use or another user's, or the disk has no locks.
             if lock.enter_context(disk.locked(path, wait=False)):
                 _remove(path.with_suffix(""), lock)
 
 
 def _remove(home: Path, lock: ExitStack) -> None:
-    shutil.rmtree(home, ignore_errors=True)
+    # Unlike shutil, pyarrow does not take the GIL from the trial for each file.
+    with suppress(OSError):
+        fs.LocalFileSystem().delete_dir(str(home))
     lock.close()
     with suppress(OSError):
         os.unlink(f"{home}.lock")

@@ -39,7 +39,7 @@ class Comparison:
     edited: tuple[str, Figures] | None  # The one edit that would spare more writes, if any.
     peak_bytes: int | None
     stop_reason: str | None
-    writes_are_exact: bool  # Else at least so many happened.
+    writes_are_exact: bool  # If this is False, `actual.writes` is only a lower bound.
 
 
 def compare(
@@ -107,7 +107,7 @@ def compare(
     def figures(player: Player) -> Figures:
         player.finish()
         index = player.core.index
-        kept = [entry for manifest in index.manifests.values() for entry in manifest.all_entries]
+        kept = index.entries()
         return Figures(
             writes=player.core.written,
             kept=ranked(kept, goal) + [entry for entry in kept if entry.score(goal) is None],
@@ -157,6 +157,7 @@ def _saves_own(listing: Listing) -> bool:
 
 
 def _edit(result: Result, script: Script, saves_own: bool) -> str:
+    """The one edit to the script that would spare more writes, or "" if there is none."""
     if "checkpoint_dir_name" in result:  # Only a function's results have it.
         return "report() in place of tune.report" if saves_own else ""
     settings = {"checkpoint_frequency": script.frequency, "checkpoint_at_end": script.at_end}

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 from tune_policies.api.replay.events import read_events, read_tensors
 from tune_policies.core.records.types import Entry
 from tune_policies.core.rules.arguments import Mode
-from tune_policies.core.rules.reasons import WINNER
+from tune_policies.core.rules.reasons import Why
 from tune_policies.core.rules.sample import Point, Sample
 from tune_policies.core.rules.scores import Objective, Result
 from tune_policies.errors import NoCheckpointError, needs_extra
@@ -22,6 +22,7 @@ if TYPE_CHECKING:
 
 _MOST_IN_A_CURVE, _MOST_SAVES = 400, 4000
 _CROWD = 30  # From so many trials or marks on, each is drawn fainter or smaller.
+_MOST_NAMED = 20
 
 
 class Curves:
@@ -41,7 +42,7 @@ class Curves:
         self.saves.add(self._objective.point(entry.result))
 
     def draw(self, kept: Sequence[Entry]) -> "Figure":
-        """`kept` is best first."""
+        """Draw the figure. `kept` must be in order, best first."""
         goal, axes, labelled = self._objective, self._figure.subplots(), set()
         alpha = max(min(math.sqrt(_CROWD / max(len(self._curves), 1)), 1), 0.1)
         for (after_stop, _), curve in sorted(self._curves.items(), key=lambda item: not item[0][0]):
@@ -59,7 +60,7 @@ class Curves:
             labelled.add(label)
         placed = [(e, point) for e in kept if (point := goal.point(e.result)) is not None]
         points = [point for _, point in placed]
-        won = [point for e, point in placed if any(r.startswith(WINNER) for r in e.reasons)]
+        won = [point for e, point in placed if e.stays_as(Why.WINNER)]
         for label, some, marker, size, color in (
             ("saved", self.saves.points, "o", 14, "tab:blue"),
             ("kept", points, "D", 45, "tab:orange"),
@@ -69,6 +70,12 @@ class Curves:
             if some:
                 shrunk = max(size * min(_CROWD / len(some), 1), 5)
                 axes.scatter(*_columns(some), shrunk, color, marker=marker, label=label, zorder=3)
+        # Each trial is named once, at its best kept checkpoint.
+        named = {entry.trial_id: point for entry, point in reversed(placed)}
+        for trial_id in list(dict.fromkeys(entry.trial_id for entry, _ in placed))[:_MOST_NAMED]:
+            (x,), (y,) = _columns([named[trial_id]])
+            above = {"xytext": (0, 9), "textcoords": "offset points", "ha": "center", "fontsize": 8}
+            axes.annotate(printable(trial_id), (x, y), parse_math=False, **above)  # type: ignore[arg-type]
         across = goal.others[0][0] if goal.others else "iteration"
         axes.set_xlabel(printable(across), parse_math=False)
         axes.set_ylabel(printable(goal.metric), parse_math=False)
@@ -79,7 +86,7 @@ class Curves:
 
 
 def draw_run(reader: Reader, metric: str | None, mode: Mode | None) -> "Figure":
-    """The run that happened."""
+    """Draw a run as it happened."""
     listing, store = read_listing(reader, metric, mode), reader.store
     if listing.kind != "experiment":
         raise NoCheckpointError(f"A plot takes an experiment's folder, not a {listing.kind}'s.")
@@ -97,6 +104,9 @@ def draw_run(reader: Reader, metric: str | None, mode: Mode | None) -> "Figure":
 
 
 def _columns(points: Iterable[Point]) -> tuple[list[float], list[float]]:
-    """Matplotlib overflows in working out the ticks of an axis that is longer than 1e300."""
+    """The x and the y values.
+
+    They are clipped, since Matplotlib overflows on an axis that is longer than 1e300.
+    """
     xs, ys = ([max(min(v, 1e300), -1e300) for v in column] for column in zip(*points, strict=True))
     return xs, ys

@@ -23,17 +23,23 @@ class Event(NamedTuple):
     folder: str
     result: dict[str, Any]
     is_last: bool
-    config: Mapping[str, Any] | None = None  # The trial's own, where Tune logged it.
+    config: Mapping[str, Any] | None = None  # The trial's own config, if Tune logged it.
 
 
 def read_events(store: Store, run: str | None) -> Iterator[Event]:
-    """Those of one run, or of all. Only the logs of trials that overlapped are open at once."""
+    """The results of one run, or of all, in order.
+
+    Only the logs of trials that overlapped are open at once.
+    """
     known = snapshot.read_all(store, run)
     others = snapshot.read_all(store).keys() - known.keys() if run and known else set()
     folders = [folder for folder in layout.trial_folders(store) if folder not in others]
 
     def rows_of(folder: str) -> Generator[dict[str, Any], None, None]:
-        """With a `trial_dirname_creator`, two runs can have logged to one file."""
+        """One trial's rows.
+
+        With a `trial_dirname_creator`, two runs can have logged to one file.
+        """
         own = known[folder].trial_id if folder in known else None
         with closing(read_rows(store, folder, strict=True)) as rows:
             yield from (row for row in rows if not own or row.get("trial_id", own) == own)
@@ -67,7 +73,10 @@ def read_events(store: Store, run: str | None) -> Iterator[Event]:
 
 
 def read_tensors(result: dict[str, Any], goal: Objective) -> None:
-    """Tune logs a tensor as its rounded text, where a live run is given the number."""
+    """Turn the ranked tensors back into numbers.
+
+    Tune logs a tensor as rounded text, where a live run gets the number.
+    """
     second = () if isinstance(goal.tie_break, str) else goal.tie_break[:1]
     for metric in (goal.metric, *second, *dict(goal.others), *(one.key for one in goal.where)):
         if isinstance(value := find(result, metric), str) and (found := _TENSOR.match(value)):
@@ -85,7 +94,10 @@ def _of_trial(
 
 
 def _config(store: Store, folder: str) -> Mapping[str, Any] | None:
-    """The driver logs it with each object's address, which tells two lambdas apart."""
+    """The config as the driver logged it.
+
+    It has each object's address, which tells two lambdas apart.
+    """
     with suppress(FileNotFoundError, ValueError, RecursionError):
         if isinstance(config := json.loads(store.read(f"{folder}/params.json")), dict):
             return config

@@ -13,14 +13,18 @@ from tune_policies.core.retention.index import Change, CheckpointIndex
 from tune_policies.core.rules.plan import Plan
 from tune_policies.core.rules.scores import Objective, Result, iteration_of
 from tune_policies.core.rules.script import Script
-from tune_policies.core.rules.stop import AllMarks, Patience, Threshold, judge
+from tune_policies.core.rules.stop import Patience, Threshold
 from tune_policies.core.trial import Ending, TrialRecord
 
 _STOPPER = "--stop-at"
 
 
 class Player:
-    """It stands in for Tune and for the trials, and is the core's `Storage` too."""
+    """Drives the core as Tune and the trials would.
+
+    It is also the core's `Storage`, and writes nothing. The logs do not say how long a write took,
+    so each takes no time here, as on a disk of the node's own.
+    """
 
     def __init__(
         self,
@@ -33,17 +37,22 @@ class Player:
         saves_own: bool = False,
         patience: int | None = None,
     ) -> None:
-        """`saves_own`: a function has a checkpoint where the log has, and does not use `report`."""
+        """With `saves_own`, a function does not use `report`, and has a checkpoint wherever the log
+        has one.
+        """
         self.core = Core(Run(id="replay"), [plan], script, self, now=lambda: self._time)
         self._script, self._saves_own = script, saves_own
         self.most_kept = self._kept = 0
-        self.stop: tuple[float, str] | None = None  # When, and why.
+        self.stop: tuple[float, str] | None = None  # The time and the reason of the stop.
         self._size, self._on_write, self._time = size, on_write, 0.0
         goal = Objective(plan.objective.metric, plan.objective.mode, plan.objective.warmup)
-        self._rules = [] if stop_at is None else [Threshold(goal, stop_at, 1)]
+        if stop_at is not None:
+            self.core.stopper_joined(_STOPPER, [Threshold(goal, stop_at, 1)])
         self._patience = Patience(goal, patience, 0.0) if patience else None
         self._last: dict[str, float | None] = {}  # Each running trial's last score.
-        self._paths: dict[str, str] = {}  # By the tokens of the holds.
+        # Each running trial's place in the order of their starts.
+        self._places: dict[str, int] = {}
+        self._paths: dict[str, str] = {}  # The path that each hold would get, by its token.
 
     def take(self, event: Event) -> None:
         if self.stop is not None or (
@@ -54,8 +63,8 @@ class Player:
         result: Result = event.result
         if self._paths:
             self._write_holds(lambda hold: hold.due <= event.time)
-            # As the holder does to make room for the next.
-            most = core.index.plans[0].most_per_trial + 1
+            # Like the real holder, write the oldest holds to make room for the next.
+            most = core.index.most_held
             self._write_holds(lambda hold: hold in core.holds.wanted(folder)[:-most])
         trial_id, iteration = str(result.get("trial_id", folder)), iteration_of(result)
         if folder not in self._last:
@@ -69,19 +78,24 @@ class Player:
         result, notes = (
             self._report(folder, result) if core.trials[folder].is_function else (result, Notes())
         )
-        reason = self._rules and judge(self._rules, trial_id, iteration, result).reason
+        reason = core.stops.observe(_STOPPER, trial_id, result) if core.stops.rules else None
         is_out = self._patience is not None and self._patience.is_out(folder, iteration, result)
         script, is_last = self._script, event.is_last or is_out or bool(reason)
         is_due = not core.trials[folder].is_function and (
             (script.at_end and is_last)
             or bool(script.frequency and iteration % script.frequency == 0)
         )
-        core.result(folder, result, notes, wins=[_STOPPER] if reason else (), tune_saves=is_due)
+        core.result(folder, result, notes, tune_saves=is_due, is_own_disk=True)
         if name := result.get("checkpoint_dir_name"):
             self._stored(layout.join(folder, name))
         elif is_due:
             core.send(commands.Save(folder))
         self._carry_out(result)
+        if is_last and core.trials[folder].is_function:
+            returned = not (is_out or reason or result.get("done"))
+            core.about_to_end(folder, result, self._last[folder], event.place, returned=returned)
+            self._carry_out(result)
+        self._places[folder] = event.place
         if reason:
             self.stop = event.time, reason
         if event.is_last or is_out:
@@ -94,16 +108,16 @@ class Player:
 
     def _report(self, folder: str, logged: Result) -> tuple[Result, Notes]:
         """What a function would send."""
-        self.core.update_gate(folder, tuple(AllMarks((rule.mark(),)) for rule in self._rules))
+        self.core.update_gate(folder)
         gate, result = self.core.trials[folder].gate, {**logged, "checkpoint_dir_name": None}
         result.pop("checkpoint_path", None)
-        within, notes = gate.save_within(result) if gate else None, Notes(asked=not self._saves_own)
-        if self._saves_own:
-            within = gate.own_within(result) if gate and logged["checkpoint_dir_name"] else None
+        within, notes = None, Notes(asked=not self._saves_own)
+        if gate is not None and (logged["checkpoint_dir_name"] or not self._saves_own):
+            within = gate.save_within(result, own=self._saves_own)
         if within is None:
-            return result, notes
+            return result, notes._replace(skipped=not self._saves_own)
         name = layout.name_of(path := self._next_path(folder))
-        if not within:
+        if within <= 0:
             return {**result, "checkpoint_dir_name": name}, notes
         self._paths[token := f"{len(self.core.trials)}-{self.core.results}"] = path
         return result, notes._replace(token=token, path=path, within_s=within)
@@ -115,20 +129,20 @@ class Player:
                 core.reviews.review()
             for command in todo:
                 match command:
-                    case commands.Save(folder):
+                    case commands.Save(folder) | commands.SaveAtEnd(folder):
                         core.saved(folder, path := self._next_path(folder), result)
                         self._stored(path)
-                    case commands.Hold(folder, order):
-                        self._paths[order.token] = self._next_path(folder)
-                        core.holds.taken(order.token, replaced=False)
-                    case commands.UpdateHolds(drop):
-                        for token in drop:
-                            del self._paths[token]
-                            core.holds.ended(HoldOutcome(token))
+                    case commands.CopyState(folder, order):
+                        path = self._paths[order.token] = self._next_path(folder)
+                        core.holds.on_copy_made(order.token, path)
+                    case commands.UpdateHolds(_, updates):
+                        for token in updates.drop:
+                            if self._paths.pop(token, None):
+                                core.holds.ended(HoldOutcome(token))
 
     def _end(self, folder: str) -> None:
         self._write_holds(lambda hold: hold.folder == folder)
-        self.core.ended(folder, Ending({}, self._last.pop(folder), self.core.results))
+        self.core.ended(folder, Ending({}, self._last.pop(folder), self._places.pop(folder)))
         self._carry_out({})
 
     def _write_holds(self, is_due: Callable[[Hold], bool]) -> None:

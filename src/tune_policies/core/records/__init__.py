@@ -1,1 +1,1 @@
-"""What is stored: its types, paths and JSON."""
+"""The plain types of what is recorded, and the paths at which it is stored."""

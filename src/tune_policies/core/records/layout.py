@@ -1,4 +1,8 @@
-"""The names of things on storage."""
+"""The paths of records and checkpoints in an experiment or a mirror.
+
+`docs/format.md` shows the layout. A few functions here list such paths in the store that they are
+given.
+"""
 
 import hashlib
 import re
@@ -25,7 +29,7 @@ CHECKPOINT = re.compile(r"checkpoint_(\d{6,})")
 
 
 def new_id() -> str:
-    """Ids sort by the time at which they were made."""
+    """A new id for a run or a promotion. Ids sort by the time at which they were made."""
     now = datetime.fromtimestamp(runtime.unix_time(), timezone.utc)
     return f"{now:%Y%m%d-%H%M%S%f}-{runtime.token(2)}"
 
@@ -36,7 +40,7 @@ def stand_in_run_id(store: Store) -> str:
 
 
 def tag(metric: str) -> str:
-    """Stands for a metric in a file name, where the user's own text could be anything."""
+    """A short hash that stands for a metric in a file name, since the metric could be any text."""
     return hashlib.sha256(metric.encode(errors="backslashreplace")).hexdigest()[:8]
 
 

@@ -19,13 +19,16 @@ _ADDRESS = re.compile(r" at 0x[0-9a-fA-F]+")
 
 
 def plain(value: Any, _above: tuple[int, ...] = ()) -> Any:
-    """A copy in JSON's types. What has none, or is huge, becomes a short description."""
+    """Copy a value into JSON's types.
+
+    A value that has no such type, or is huge, becomes a short description.
+    """
     if type(value) is int and as_number(value) is None:  # Readers of JSON and pandas refuse it.
         return f"<int of {value.bit_length()} bits>"
     if value is None or type(value) in (bool, int, float):
         return value
     if isinstance(value, str) and not isinstance(value, Enum):
-        return redact(str(value))
+        return str(value)
     if id(value) in _above or len(_above) > _MAX_DEPTH:
         return "..."
     above = (*_above, id(value))
@@ -37,11 +40,11 @@ def plain(value: Any, _above: tuple[int, ...] = ()) -> Any:
 
 def _convert(value: Any, above: tuple[int, ...]) -> Any:
     if isinstance(value, Mapping):
-        return {redact(str(key)): plain(inner, above) for key, inner in value.items()}
+        return {str(key): plain(inner, above) for key, inner in value.items()}
     if isinstance(value, Enum):
         return plain(value.value, above)
     if isinstance(value, PathLike):
-        return redact(str(fspath(value)))
+        return str(fspath(value))
     if isinstance(value, type) or hasattr(value, "__qualname__"):
         return f"<{value.__module__}.{value.__qualname__}>"
     if hasattr(value, "shape") and hasattr(value, "tolist"):
@@ -56,17 +59,25 @@ def _convert(value: Any, above: tuple[int, ...]) -> Any:
         return [plain(inner, above) for inner in value]
     if (number := as_number(value)) is not None:
         return number
-    return redact(repr(value))[:_MAX_REPR]
+    return repr(value)[:_MAX_REPR]
 
 
 def comparable(value: object) -> str:
-    """Plain data as text. An object's description differs by its address in each process."""
+    """Plain data as text to compare.
+
+    Addresses are cut out of descriptions, since each process has its own.
+    """
     return _ADDRESS.sub("", json.dumps(value, sort_keys=True, default=str))
+
+
+def describes(stored: object, live: object) -> bool:
+    """Whether a recorded value is this one. Releases before 0.4 cut credentials out of its URIs."""
+    return comparable(stored) in (text := comparable(plain(live)), redact(text))
 
 
 def with_live_values(stored: Any, live: Any) -> Any:
     """A recorded config with the real value wherever `live` has the one that was recorded."""
-    if comparable(plain(live)) == comparable(stored):
+    if describes(stored, live):
         return live
     if isinstance(stored, Mapping) and isinstance(live, Mapping):
         keys = {str(key): key for key in live}

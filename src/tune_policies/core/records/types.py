@@ -1,4 +1,7 @@
-"""What is recorded about checkpoints and runs."""
+"""The types of what is recorded about checkpoints and runs.
+
+`experiment/codec.py` turns them into JSON and back.
+"""
 
 import json
 from collections.abc import Iterable, Iterator, Mapping, Sequence
@@ -7,14 +10,18 @@ from typing import Any, Literal, NamedTuple
 
 from tune_policies import runtime
 from tune_policies.core.records.plain import comparable, plain
+from tune_policies.core.rules import selection
 from tune_policies.core.rules.groups import TrialState
 from tune_policies.core.rules.identity import Fold, Identities, Identity
-from tune_policies.core.rules.keep import Candidate
-from tune_policies.core.rules.scores import Objective, Result, iteration_of, merit
+from tune_policies.core.rules.keep import Candidate, rank
+from tune_policies.core.rules.reasons import Reason, Why
+from tune_policies.core.rules.scores import Objective, Result, iteration_of
 
 Kind = Literal["experiment", "trial", "mirror"]
 
 PAGE_SIZE = 16
+# Ray's `update_metadata` rewrites this file at any time, so a change to it is no damage.
+METADATA = ".metadata.json"
 
 
 @dataclass(frozen=True)
@@ -42,10 +49,13 @@ class Entry:
     config: Mapping[str, Any]
     metrics: Mapping[str, Any]
     requested: bool = False  # A plugin asked for it; the script alone would not have saved it.
-    reasons: tuple[str, ...] = ()
+    at_end: bool = False  # A function saved it at its trial's end, only for Tune's results.
+    reasons: tuple[Reason, ...] = ()
     files: tuple[File, ...] = ()
-    identity: Identity | None = None  # Of its trial's config, in a run with groups.
-    # Under `smooth`, by metric: its trial's last scores, up to its own.
+    # If this copy has only some of the checkpoint's files, these patterns chose them.
+    selection: tuple[str, ...] = ()
+    identity: Identity | None = None  # The identity of the trial's config, in a run with groups.
+    # For each smoothed metric, the trial's last scores up to this checkpoint's.
     windows: Mapping[str, tuple[float, ...]] = field(default_factory=dict)
 
     @classmethod
@@ -76,13 +86,33 @@ class Entry:
     def result(self) -> Result:
         return {**self.metrics, "config": self.config}
 
+    def stays_as(self, kind: Why) -> bool:
+        """Whether one of its reasons is of this kind."""
+        return any(reason.kind is kind for reason in self.reasons)
+
+    def part(self, patterns: tuple[str, ...]) -> "Entry":
+        """The chosen files alone, in the deepest folder that holds them all."""
+        if patterns in ((), self.selection):
+            return self
+        files = {f.name: f for f in self.files if not f.is_folder and f.name != METADATA}
+        root, names = selection.select(list(files), patterns)
+        chosen = (replace(files[name], name=name.removeprefix(f"{root}/")) for name in names)
+        path = f"{self.path}/{root}" if root else self.path
+        return replace(self, path=path, files=tuple(chosen), selection=patterns)
+
+    @property
+    def reasons_text(self) -> str:
+        return ", ".join(map(str, self.reasons))
+
     def score(self, objective: Objective) -> float | None:
         if objective.metric in self.scores:
             return self.scores[objective.metric]
         return objective.score(self.result, self.iteration)
 
     def standing(self, objective: Objective) -> tuple[float | None, bool]:
-        """What ranks it, and whether that is the mean of a window that is not full."""
+        """The score that ranks this checkpoint, and whether that is the mean of a window that is
+        not full.
+        """
         window = self.windows.get(objective.metric, ())[-objective.smooth :]
         return objective.standing(self.score(objective), window)
 
@@ -99,7 +129,7 @@ class Entry:
             _partial=is_partial,
             metrics=self.metrics,
             config=self.config,
-            tie=objective.tie(self.metrics, self.sequence),
+            tie=objective.tie(self.result, self.sequence),
             _fold=None if objective.over is None else self._fold(objective.over),
         )
 
@@ -128,21 +158,18 @@ class Saved(NamedTuple):
     result: dict[str, Any]
 
 
+class Reopened(NamedTuple):
+    """How an extension has reopened a trial. Tune's snapshot has this with the trial."""
+
+    extension: int  # The first extension of a run has the number 1.
+    first_checkpoint: int  # The checkpoints with lower numbers are from before the extension.
+    is_chosen: bool  # It was chosen by `top`, so the scheduler no longer judges it.
+
+
 def ranked(entries: Iterable[Entry], objective: Objective) -> list[Entry]:
     """The scored entries, best first."""
-    keyed = [
-        (
-            is_partial,
-            -merit(score, objective.mode),
-            -objective.tie(e.metrics, e.sequence),
-            e.sequence,
-            e,
-        )
-        for e in entries
-        for score, is_partial in [e.standing(objective)]
-        if score is not None
-    ]
-    return [key[4] for key in sorted(keyed, key=lambda key: key[:4])]
+    keyed = [(rank(c), e) for e in entries if (c := e.candidate(objective)).score is not None]
+    return [entry for _, entry in sorted(keyed, key=lambda pair: pair[0])]
 
 
 def oldest_first(entries: Iterable[Entry]) -> tuple[Entry, ...]:
@@ -152,7 +179,10 @@ def oldest_first(entries: Iterable[Entry]) -> tuple[Entry, ...]:
 
 @dataclass(frozen=True, eq=False)
 class Page:
-    """Entries that stay for good. In a file of their own, they need not be written again."""
+    """Entries that stay for good.
+
+    They get a file of their own, so that they are written only once.
+    """
 
     entries: tuple[Entry, ...]
     name: str = field(default_factory=lambda: runtime.token(4))
@@ -170,11 +200,13 @@ class Manifest:
     pages: tuple[Page, ...] = ()
     next_number: int = 0  # The first checkpoint number that is safe to use.
     foreign: frozenset[str] = frozenset()  # Checkpoint folders that are not this run's to delete.
-    discarded: frozenset[str] = frozenset()  # Those that it has dropped, and may be deleting.
+    # Checkpoint folders that the run has dropped, and may not have deleted yet.
+    discarded: frozenset[str] = frozenset()
     ended: bool = False
-    ending: Literal["cut short", "abandoned"] | None = None  # If it did not end by itself.
-    last_result: Mapping[str, Any] | None = None  # Once it has ended.
-    identity: Identity | None = None  # Of the config that the trial started with.
+    # This is set if the trial did not end by itself.
+    ending: Literal["cut short", "abandoned"] | None = None
+    last_result: Mapping[str, Any] | None = None  # This is set once the trial has ended.
+    identity: Identity | None = None  # The identity of the config that the trial started with.
 
     @property
     def state(self) -> TrialState:
@@ -195,6 +227,15 @@ class Manifest:
     def unpaged(self) -> "Manifest":
         return replace(self, entries=self.all_entries, pages=())
 
+    def paged(self, lasting: Sequence[Entry]) -> "Manifest":
+        """Move as many of these entries as fill whole pages into new pages."""
+        starts = range(0, len(lasting) - PAGE_SIZE + 1, PAGE_SIZE)
+        if not (pages := [Page(tuple(lasting[at : at + PAGE_SIZE])) for at in starts]):
+            return self
+        moved = {entry.path for page in pages for entry in page.entries}
+        entries = tuple(entry for entry in self.entries if entry.path not in moved)
+        return replace(self, entries=entries, pages=(*self.pages, *pages))
+
     @property
     def is_spent(self) -> bool:
         """The trial has ended, and there is nothing left to keep or to spare."""
@@ -207,7 +248,7 @@ class Top:
 
     objective: Objective
     places: Sequence[Sequence[Entry]]
-    mean: float | None = None  # Of the first place, if that is a full group.
+    mean: float | None = None  # The mean of the first place, if that is a full group.
 
     @property
     def best(self) -> Entry:
@@ -222,7 +263,7 @@ class Top:
         return self.mean, *(entry.path for entry in self.entries)
 
     def head(self, places: int) -> "Top":
-        """A front is never cut."""
+        """The first so many places. A Pareto front is always kept whole."""
         return self if self.objective.others else replace(self, places=self.places[:places])
 
 
@@ -246,14 +287,14 @@ class Named(NamedTuple):
 
 @dataclass(frozen=True, kw_only=True)
 class Promotion:
-    """One move of a mirror's record of a best."""
+    """One change of the best that a mirror serves."""
 
     id: str
     time: float
     by_hand: bool
     new: Named
     old: Named | None = None
-    previous: str | None = None  # The id of the promotion that was in effect.
+    previous: str | None = None  # The id of the promotion before this one.
     note: str | None = None
     pin: bool = False
     tags: Mapping[str, str] = field(default_factory=dict)
@@ -261,18 +302,21 @@ class Promotion:
 
 @dataclass(frozen=True)
 class Best:
+    """The contents of a `best.json`."""
+
     run: str
     kind: Kind
     objective: Objective
     entry: Entry
-    mean: float | None = None  # Of the entry's group, if that is full.
+    mean: float | None = None  # The mean of the entry's group, if that group is full.
     # A mirror's record also has these:
     others: tuple[Entry, ...] = ()  # The rest of its top k, best first.
     experiment: str | None = None
     time: float | None = None
     running: bool = False
     tags: Mapping[str, str] = field(default_factory=dict)
-    promotion: Promotion | None = None  # Only in a mirror's own record, not in a run's.
+    # Only the mirror's own record has this, and not its record of each run.
+    promotion: Promotion | None = None
 
     @property
     def named(self) -> Named:
@@ -288,7 +332,7 @@ class Best:
 
     @property
     def standing(self) -> float | None:
-        """What two runs are compared by."""
+        """The score by which two runs are compared, or None if this one cannot be compared yet."""
         score, is_partial = self.entry.standing(self.objective)
         return self.mean if self.objective.over is not None else None if is_partial else score
 
@@ -298,12 +342,14 @@ class Marker:
     """Says that `best/` is the package's own, and which checkpoint it holds."""
 
     run: str
-    path: str | None  # None during the swap.
+    path: str | None  # This is None while the folder is being replaced.
     entry: Entry | None = None  # The first release did not record it.
 
 
 @dataclass(frozen=True, kw_only=True)
 class Run:
+    """The contents of a `run.json`."""
+
     id: str
     objectives: tuple[Objective, ...] = ()
     state: Literal["running", "interrupted", "finished"] = "running"
@@ -311,28 +357,36 @@ class Run:
     counts: Mapping[str, int] = field(default_factory=dict)
     resumable: bool = False  # Whether a restore trains on despite the stop.
     winner: tuple[Objective, Entry] | None = None
-    listener: str | None = None  # What a request to stop must quote, if the run takes requests.
-    hints: Mapping[str, str] = field(default_factory=dict)  # By metric: why it has no best.
+    listener: str | None = None  # If the run takes requests to stop, each must quote this.
+    # For each metric that has no best, the explanation.
+    hints: Mapping[str, str] = field(default_factory=dict)
     failed: bool = False  # Whether a trial's error ended it, under `fail_fast`.
+    all_failed: bool = False  # Whether trials failed, and none that had reported ended normally.
+    extensions: int = 0  # How often `extend` has reopened it.
+    # The trials that the run's stop ended at a result. Tune marks those as done, as if they had
+    # ended by themselves. Releases before 0.4 did not record them.
+    stopped_trials: tuple[str, ...] | None = None
+    kept_bytes: int | None = None  # The size of its checkpoints, once the run has ended.
 
     @property
     def succeeded(self) -> bool:
         """Whether it has ended normally, by a stopper or by its time budget."""
-        return self.state == "finished" and not self.failed
+        return self.state == "finished" and not (self.failed or self.all_failed)
 
 
 @dataclass(frozen=True, kw_only=True)
 class Heartbeat:
-    """What a run says of itself while it goes. Times are Unix times."""
+    """The status that a run writes regularly while it lasts. Times are Unix times."""
 
     run: str
     time: float
     counts: Mapping[str, int]
-    trials: Mapping[str, int]  # By Tune's state.
+    trials: Mapping[str, int]  # How many trials are in each of Tune's states.
     held: Named | None = None  # A checkpoint on a node that beats the stored best.
     last_result: float | None = None
     last_best: float | None = None
     deadline: float | None = None
-    thresholds: Mapping[str, float] = field(default_factory=dict)  # By metric: the distance left.
+    # For each threshold's metric, how far the best still is from it.
+    thresholds: Mapping[str, float] = field(default_factory=dict)
     mirror_lag: Mapping[str, float] = field(default_factory=dict)
-    saves: Sequence[tuple[float, float]] = ()  # A sample, for the plot.
+    saves: Sequence[tuple[float, float]] = ()  # A sample of the saved results, for the plot.

@@ -1,4 +1,7 @@
-"""The bests that are held on their nodes and not yet written. Time comes in as data."""
+"""Ranking the checkpoints that are held on their nodes and not yet written.
+
+The caller passes in the time, so this module needs no clock.
+"""
 
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
@@ -13,9 +16,11 @@ from tune_policies.core.rules.standings import OnError, Standings
 
 @dataclass(eq=False)
 class Hold:
-    entry: Entry  # Its path is its trial's folder and a token, until it is written.
+    """A checkpoint that a trial holds, and the time at which it must be written."""
+
+    entry: Entry  # Until the hold is written, the entry's path is the trial's folder and a token.
     due: float
-    is_own: bool = False  # The script made it, and would have it whatever its score.
+    is_resume_point: bool = False  # It stays as its trial's newest, whatever its score.
 
     @property
     def folder(self) -> str:
@@ -41,7 +46,9 @@ class HeldBests:
     ) -> None:
         self._scripts_needs = scripts_needs
         self._plans = list(map(_by_score_alone, plans))
-        self.standings = [Standings(plan, on_error) for plan in self._plans]
+        # This is empty until the first hold, so a run that holds nothing ranks nothing twice.
+        self.standings: list[Standings] = []
+        self._on_error = on_error
         self._stored: dict[str, Sequence[Entry]] = {}
         self._holds: dict[str, list[Hold]] = defaultdict(list)
         self._changed: set[str] = set()
@@ -51,12 +58,22 @@ class HeldBests:
         self._rank(folder)
 
     def add(self, hold: Hold, now: float) -> list[Hold]:
-        """Returns the holds that it displaces. The oldest of them sets its clock."""
+        """Rank a new hold, and return the holds that it displaces.
+
+        It takes over the earliest of their deadlines, so that a run of improvements cannot put off
+        the write for ever. A deadline that has passed is handed on by the trial's holder, which
+        alone knows whether that write has begun.
+        """
+        if not self.standings:
+            self.standings = [Standings(plan, self._on_error) for plan in self._plans]
+            for folder in list(self._stored):
+                self._rank(folder)
         self.reinstate(hold)
-        displaced = self.displaced(now)
-        # A trial's own checkpoints share one clock, which bounds the training that a kill loses.
-        beside = [h for h in self._holds[hold.folder] if h.due > now] if hold.is_own else []
-        hold.due = min([hold.due, *(other.due for other in (*displaced, *beside))])
+        displaced = self.displaced(now, hold.folder)
+        # The checkpoints that a script makes itself share one deadline, which limits the training
+        # that a kill can lose.
+        beside = self._holds[hold.folder] if hold.is_resume_point else []
+        hold.due = min([hold.due, *(h.due for h in (*displaced, *beside) if h.due > now)])
         return displaced
 
     def reinstate(self, hold: Hold) -> None:
@@ -68,31 +85,34 @@ class HeldBests:
             self._holds[hold.folder].remove(hold)
             self._rank(hold.folder)
 
-    def displaced(self, now: float) -> list[Hold]:
-        """Take out the holds that no rule wants any more. One that is due is being written."""
+    def displaced(self, now: float, newer_in: str | None = None) -> list[Hold]:
+        """Remove and return the holds that no rule wants any more.
+
+        A hold that is due gives way only to a newer one of its own trial, whose folder is
+        `newer_in`. Another trial's better checkpoint may not be written for a long time.
+        """
         found = []
         for folder in sorted(self._changed & self._holds.keys()):
-            holds = self._holds[folder]
-            has_own = any(hold.is_own for hold in holds)
-            needed = self._scripts_needs(folder, self._entries(folder)) if has_own else set()
-            for hold in holds:
+            holds, stored = self._holds[folder], self._stored.get(folder, ())
+            points = [hold for hold in holds if hold.is_resume_point]
+            needed = self._scripts_needs(folder, self._entries(folder, points)) if points else set()
+            for hold in (hold for hold in holds if hold.due > now or folder == newer_in):
                 path = hold.entry.path
-                is_wanted = any(one.reasons(path) for one in self.standings)
-                is_stored = any(map(hold.entry.same_result, self._stored.get(folder, ())))
-                if hold.due > now and (is_stored or not (is_wanted or path in needed)):
+                is_wanted = path in needed or any(one.reasons(path) for one in self.standings)
+                if not is_wanted or any(map(hold.entry.same_result, stored)):
                     found.append(hold)
         for hold in found:
             self.remove(hold)
         self._changed.clear()
         return found
 
-    def _entries(self, folder: str) -> list[Entry]:
-        entries = [*self._stored.get(folder, ()), *(hold.entry for hold in self._holds[folder])]
+    def _entries(self, folder: str, holds: Iterable[Hold]) -> list[Entry]:
+        entries = [*self._stored.get(folder, ()), *(hold.entry for hold in holds)]
         return sorted(entries, key=lambda entry: entry.sequence)
 
     def _rank(self, folder: str) -> None:
-        entries = self._entries(folder)
-        for plan, standings in zip(self._plans, self.standings, strict=True):
+        entries = self._entries(folder, self._holds[folder])
+        for plan, standings in zip(self._plans, self.standings, strict=False):
             candidates = [entry.candidate(plan.objective) for entry in entries]
             self._changed |= standings.update(folder, candidates, "unfinished")
         for memory in (self._stored, self._holds):
@@ -101,7 +121,11 @@ class HeldBests:
 
 
 def _by_score_alone(plan: Plan) -> Plan:
-    """Being the newest does not keep a hold, and in a group each trial has only its own to beat."""
+    """The plan by which holds are ranked.
+
+    Being the newest does not keep a hold, and under `over` a hold competes only with its own
+    trial's checkpoints.
+    """
     rules: Iterable[KeepRule] = plan.keep
     if plan.objective.over is not None or not (plan.tops or plan.fronts):
         rules = [TopK(1), *(rule for rule in plan.keep if not isinstance(rule, TopK))]

@@ -1,25 +1,29 @@
-"""The driver's account of a run's checkpoints, and of why each stays."""
+"""The index: the core's list of a run's checkpoints, with the reasons why each stays.
+
+A run, a replay and `prune` all decide what to delete here.
+"""
 
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
 from tune_policies.core.records import layout
-from tune_policies.core.records.plain import comparable, plain
-from tune_policies.core.records.types import PAGE_SIZE, Entry, Manifest, Page, Top, oldest_first
+from tune_policies.core.records.plain import describes
+from tune_policies.core.records.types import Entry, Manifest, Top, oldest_first
 from tune_policies.core.retention.held import HeldBests
 from tune_policies.core.retention.needs import Needs
 from tune_policies.core.retention.sizes import Reasons, SizeLimit
-from tune_policies.core.rules import reasons
 from tune_policies.core.rules.identity import Identities
 from tune_policies.core.rules.keep import Candidate, KeepRule, Latest
 from tune_policies.core.rules.plan import Context, Plan
+from tune_policies.core.rules.reasons import Why
 from tune_policies.core.rules.scores import Bar, Objective, Result
-from tune_policies.core.rules.script import FREQUENCY, Script
+from tune_policies.core.rules.script import Script
 from tune_policies.core.rules.standings import Standings
 from tune_policies.text import Once, cause
 
-_FOR_GOOD = (FREQUENCY,), (reasons.SCRIPTS,)
+_FOR_GOOD = (Why.FREQUENCY(),), (Why.SCRIPTS(),)
+_MOST_OTHERS_HELD = 4
 
 
 @dataclass(frozen=True)
@@ -32,6 +36,11 @@ class Change:
 
 
 class CheckpointIndex:
+    """Has one manifest for each trial.
+
+    A change marks its folder as dirty, and `review` then works out what stays.
+    """
+
     def __init__(self, run: str, plans: Sequence[Plan], script: Script | None) -> None:
         self.run, self.plans = run, plans
         self.objectives = tuple(dict.fromkeys(plan.objective for plan in plans))
@@ -39,10 +48,12 @@ class CheckpointIndex:
         self.dirty: set[str] = set()  # Folders to look at in the next review.
         self.needs = Needs(script, self.objectives)
         self.standings = [Standings(plan, self._rule_failed) for plan in plans]
-        self.may_hold = any(plan.hold_seconds for plan in plans)
-        self.held = HeldBests(
-            plans if self.may_hold else (), self._rule_failed, self._scripts_needs
-        )
+        self.held = HeldBests(plans, self._rule_failed, self._scripts_needs)
+        self._newest = max((r.n for p in plans for r in p.keep if isinstance(r, Latest)), default=1)
+        # Beside its bests, a trial may hold the checkpoints that the script's own settings keep.
+        others = max(self._newest, (script and script.num_to_keep) or 0)
+        others += self.needs.judge not in [goal.bare for goal in self.objectives]
+        self.most_held = sum(plan.most_per_trial for plan in plans) + min(others, _MOST_OTHERS_HELD)
         limits = [
             SizeLimit(plan, standings, plan.max_bytes)
             for plan, standings in zip(plans, self.standings, strict=True)
@@ -95,6 +106,10 @@ class CheckpointIndex:
         top = self.top(objective)
         return top.best if top else None
 
+    def entries(self) -> list[Entry]:
+        """Every kept checkpoint, trial by trial."""
+        return [entry for manifest in self.manifests.values() for entry in manifest.all_entries]
+
     def count(self) -> int:
         return sum(len(part) for manifest in self.manifests.values() for part in manifest.parts)
 
@@ -109,7 +124,10 @@ class CheckpointIndex:
         return self.manifests[folder]
 
     def identify(self, folder: str, config: Result) -> None:
-        """Note the trial's own config. The first stays: PBT changes it, and a worker its copy."""
+        """Note the identity of a trial's config.
+
+        The first one stays, since PBT or the trial may change the config later.
+        """
         manifest = self.manifests[folder]
         if manifest.identity is None or manifest.identity.folds.keys() < set(self._overs):
             identity = self._identities.of(config, self._overs)
@@ -125,7 +143,7 @@ class CheckpointIndex:
         # The first two releases recorded only descriptions.
         described = [entry.config for entry in manifest.entries]
         described.append((manifest.last_result or {}).get("config", {}))
-        return comparable(plain(config)) in map(comparable, described)
+        return any(describes(stored, config) for stored in described)
 
     def amend(self, folder: str, **changes: Any) -> None:
         """Change a manifest in anything but its entries."""
@@ -138,7 +156,7 @@ class CheckpointIndex:
             self._rank(self.manifests[folder])
 
     def put(self, manifest: Manifest) -> None:
-        """Take a manifest whole, and ask the keep rules about it."""
+        """Replace a trial's manifest, and ask the keep rules about its entries."""
         entries, had_scores = oldest_first(manifest.entries), self._has_scores()
         after_last = layout.number_after(layout.name_of(entry.path) for entry in entries[-1:])
         self.manifests[manifest.folder] = manifest
@@ -161,7 +179,7 @@ class CheckpointIndex:
         return replace(entry, requested=requested, identity=identity)
 
     def admit(self, entry: Entry) -> bool:
-        """Enter a stored checkpoint. A known one is never relabelled."""
+        """Enter a stored checkpoint, and return whether it was new. A known one keeps its label."""
         manifest = self.open(layout.folder_of(entry.path), entry.trial_id)
         number = layout.checkpoint_number(layout.name_of(entry.path)) or 0
         if number < manifest.next_number and self.entry(entry.path):
@@ -177,7 +195,7 @@ class CheckpointIndex:
         if self.limit is not None:
             for path in paths:
                 self.limit.forget(path)
-        # What is in pages may now rank again, in any trial.
+        # A checkpoint that was set aside in a page may now be needed in the ranking again.
         paged = [folder for folder, manifest in self.manifests.items() if manifest.pages]
         for folder in sorted({*map(layout.folder_of, paths), *paged} & self.manifests.keys()):
             manifest = self.manifests[folder].unpaged()
@@ -186,6 +204,7 @@ class CheckpointIndex:
             )
 
     def sized(self, sizes: Mapping[str, int]) -> None:
+        """Take in the sizes that the writer has found, for `max_bytes`."""
         for path, size in sizes.items():
             if self.limit is not None and self.entry(path):
                 self.limit.sizes[path] = size
@@ -210,7 +229,7 @@ class CheckpointIndex:
                 before = self.manifests[folder]
                 if not drop:
                     why = {
-                        e.path: e.reasons or why[e.path] or (reasons.RESUME_POINT,)
+                        e.path: e.reasons or why[e.path] or (Why.RESUME_POINT(),)
                         for e in before.entries
                     }
                 dropped += [entry for entry in before.entries if not why[entry.path]]
@@ -249,13 +268,13 @@ class CheckpointIndex:
         )
         has_scores = all(standings.places() for standings in self.held.standings)
         needs = self.needs.of(manifest, is_placed=False, has_scores=has_scores)
-        last = max(
-            (r.n for plan in self.plans for r in plan.keep if isinstance(r, Latest)), default=1
-        )
-        return {path for path, _ in needs} | {entry.path for entry in entries[-last:]}
+        return {path for path, _ in needs} | {entry.path for entry in entries[-self._newest :]}
 
     def _settle(self, before: Manifest, why: Reasons) -> Manifest | None:
-        """Store the reasons, and leave out what has none. Returns None if nothing changed."""
+        """Store the new reasons, and leave out the entries that have none.
+
+        Returns None if nothing changed.
+        """
         folder = before.folder
         kept = tuple(
             entry if entry.reasons == why[entry.path] else replace(entry, reasons=why[entry.path])
@@ -270,8 +289,7 @@ class CheckpointIndex:
             for plan, standings in zip(self.plans, self.standings, strict=True):
                 candidates = _candidates(after.entries, plan.objective)
                 self.dirty |= standings.shrink(folder, candidates, after.state)
-            if self.may_hold:
-                self.held.stored(folder, after.entries)
+            self.held.stored(folder, after.entries)
             for entry in before.entries:
                 if self.limit is not None and not why[entry.path]:
                     self.limit.forget(entry.path)
@@ -280,22 +298,18 @@ class CheckpointIndex:
         return after
 
     def _paged(self, manifest: Manifest) -> Manifest:
-        """Set aside what no rule will look at again, so that a save costs the same at any step."""
-        settled = [entry for entry in manifest.entries[:-1] if entry.reasons in _FOR_GOOD]
-        if len(settled) < PAGE_SIZE or self.limit or any(s.has_own_rules for s in self.standings):
-            return manifest
-        starts = range(0, len(settled) - PAGE_SIZE + 1, PAGE_SIZE)
-        pages = [Page(tuple(settled[start : start + PAGE_SIZE])) for start in starts]
-        moved = {entry.path for page in pages for entry in page.entries}
-        entries = tuple(entry for entry in manifest.entries if entry.path not in moved)
-        return replace(manifest, entries=entries, pages=(*manifest.pages, *pages))
+        """Move the entries that stay for good into pages, so that a save costs the same at any
+        step.
+        """
+        if self.limit or any(standings.has_own_rules for standings in self.standings):
+            return manifest  # These must see every checkpoint.
+        return manifest.paged([e for e in manifest.entries[:-1] if e.reasons in _FOR_GOOD])
 
     def _rank(self, manifest: Manifest) -> None:
         for plan, standings in zip(self.plans, self.standings, strict=True):
             candidates = _candidates(manifest.entries, plan.objective)
             self.dirty |= standings.update(manifest.folder, candidates, manifest.state)
-        if self.may_hold:
-            self.held.stored(manifest.folder, manifest.entries)
+        self.held.stored(manifest.folder, manifest.entries)
 
     def _has_scores(self) -> bool:
         return all(standings.places() for standings in self.standings)

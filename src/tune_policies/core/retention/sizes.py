@@ -4,30 +4,33 @@ from collections.abc import Mapping
 
 from tune_policies.core.records import layout
 from tune_policies.core.records.types import Entry, Manifest
-from tune_policies.core.rules import reasons
 from tune_policies.core.rules.budget import Budget, Charge
 from tune_policies.core.rules.keep import rank
 from tune_policies.core.rules.plan import Plan
+from tune_policies.core.rules.reasons import Reason, Why
 from tune_policies.core.rules.scores import Bar
 from tune_policies.core.rules.standings import Standings
 
-Reasons = Mapping[str, tuple[str, ...]]
+Reasons = Mapping[str, tuple[Reason, ...]]
 
 
 class SizeLimit:
-    """A checkpoint counts once the writer has found its size.
+    """Applies `max_bytes`.
 
-    One that stays only because the run needs it pushes no other out, since it will soon go.
+    A checkpoint counts once the writer has found its size. A checkpoint that stays only because the
+    run needs it pushes no other out, since it will soon be deleted.
     """
 
     def __init__(self, plan: Plan, standings: Standings, max_bytes: int) -> None:
         self.budget = Budget(max_bytes)
         self.sizes: dict[str, int] = {}
-        self.floor: Bar | None = None  # The best that has not fitted. Nothing below it is saved.
+        # The best score that did not fit in the budget. No worse result is saved.
+        self.floor: Bar | None = None
         self.standings, self._objective = standings, plan.objective
         self._evicted: set[str] = set()
         self._essential: dict[str, int] = {}
-        self.essential_bytes = 0  # Of the bests, and of what the run needs.
+        # The size of the bests and of what the run needs, which always stay.
+        self.essential_bytes = 0
 
     def count(self, manifest: Manifest, found: Reasons, bests: set[str]) -> None:
         groups = self.standings.groups
@@ -39,7 +42,7 @@ class SizeLimit:
                 continue
             member = group if group and self.standings.is_placed(entry.path) else None
             fixed = entry.path in bests or (member is not None and not member.full)
-            if fixed or any(map(reasons.is_need, why)):
+            if fixed or any(reason.is_need for reason in why):
                 self._essential[entry.path] = size
                 self.essential_bytes += size
             if fixed or (entry.path not in self._evicted and not all(map(_is_passing, why))):
@@ -50,7 +53,7 @@ class SizeLimit:
                 self._evicted.discard(entry.path)
 
     def evict(self, entries: Mapping[str, Manifest]) -> set[str]:
-        """Mark what does not fit. Returns the folders of those."""
+        """Mark the checkpoints that do not fit, and return their trials' folders."""
         paths = [item.id for item in self.budget.evict()]
         self._evicted.update(paths)
         for path in paths:
@@ -59,8 +62,9 @@ class SizeLimit:
         return set(map(layout.folder_of, paths))
 
     def applied(self, found: Reasons) -> Reasons:
+        """Leave an evicted checkpoint only those reasons that hold against the budget."""
         return {
-            path: tuple(filter(reasons.is_need, why)) if path in self._evicted else why
+            path: tuple(one for one in why if one.is_need) if path in self._evicted else why
             for path, why in found.items()
         }
 
@@ -81,5 +85,6 @@ class SizeLimit:
                 self.floor = bar
 
 
-def _is_passing(reason: str) -> bool:
-    return reasons.is_need(reason) or reason in (reasons.UNFINISHED_BEST, reasons.UNFINISHED_LAST)
+def _is_passing(reason: Reason) -> bool:
+    """Whether the reason ends by itself as the run goes on."""
+    return reason.is_need or reason.kind in (Why.UNFINISHED_BEST, Why.UNFINISHED_LAST)

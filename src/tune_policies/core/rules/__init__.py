@@ -1,1 +1,1 @@
-"""Pure rules: no Ray, no files, no clock."""
+"""The save, keep and stop rules. They are pure: they use no Ray, no files and no clock."""

@@ -1,4 +1,8 @@
-"""Checks of the plain values that users pass."""
+"""Checks of the plain values that users pass.
+
+Each check returns the value in its normal form or raises a `ValueError`. `owner` is the class or
+function that the message names, and `name` is the argument.
+"""
 
 import math
 import re
@@ -32,7 +36,7 @@ def number(owner: str, name: str, value: object, minimum: float | None = None) -
 
 
 def delta(owner: str, value: object) -> float | str:
-    """A gain: a number, or a share of the score to beat, such as "1%"."""
+    """Check a `min_delta`, which is a number or a share of the score to beat, such as "1%"."""
     if not isinstance(value, str):
         return number(owner, "min_delta", value, 0)
     if (found := re.fullmatch(r"\s*(\d{1,9}\.?\d*|\.\d+)\s*%\s*", value)) is None:
@@ -75,7 +79,7 @@ def note(owner: str, value: object) -> str | None:
 
 
 def tags(owner: str, value: object) -> dict[str, str]:
-    """Numbers become text."""
+    """Check a mirror's tags, and turn their numbers into text."""
     value = {} if value is None else value
     if not isinstance(value, Mapping) or len(value) > _MOST_TAGS:
         given = f"{len(value)} entries" if isinstance(value, Mapping) else type(value)

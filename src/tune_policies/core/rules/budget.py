@@ -5,13 +5,19 @@ from typing import Any, NamedTuple
 
 
 class Charge(NamedTuple):
-    rank: tuple[Any, ...]  # Less is better. Items of equal rank, a group's members, go together.
+    """What one checkpoint takes from the budget."""
+
+    # A lower rank is better. The members of a group have equal ranks, and are evicted together.
+    rank: tuple[Any, ...]
     id: str
     size: int
 
 
 class Budget:
-    """The lowest-ranked go first. What is fixed counts against the budget and never goes."""
+    """Evicts the worst-ranked items first.
+
+    A fixed item counts towards the total but always stays.
+    """
 
     def __init__(self, max_bytes: int) -> None:
         self.max_bytes = max_bytes

@@ -1,4 +1,4 @@
-"""Conditions such as "latency <= 25". They are parsed, never evaluated."""
+"""The conditions of `where`, such as "latency <= 25". They are parsed, and never run as code."""
 
 import math
 import operator
@@ -10,7 +10,8 @@ from tune_policies.core.rules import arguments
 
 _OPERATORS = {"<": operator.lt, "<=": operator.le, ">": operator.gt, ">=": operator.ge}
 _FORM = re.compile(r"([^<>=!]+)(<=|>=|<|>)\s*([-+]?(?:\d+\.?\d*|\.\d+)(?:[eE][-+]?\d+)?)")
-# Arithmetic or logic on the left. A key may still hold a slash, a hyphen or a space.
+# This finds arithmetic or logic to the left of the operator, which is refused. A key may still
+# contain a slash, a hyphen or a space.
 _EXPRESSION = re.compile(r"[*&|%^]|\s[-+/]\s|\w\+\w|^(abs|min|max|len)\(|^not\s|^[\d.]+$")
 _TYPOGRAPHY = str.maketrans({"\u2264": "<=", "\u2265": ">=", "\u2212": "-"})
 _MOST_CHARACTERS = 1000

@@ -9,11 +9,8 @@ from typing import Literal, NamedTuple
 
 from tune_policies.core.rules.identity import Fold
 from tune_policies.core.rules.keep import Candidate, best_first, rank
+from tune_policies.core.rules.reasons import Reason, Why
 from tune_policies.core.rules.scores import Objective, mean, merit
-
-MEMBER = "member of "  # How the reason for keeping a group's member begins.
-
-CUT_SHORT = ", cut short"  # How it ends, for a trial that a scheduler or a stopper ended early.
 
 # An abandoned trial had failed or was killed, and Tune has forgotten it.
 TrialState = Literal["unfinished", "ended", "cut short", "abandoned"]
@@ -21,6 +18,8 @@ _PREFERRED: tuple[TrialState, ...] = ("ended", "cut short")
 
 
 class Member(NamedTuple):
+    """One trial of a group, with its best checkpoint."""
+
     best: Candidate
     state: TrialState
 
@@ -38,7 +37,7 @@ class Summary:
     """A group as it stands. It is full once `repeats` different folds have ended with a score."""
 
     key: str
-    members: tuple[Candidate, ...]  # One for each fold, best first.
+    members: tuple[Candidate, ...]  # There is one member for each fold, best first.
     full: bool
     cut_short: int
 
@@ -51,14 +50,18 @@ class Summary:
         return mean(self.scores)
 
     @property
-    def rank(self) -> tuple[bool, float, int, str]:
-        """Sorts groups best first. On a tie, the group that had its scores first wins."""
+    def rank(self) -> tuple[bool, float, float, int, str]:
+        """Sorts groups best first. A tie goes by `tie_break`, and then to the earlier group."""
         newest = max(member.sequence for member in self.members)
-        return not self.full, -merit(self.mean, self.members[0].mode), newest, self.key
+        tie = mean([member.tie for member in self.members])
+        return not self.full, -merit(self.mean, self.members[0].mode), -tie, newest, self.key
 
 
 def summarize(key: str, members: Iterable[Member], objective: Objective) -> Summary:
-    """Of several trials of one fold, one that has ended stands for it before one that has not."""
+    """Sum up a group.
+
+    If a fold has several trials, one that has ended is preferred to stand for it.
+    """
     folds: dict[str | None, Member] = {}
     for member in sorted(members, key=lambda m: (m.state != "ended", not m.ended, rank(m.best))):
         folds.setdefault(member.fold.value, member)
@@ -87,26 +90,28 @@ def deviation(scores: Sequence[float]) -> float:
 
 
 class GroupRanking:
-    """Keeps the `k` best full groups and every unfinished one, at a cost that does not grow."""
+    """Keeps the `k` best full groups and every unfinished group.
+
+    The cost of an update does not grow with the number of trials.
+    """
 
     def __init__(self, objective: Objective, k: int, shown: int) -> None:
         self._objective, self._k, self._shown = objective, k, shown
-        self._keys: dict[str, str] = {}  # By folder.
+        self._keys: dict[str, str] = {}  # The key of each trial's group, by the trial's folder.
         self._members: dict[str, dict[str, Member]] = defaultdict(dict)
         self._full: dict[str, Summary] = {}
         self._unfinished: dict[str, Summary] = {}
-        self._heap: list[tuple[bool, float, int, str]] = []  # Unfinished ranks, some outdated.
-        self._beaten: set[str] = set()  # The folders of groups that are out.
-
-    @property
-    def has_full(self) -> bool:
-        return bool(self._full)
+        # A heap of the unfinished groups' ranks. `head` skips those that are outdated.
+        self._heap: list[tuple[bool, float, float, int, str]] = []
+        # The trial folders of groups that can no longer be among the best.
+        self._beaten: set[str] = set()
 
     def group(self, folder: str) -> Summary | None:
         key = self._keys.get(folder, "")
         return self._full.get(key) or self._unfinished.get(key)
 
     def head(self, count: int | None = None) -> list[Summary]:
+        """The best groups in order: the full ones first, and then the unfinished."""
         count = count or self._shown
         found = sorted(self._full.values(), key=lambda group: group.rank)[:count]
         taken: dict[str, Summary] = {}
@@ -118,7 +123,7 @@ class GroupRanking:
             heapq.heappush(self._heap, group.rank)
         return [*found, *taken.values()]
 
-    def reason(self, folder: str, id: str) -> str | None:
+    def reason(self, folder: str, id: str) -> Reason | None:
         group = self.group(folder)
         if group is None or (member := self._members[group.key][folder]).best.id != id:
             return None
@@ -126,11 +131,11 @@ class GroupRanking:
         if not stands and member.state != "unfinished" and member.fold.value is not None:
             return None  # Another trial stands for its fold.
         kind = "the best group" if self._k == 1 else f"a top {self._k} group"
-        mark = CUT_SHORT * (member.state == "cut short")
-        return f"{MEMBER}{kind if group.full and stands else 'an unfinished group'}{mark}"
+        mark = ", cut short" * (member.state == "cut short")
+        return Why.GROUP_MEMBER(f"{kind if group.full and stands else 'an unfinished group'}{mark}")
 
     def update(self, folder: str, checkpoints: Sequence[Candidate], state: TrialState) -> set[str]:
-        """Returns the folders whose reasons may differ."""
+        """Take in one trial's checkpoints. Returns the folders whose reasons may have changed."""
         if folder in self._beaten:
             return set()
         keys = {self._keys.pop(folder)} if folder in self._keys else set()
@@ -149,7 +154,10 @@ class GroupRanking:
         return changed
 
     def close(self) -> set[str]:
-        """No group can fill any more. Unless none has, the unfinished outside the top k go."""
+        """Drop the unfinished groups outside the top k, since no group can fill any more.
+
+        If no group is full, all stay. Returns the folders that were dropped.
+        """
         if not self._full:
             return set()
         staying = {group.key for group in self.head(self._k)}
@@ -174,7 +182,10 @@ class GroupRanking:
             self._heap = sorted(group.rank for group in self._unfinished.values())
 
     def _remove(self, key: str) -> set[str]:
-        """A trial that repeats a fold of the group and is still running goes on by itself."""
+        """Drop a group's ended trials.
+
+        A trial that repeats one of its folds and is still running stays.
+        """
         members = self._members[key]
         folders = set(members)
         for folder in [folder for folder in folders if members[folder].state != "unfinished"]:

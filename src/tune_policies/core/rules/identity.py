@@ -17,14 +17,17 @@ _CONTAINERS = (Mapping, list, tuple)
 class Fold(NamedTuple):
     """A config split at the key that `over` names."""
 
-    group: str  # Stands for the rest of the config.
-    value: str | None  # None where the config lacks the key.
+    group: str  # A hash of the rest of the config.
+    value: str | None  # A hash of the key's value, or None if the config lacks the key.
 
 
 @dataclass(frozen=True)
 class Identity:
+    """The hashes by which a trial's config is recognised."""
+
     config: str
-    folds: Mapping[str, Fold] = field(default_factory=dict)  # By `over`.
+    # For each key that a policy's `over` names, the config split at that key.
+    folds: Mapping[str, Fold] = field(default_factory=dict)
 
 
 def without(config: Result, key: str) -> dict[str, Any]:
@@ -60,9 +63,12 @@ class Identities:
 
 
 class _Walk:
+    """Turns one value into text that is equal for equal contents."""
+
     def __init__(self, shared: dict[int, tuple[object, str]]) -> None:
         self._shared = shared
-        self._seen: dict[int, tuple[object, str]] = {}  # Holds each, so that no id is used again.
+        # This keeps each object alive, so that Python does not reuse its id.
+        self._seen: dict[int, tuple[object, str]] = {}
 
     def text(self, value: Any, *, in_config: bool = False) -> str:
         if type(value) in _ATOMS:
@@ -106,7 +112,8 @@ def _parts(value: Any) -> Iterable[object]:
         cells = [cell.cell_contents for cell in value.__closure__ or ()]
         defaults = value.__defaults__, value.__kwdefaults__
         return value.__module__, value.__name__, value.__code__, defaults, cells, vars(value)
-    if isinstance(value, CodeType):  # Not its file and lines, which an edit elsewhere moves.
+    # Leave out the file and the line numbers, which an edit elsewhere would change.
+    if isinstance(value, CodeType):
         return value.co_code, value.co_consts, value.co_names
     if isinstance(value, type):
         members = {
@@ -126,7 +133,10 @@ def _parts(value: Any) -> Iterable[object]:
 
 
 def _is_imported(value: Any) -> bool:
-    """Whether its name alone says what it is. A script's own travel as copies."""
+    """Whether a class or function is known by its name.
+
+    One that the script defines is pickled by value, and so is compared by its contents.
+    """
     found: Any = None if value.__module__ == "__main__" else sys.modules.get(value.__module__)
     for name in value.__qualname__.split("."):
         found = getattr(found, name, None)

@@ -34,8 +34,10 @@ class Candidate:
     metrics: Result
     config: Result
     tie: float = 0.0
-    _partial: bool = field(default=False, repr=False)  # Under `smooth`: its window is not full.
-    _fold: Fold | None = field(default=None, repr=False)  # Under `over`.
+    # Under `smooth`, the trial had too few scores for a full window.
+    _partial: bool = field(default=False, repr=False)
+    # Under `over`, the trial's group and fold.
+    _fold: Fold | None = field(default=None, repr=False)
 
 
 class KeepRule(Protocol):
@@ -88,12 +90,14 @@ class TopK(Joinable):
             trials = _by_trial(checkpoints)
             checkpoints = [c for trial in trials for c in best_first(trial)[: self.per_trial]]
         groups = _by_trial(checkpoints) if self.scope == "trial" else [checkpoints]
-        place = "best" if self.k == 1 else f"top {self.k}"
         return {
-            checkpoint.id: f"{place} {checkpoint.metric} of the {self.scope}"
+            checkpoint.id: f"{self._place(checkpoint.metric)} of the {self.scope}"
             for group in groups
             for checkpoint in best_first(group)[: self.k]
         }
+
+    def _place(self, metric: str) -> str:
+        return f"best {metric}" if self.k == 1 else f"top {self.k} {metric}"
 
 
 @dataclass(frozen=True)
@@ -107,7 +111,7 @@ class Latest(Joinable):
         arguments.whole("Latest", "n", self.n, 1)
 
     def keep(self, checkpoints: Sequence[Candidate]) -> dict[str, str]:
-        reason = "last of the trial" if self.n == 1 else f"last {self.n} of the trial"
+        reason = "newest of the trial" if self.n == 1 else f"newest {self.n} of the trial"
         return {c.id: reason for trial in _by_trial(checkpoints) for c in trial[-self.n :]}
 
 
@@ -141,6 +145,11 @@ class ParetoFront(Joinable):
         object.__setattr__(self, "goals", tuple(goals))
         object.__setattr__(self, "scope", arguments.scope(name, scope))
 
+    @classmethod
+    def _of(cls, objective: Objective, scope: Scope) -> "ParetoFront":
+        """The front of an objective that has several metrics."""
+        return cls(dict([(objective.metric, objective.mode), *objective.others]), scope)
+
     def __repr__(self) -> str:
         metrics = {goal.metric: goal.mode for goal in self.goals}
         return f"ParetoFront({metrics}, scope={self.scope!r})"
@@ -162,15 +171,22 @@ class ParetoFront(Joinable):
                 if c.score is not None and (p := self.point_of(c))
             ]
             front: list[Point] = []
-            for point, _, id in sorted(found, reverse=True):  # Nothing is beaten by a later one.
+            # In this order, no point is beaten by one that follows it.
+            for point, _, id in sorted(found, reverse=True):
                 if gain_on(front, point) > 0:
                     front.append(point)
-                    kept[id] = f"on the front of the {self.scope}"
+                    kept[id] = f"{self._place('')} of the {self.scope}"
         return kept
+
+    def _place(self, metric: str) -> str:
+        return "on the front"
 
 
 def gain_on(front: Iterable[Point], point: Point) -> float:
-    """By how much, in some metric, the point beats every one of the front. It enters if above 0."""
+    """By how much the point beats each point of the front in some metric.
+
+    Above 0, it joins the front.
+    """
     gains = (
         max(0.0 if a == b else a - b for a, b in zip(point, other, strict=True)) for other in front
     )

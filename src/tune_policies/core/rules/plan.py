@@ -1,4 +1,7 @@
-"""A policy with every default filled in."""
+"""A plan: one policy's objective and rules, with every default filled in.
+
+The core uses it in the driver, and it travels to each function inside the gate.
+"""
 
 import math
 from dataclasses import dataclass
@@ -8,7 +11,12 @@ from tune_policies.core.rules.keep import KeepRule, Latest, ParetoFront, Point, 
 from tune_policies.core.rules.save import OnImprovement, SaveRule, Step
 from tune_policies.core.rules.scores import Bar, Objective, Result, beats
 
-# A front has no limit. A trial with more of it than this writes the oldest that it holds.
+# The rules answer with the seconds for which a checkpoint may be held on its node before its write
+# begins. With 0, it is written in the background from the start. This answer is lower than any
+# other, and means that the trial waits until the checkpoint is on storage.
+AT_ONCE = -math.inf
+# A Pareto front can have any size. A trial that holds more than this many of its checkpoints writes
+# the oldest.
 _HELD_OF_A_FRONT = 4
 _UNBEATABLE = {"max": Bar(math.inf, math.inf), "min": Bar(-math.inf, math.inf)}
 
@@ -17,7 +25,7 @@ class Context(NamedTuple):
     """What a trial's next result is judged by, beside the score to beat."""
 
     window: tuple[float, ...] = ()  # The trial's last scores.
-    fronts: tuple[tuple[Point, ...], ...] = ()  # For each of the plan's.
+    fronts: tuple[tuple[Point, ...], ...] = ()  # The points on each of the plan's Pareto fronts.
 
 
 @dataclass(frozen=True)
@@ -25,7 +33,7 @@ class Plan:
     objective: Objective
     save: tuple[SaveRule, ...]
     keep: tuple[KeepRule, ...]
-    hold_seconds: float = 0.0
+    hold_seconds: float = 0.0  # A policy's `hold_seconds=None` is `AT_ONCE` here.
     max_bytes: int | None = None
     mirrored: int = 1  # How many places of the experiment's ranking its mirrors hold.
 
@@ -79,7 +87,7 @@ class Plan:
             gain = max(
                 gain_on(f, p) if p else 0.0 for f, p in zip(context.fronts, points, strict=True)
             )
-            if not self.tops:  # Any bar is then a budget's, below which nothing fits.
+            if not self.tops:  # Without a `TopK`, a bar can come only from `max_bytes`.
                 gain, bar = gain if beats(score, bar and bar.score, goal.mode) else 0.0, unbeatable
         is_tie = bar is not None and score == bar.score
         step = Step(
@@ -97,6 +105,6 @@ class Plan:
         for rule in self.save:
             if rule.wants(step):
                 if not isinstance(rule, OnImprovement):
-                    return 0.0
+                    return min(self.hold_seconds, 0.0)  # Only a new best is worth delaying.
                 within = self.hold_seconds
         return within

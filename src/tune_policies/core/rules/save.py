@@ -30,7 +30,8 @@ class Step:
     seconds_since_save: float
     metrics: Result
     wins_tie: bool = False
-    _front_gain: float = field(default=0.0, repr=False)  # Above 0 if it would enter a front.
+    # This is above 0 if the result would join a Pareto front.
+    _front_gain: float = field(default=0.0, repr=False)
 
 
 class SaveRule(Protocol):

@@ -8,6 +8,7 @@ from typing import Any, Literal, NamedTuple
 
 from tune_policies.core.rules.arguments import Mode
 from tune_policies.core.rules.conditions import Condition
+from tune_policies.pickles import Stored
 
 Result = Mapping[str, Any]
 TieBreak = Literal["earliest", "latest"] | tuple[str, Mode]
@@ -49,6 +50,12 @@ def find(result: Result, key: str) -> Any:
             return value
         cut = key.find("/", cut + 1)
     return MISSING
+
+
+def without_scores(result: Result) -> Result:
+    """The part of a result that says only which step it was."""
+    left_out = ("done", "should_checkpoint", "checkpoint_dir_name")
+    return {key: result[key] for key in result if key in _TUNES_OWN and key not in left_out}
 
 
 def as_number(value: Any) -> float | None:
@@ -102,6 +109,7 @@ def margin(min_delta: float | str, reference: float) -> float:
 
 
 def beats(score: float, bar: float | None, mode: Mode, min_delta: float | str = 0.0) -> bool:
+    """Whether a score is better than the bar by more than `min_delta`. Any score beats no bar."""
     return bar is None or merit(score - bar, mode) > margin(min_delta, bar)
 
 
@@ -114,7 +122,7 @@ class Bar(NamedTuple):
 
     score: float
     tie: float = 0.0
-    partial: bool = False  # It is the mean of a window that is not full.
+    partial: bool = False  # The score is the mean of a window that is not full.
 
 
 def is_repeated_evaluation(metric: str, config: object, iteration: int) -> bool:
@@ -127,7 +135,7 @@ def is_repeated_evaluation(metric: str, config: object, iteration: int) -> bool:
 
 
 @dataclass(frozen=True)
-class Objective:
+class Objective(Stored):
     """What to read from a result, which way is better, and how scores are compared."""
 
     metric: str
@@ -171,7 +179,9 @@ class Objective:
         return value
 
     def point(self, result: Result) -> tuple[float, float] | None:
-        """Where a plot shows it: its score over its iteration, or over a front's second metric."""
+        """The result's point in a plot: its score against its iteration, or against a front's
+        second metric.
+        """
         score = self.score(result, iteration := iteration_of(result))
         across = Objective(*self.others[0]).score(result, iteration) if self.others else iteration
         return None if score is None or across is None else (across, score)
@@ -184,13 +194,18 @@ class Objective:
         return tuple(before) if score is None else (*before, score)[-self.smooth :]
 
     def standing(self, score: float | None, window: Sequence[float]) -> tuple[float | None, bool]:
-        """What ranks a result whose score ends this window, and whether that is not full."""
+        """The score that ranks a result, which under `smooth` is the window's mean, and whether the
+        window is not yet full.
+        """
         if score is None or self.smooth == 1:
             return score, False
         return mean(window or [score]), len(window) < self.smooth
 
     def tie(self, result: Result, sequence: float) -> float:
-        """Of two equal scores, the one with more of this wins. If it is equal too, the earlier."""
+        """The value that breaks a tie of scores.
+
+        The higher value wins, and after that the earlier result.
+        """
         if isinstance(self.tie_break, str):
             return sequence if self.tie_break == "latest" else 0.0
         second = Objective(*self.tie_break)

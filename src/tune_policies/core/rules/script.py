@@ -1,15 +1,16 @@
 """What the script's own Tune settings ask for."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 from tune_policies.core.rules.arguments import Mode
 from tune_policies.core.rules.keep import Candidate
+from tune_policies.core.rules.reasons import Reason, Why
 from tune_policies.core.rules.scores import Objective, merit
 
-FREQUENCY = "checkpoint_frequency"
+Part = tuple[str, object, object]  # A scheduler's or a searcher's name, metric and mode.
 
 
 @dataclass(frozen=True)
@@ -21,9 +22,13 @@ class Script:
     keeps_by: Objective | None = None
     tunes_by: Objective | None = None
     at_end: bool = False  # Whether a class is saved at its last step.
+    # The metrics and modes of its scheduler and its searcher, each with the name of its class.
+    searches_by: tuple[tuple[str, Objective], ...] = ()
 
     @classmethod
-    def of(cls, checkpoint_config: Any, metric: object, mode: object) -> "Script":
+    def of(
+        cls, checkpoint_config: Any, metric: object, mode: object, parts: Sequence[Part] = ()
+    ) -> "Script":
         def known(metric: object, mode: object) -> Objective | None:
             if isinstance(metric, str) and mode in ("max", "min"):
                 return Objective(metric, "max" if mode == "max" else "min")
@@ -36,7 +41,24 @@ class Script:
             at_end=config.checkpoint_at_end is not False,
             keeps_by=known(config.checkpoint_score_attribute, config.checkpoint_score_order),
             tunes_by=known(metric, mode),
+            searches_by=tuple((name, goal) for name, *pair in parts if (goal := known(*pair))),
         )
+
+    @property
+    def goals(self) -> list[tuple[str, Objective]]:
+        """Each metric and mode that the script states, with the place where it does."""
+        stated = ("CheckpointConfig", self.keeps_by), ("TuneConfig", self.tunes_by)
+        return [(place, goal) for place, goal in (*stated, *self.searches_by) if goal]
+
+    def contradictions(self, owner: str, goal: Objective) -> Iterator[str]:
+        """A message for each place in the script that wants this metric to go the other way."""
+        for place, stated in self.goals:
+            if stated.metric == goal.metric and stated.mode != goal.mode:
+                setting = "checkpoint_score_order" if stated is self.keeps_by else "mode"
+                yield (
+                    f"{owner} has mode={goal.mode!r} for {goal.metric!r}, but the script's {place} "
+                    f"has {setting}={stated.mode!r}. Give both the same mode."
+                )
 
     def objective(
         self, owner: str, metric: str | None, mode: Mode | None, warmup: int
@@ -44,8 +66,8 @@ class Script:
         """Fill in what a policy left out."""
         if metric is not None and mode is not None:
             return Objective(metric, mode, warmup)
-        for known in (self.keeps_by, self.tunes_by):
-            if known is not None and metric in (None, known.metric):
+        for _, known in self.goals:
+            if metric in (None, known.metric):
                 return Objective(known.metric, known.mode, warmup)
         if metric is not None:
             raise ValueError(
@@ -61,14 +83,16 @@ class Script:
         ranks_alike = self.keeps_by == objective.bare
         return self.num_to_keep if self.num_to_keep and ranks_alike else 1
 
-    def keep(self, checkpoints: Sequence[Candidate]) -> dict[str, str]:
-        """What Tune would have kept of one trial's checkpoints that the script itself caused."""
+    def keep(self, checkpoints: Sequence[Candidate]) -> dict[str, Reason]:
+        """What Tune would have kept of the checkpoints that the script itself saved
+        in one trial.
+        """
         if self.num_to_keep is None:
             due = [c for c in checkpoints if self.frequency and c.iteration % self.frequency == 0]
-            return {checkpoint.id: FREQUENCY for checkpoint in due}
+            return {checkpoint.id: Why.FREQUENCY() for checkpoint in due}
         # As in Tune, the later of a tie wins and the newest always stays.
         kept = sorted(checkpoints, key=self._merit)[-self.num_to_keep :]
-        return {checkpoint.id: "num_to_keep" for checkpoint in (*kept, *checkpoints[-1:])}
+        return {checkpoint.id: Why.NUM_TO_KEEP() for checkpoint in (*kept, *checkpoints[-1:])}
 
     def _merit(self, checkpoint: Candidate) -> float:
         if self.keeps_by is None:

@@ -1,4 +1,7 @@
-"""One policy's keep rules, applied as checkpoints come and go."""
+"""Applying one policy's keep rules as checkpoints come and go.
+
+The index has one `Standings` for each policy.
+"""
 
 from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
@@ -14,12 +17,13 @@ from tune_policies.core.rules.keep import (
     best_first,
 )
 from tune_policies.core.rules.plan import Plan
+from tune_policies.core.rules.reasons import Reason, Why
 from tune_policies.core.rules.scores import Bar, merit
 
 OnError = Callable[[KeepRule, Exception], None]
 Homes = Mapping[str, tuple[str, Candidate]]  # Each checkpoint and its trial's folder, by id.
 
-_WHOLE = "/"  # In place of a folder, for what concerns the whole experiment.
+_WHOLE = "/"  # This key stands in place of a folder for what concerns the whole experiment.
 
 
 class Standings:
@@ -45,11 +49,7 @@ class Standings:
         # The experiment's best is what `best()` answers, so it stays under any rules.
         per_trial = min((top.per_trial for top in plan.tops if top.per_trial), default=None)
         goal, overall = plan.objective, TopK(plan.mirrored, "experiment", per_trial=per_trial)
-        front = (
-            ParetoFront(dict([(goal.metric, goal.mode), *goal.others]), "experiment")
-            if goal.others
-            else None
-        )
+        front = ParetoFront._of(goal, "experiment") if goal.others else None
         self._overall = _Picks(front or overall, self._homes, on_error)
 
     @property
@@ -64,7 +64,10 @@ class Standings:
         return [[checkpoint] for checkpoint in self._overall.of_experiment()]
 
     def bar(self, folder: str) -> Bar | None:
-        """The lowest score that a `TopK` holds on to, or with no `TopK` the trial's best."""
+        """The score that this trial's next result must beat, or None while there is room.
+
+        It is the lowest score that a `TopK` keeps. With no `TopK` it is the trial's best.
+        """
         if not self._tops and not self._fronts:
             return next(map(_as_bar, best_first(self._folders.get(folder, ()))), None)
         lowest = None
@@ -82,11 +85,11 @@ class Standings:
     def fronts(self, folder: str) -> tuple[tuple[Point, ...], ...]:
         return tuple(picks.front(folder) for picks in self._fronts)
 
-    def reasons(self, id: str) -> list[str]:
+    def reasons(self, id: str) -> list[Reason]:
         return self._reasons(id, self._rules)
 
     def is_placed(self, id: str) -> bool:
-        """Whether it stays for its score."""
+        """Whether a checkpoint stays because of its score."""
         return bool(self._reasons(id, [*self._tops, *self._fronts]))
 
     def update(self, folder: str, checkpoints: Sequence[Candidate], state: TrialState) -> set[str]:
@@ -100,14 +103,17 @@ class Standings:
         return changed | self._overall.update(folder, checkpoints)
 
     def shrink(self, folder: str, checkpoints: Sequence[Candidate], state: TrialState) -> set[str]:
-        """As `update`, where checkpoints have only left. The rules are asked if they wanted one."""
+        """Like `update`, after checkpoints have only been removed.
+
+        The rules are asked again only if they had picked one of those.
+        """
         gone = {c.id for c in self._folders.get(folder, ())} - {c.id for c in checkpoints}
         if any(map(self.reasons, gone)) or (self.groups is not None and state != "unfinished"):
             return self.update(folder, checkpoints, state)
         self._replace(folder, checkpoints)
         return set()
 
-    def _reasons(self, id: str, rules: Sequence["_Picks"]) -> list[str]:
+    def _reasons(self, id: str, rules: Sequence["_Picks"]) -> list[Reason]:
         folder = self._homes[id][0]
         found = [reason for picks in rules if (reason := picks.reason(folder, id)) is not None]
         if self.groups is not None:
@@ -137,8 +143,12 @@ class _Picks:
         self._bars: dict[str, Bar] = {}
         self._points: dict[str, tuple[Point, ...]] = {}
 
-    def reason(self, folder: str, id: str) -> str | None:
-        return self._picks.get(folder if self._by_trial else _WHOLE, {}).get(id)
+    def reason(self, folder: str, id: str) -> Reason | None:
+        if (words := self._picks.get(folder if self._by_trial else _WHOLE, {}).get(id)) is None:
+            return None
+        if isinstance(self.rule, TopK | ParetoFront) and self.is_built_in and not self._by_trial:
+            return Why.TOP_OF_EXPERIMENT(self.rule._place(self._homes[id][1].metric))
+        return Why.RULE(words)
 
     def bar(self, folder: str) -> Bar | None:
         return self._bars.get(folder) or self._bars.get(_WHOLE)
@@ -179,6 +189,10 @@ class _Picks:
                 self._bars[folder] = _as_bar(pick)
 
     def _pool(self, picks: Mapping[str, str], changed: Sequence[Candidate]) -> list[Candidate]:
+        """The checkpoints that a rule must choose from.
+
+        A built-in rule needs only its last picks and the changed trial.
+        """
         is_enough = self.is_built_in and all(id in self._homes for id in picks)
         ids = {*picks, *(c.id for c in changed)} if is_enough else self._homes
         return sorted((self._homes[id][1] for id in ids), key=lambda c: c.sequence)

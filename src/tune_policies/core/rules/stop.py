@@ -5,16 +5,24 @@ from dataclasses import dataclass, field
 from typing import NamedTuple, Protocol
 
 from tune_policies.core.rules.scores import Objective, Result, beats, merit, shown
+from tune_policies.pickles import Stored
+
+_LONGEST_STREAK = 1000  # How far back, beyond `confirm`, a trial's streak is remembered.
 
 
 class Verdict(NamedTuple):
+    """What a stop rule says about one result."""
+
     wins: bool = False  # This result is the winner, unless a later one wins.
-    reason: str | None = None  # Why to stop now.
+    reason: str | None = None  # If this is set, the run stops now for this reason.
 
 
 @dataclass(frozen=True)
 class Mark:
-    """A score at which a result may be the winner, for a worker to check by itself."""
+    """A score at which a result may be a stopper's winner.
+
+    A function checks it before it skips a save.
+    """
 
     objective: Objective
     score: float | None
@@ -31,6 +39,8 @@ class Mark:
 
 @dataclass(frozen=True)
 class AllMarks:
+    """The marks of thresholds that `&` has joined. A result must reach them all."""
+
     marks: tuple[Mark, ...]
 
     def reached(self, result: Result, iteration: int) -> bool:
@@ -46,7 +56,10 @@ class StopRule(Protocol):
 
 
 def judge(rules: Sequence[StopRule], trial_id: str, iteration: int, result: Result) -> Verdict:
-    """Show a result to rules that must all hold in it. One with no score is passed over."""
+    """Show a result to rules that must all hold for it.
+
+    A rule passes over a result with no score.
+    """
     verdicts = [
         Verdict() if score is None else rule.observe(trial_id, iteration, score)
         for rule in rules
@@ -61,55 +74,96 @@ def judge(rules: Sequence[StopRule], trial_id: str, iteration: int, result: Resu
 
 
 @dataclass
-class Threshold:
+class Threshold(Stored):
+    """The state of a `GlobalThreshold`."""
+
     objective: Objective
     threshold: float
     confirm: int
-    streaks: dict[str, int] = field(default_factory=dict)
+    # By trial: the iterations of its newest scores that all reached the threshold.
+    streaks: dict[str, tuple[int, ...]] = field(default_factory=dict)
 
     def observe(self, trial_id: str, iteration: int, score: float) -> Verdict:
-        mode = self.objective.mode
-        streak = self.streaks.pop(trial_id, 0) + 1
-        if merit(score, mode) < merit(self.threshold, mode):
+        # After a retry or a restore, a trial repeats steps. The earlier tries no longer count.
+        before = [one for one in self.streaks.pop(trial_id, ()) if not 0 < iteration <= one]
+        if merit(score, self.objective.mode) < merit(self.threshold, self.objective.mode):
             return Verdict()
-        self.streaks[trial_id] = streak  # After `&`, it must go on holding until the others do.
-        if streak < self.confirm:
+        # After `&`, the streak must go on until the other thresholds are reached too.
+        streak = self.streaks[trial_id] = (*before, iteration)[-self.confirm - _LONGEST_STREAK :]
+        if len(streak) < self.confirm:
             return Verdict()
+        return Verdict(True, self.reason_for(trial_id, iteration, score, len(streak)))
+
+    def reason_for(self, trial_id: str, iteration: int, score: float, streak: int) -> str:
         times = f", {streak} times in a row" if self.confirm > 1 else ""
-        return Verdict(
-            True,
-            f"{self.objective.metric} reached {score:.6g} ({'>=' if mode == 'max' else '<='} "
-            f"{self.threshold:g}{times}) in trial {trial_id} at iteration {iteration}",
+        sign = ">=" if self.objective.mode == "max" else "<="
+        return (
+            f"{self.objective.metric} reached {score:.6g} ({sign} {self.threshold:g}{times}) "
+            f"in trial {trial_id} at iteration {iteration}"
         )
+
+    def catch_up(self, trial_id: str, iteration: int, score: float) -> None:
+        """After a restore, count a recorded checkpoint's score.
+
+        A gap ends the streak, since the scores in it are unknown.
+        """
+        last = self.streaks.get(trial_id, (0,))[-1]
+        if iteration > last + 1:
+            self.streaks.pop(trial_id, None)
+        if iteration > last:
+            self.observe(trial_id, iteration, score)
 
     def mark(self) -> Mark:
         return Mark(self.objective, self.threshold, inclusive=True)
 
 
 @dataclass
-class Plateau:
+class Plateau(Stored):
+    """The state of a `GlobalPlateau`."""
+
     objective: Objective
     patience: int
     min_delta: float | str
     best: float | None = None
-    # Moves only by more than `min_delta`, so that small gains can add up to one that counts.
+    # The score to improve on. It moves only by more than `min_delta`, so that small gains can add
+    # up to one that counts.
     reference: float | None = None
     waited: int = 0
     by_trials: bool = False
     improving: frozenset[str] = frozenset()  # The running trials that have set a new best.
+    counted: dict[str, int] = field(default_factory=dict)  # Each running trial's highest iteration.
 
     def observe(self, trial_id: str, iteration: int, score: float) -> Verdict:
+        """Count one score. A step that a retry or a restore repeats does not count twice."""
         wins = beats(score, self.best, self.objective.mode)
         if wins:
             self.best = score
-        if beats(score, self.reference, self.objective.mode, self.min_delta):
-            self.reference, self.waited = score, 0
-            self.improving |= {trial_id} if self.by_trials else set()
-        elif not self.by_trials:
+        is_repeated = 0 < iteration <= self.counted.get(trial_id, 0)
+        if not self._restarts_count(trial_id, score) and not self.by_trials and not is_repeated:
             self.waited += 1
+        if not is_repeated:
+            self.counted[trial_id] = iteration
         return Verdict(wins, self.reason)
 
+    def go_on_from(self, trial_id: str, score: float | None) -> None:
+        """Make the best score that has a checkpoint the best so far.
+
+        Pass None if there is no checkpoint.
+        """
+        self.best = score
+        if score is None or self._restarts_count(trial_id, score):
+            return
+        if self.reference is not None and beats(self.reference, score, self.objective.mode):
+            self.reference = score
+
+    def _restarts_count(self, trial_id: str, score: float) -> bool:
+        if is_gain := beats(score, self.reference, self.objective.mode, self.min_delta):
+            self.reference, self.waited = score, 0
+            self.improving |= {trial_id} if self.by_trials else set()
+        return is_gain
+
     def trial_ended(self, trial_id: str) -> None:
+        self.counted.pop(trial_id, None)
         self.waited += (
             self.by_trials and self.reference is not None and trial_id not in self.improving
         )
@@ -130,8 +184,8 @@ class Plateau:
 
 
 @dataclass
-class Patience:
-    """A plateau for each trial."""
+class Patience(Stored):
+    """The state of a `TrialPatience`, which is a plateau for each trial."""
 
     objective: Objective
     patience: int
@@ -139,8 +193,16 @@ class Patience:
     # By trial: the score to beat, how long it has stood, and the last iteration that was counted.
     trials: dict[str, tuple[float, int, int]] = field(default_factory=dict)
 
+    def catch_up(self, trial_id: str, iteration: int, result: Result) -> None:
+        """After a restore, take a recorded checkpoint's result, unless it has been counted."""
+        if trial_id not in self.trials or iteration > self.trials[trial_id][2]:
+            self.is_out(trial_id, iteration, result)
+
     def is_out(self, trial_id: str, iteration: int, result: Result) -> bool:
-        """A step that a retry or a restore repeats is not held against the trial twice."""
+        """Count one result, and say whether the trial's patience has run out.
+
+        A step that a retry or a restore repeats does not count twice.
+        """
         if (score := self.objective.score(result, iteration)) is None:
             return False
         known = self.trials.get(trial_id)

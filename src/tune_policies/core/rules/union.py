@@ -4,10 +4,11 @@ from dataclasses import dataclass
 from typing import Any, ClassVar
 
 from tune_policies.core.rules import arguments
+from tune_policies.pickles import Stored
 
 
-class Joinable:
-    """Gives a rule `|`. The other side may be any object with the same one method."""
+class Joinable(Stored):
+    """Lets a rule be joined with `|` to any object that has the same `wants` or `keep` method."""
 
     _method: ClassVar[str]
 
@@ -23,7 +24,10 @@ class Joinable:
 
 @dataclass(frozen=True, repr=False)
 class AnyOf(Joinable):
-    """Several rules of one kind: what any of them wants is done."""
+    """Several save rules or several keep rules.
+
+    A checkpoint is saved or kept if any of them wants it.
+    """
 
     rules: tuple[Any, ...]
 

@@ -1,1 +1,1 @@
-"""Finds and downloads checkpoints."""
+"""Finds and downloads checkpoints. It runs in any process, and needs no Ray."""

@@ -5,24 +5,32 @@ import os
 import secrets
 from contextlib import suppress
 
-from tune_policies.core.records.types import File
+from tune_policies.core.records.types import METADATA, Entry, File
 from tune_policies.errors import StorageError
 from tune_policies.experiment import envelope
-from tune_policies.experiment.checksums import METADATA, mismatches
+from tune_policies.experiment.checksums import mismatches
 from tune_policies.experiment.copying import copy_files
 from tune_policies.experiment.reader.lookup import ATTEMPTS
 from tune_policies.experiment.reader.origin import Origin
 from tune_policies.storage import disk
 from tune_policies.storage.local import LocalStore
-from tune_policies.storage.store import Progress, no_progress
+from tune_policies.storage.store import Progress, Store, no_progress
 from tune_policies.text import cause, log
 
 _RECEIPT = ".tune-policies-download"
 _VERSIONS = ".versions"
 
 
-def download(origin: Origin, folder: str | os.PathLike[str], progress: Progress) -> Origin:
-    """Fetch a checkpoint, following its record. Returns the one that was fetched."""
+def download(
+    origin: Origin,
+    folder: str | os.PathLike[str],
+    progress: Progress,
+    patterns: tuple[str, ...] = (),
+) -> Origin:
+    """Fetch a checkpoint, or the best that replaces it meanwhile.
+
+    Returns the one that was fetched.
+    """
     target, staging = _local(folder), f".download-{secrets.token_hex(4)}"
     if linked(folder):
         raise StorageError(
@@ -30,7 +38,7 @@ def download(origin: Origin, folder: str | os.PathLike[str], progress: Progress)
             "Pass atomic=True, or --atomic."
         )
     try:
-        origin, files = _follow(origin, target.at(staging), progress)
+        origin, files = _follow(origin, target.at(staging), progress, patterns)
         _install(target, staging, files)
     except StorageError:
         raise
@@ -41,7 +49,9 @@ def download(origin: Origin, folder: str | os.PathLike[str], progress: Progress)
     return origin
 
 
-def link(origin: Origin, path: str | os.PathLike[str], progress: Progress) -> Origin:
+def link(
+    origin: Origin, path: str | os.PathLike[str], progress: Progress, patterns: tuple[str, ...] = ()
+) -> Origin:
     """Fetch into a new folder beside `path`, and move the symbolic link `path` there.
 
     If it leads to this checkpoint already, nothing is fetched.
@@ -49,14 +59,15 @@ def link(origin: Origin, path: str | os.PathLike[str], progress: Progress) -> Or
     target = check_link(path)
     versions = _versions(target)
     with versions.lock("lock"):
-        previous, files = linked(path), [f for f in origin.entry.files if f.name != METADATA]
-        is_same = previous is not None and previous.startswith(_label(origin))
+        previous = linked(path)
+        files = [file for file in origin.entry.part(patterns).files if file.name != METADATA]
+        is_same = previous is not None and previous.startswith(_label(origin, patterns))
         if previous and is_same and not mismatches(versions, previous, files):
             return origin
         versions.remove_folder("new")  # A kill may have left one.
-        origin, _ = _follow(origin, versions.at("new"), progress)
+        origin, _ = _follow(origin, versions.at("new"), progress, patterns)
         versions.flush("new")
-        current = f"{_label(origin)}-{secrets.token_hex(4)}"
+        current = f"{_label(origin, patterns)}-{secrets.token_hex(4)}"
         os.rename(versions.path("new"), versions.path(current))
         disk.flush(versions.local)
         versions.path("link").unlink(missing_ok=True)
@@ -82,8 +93,10 @@ def check_link(path: str | os.PathLike[str]) -> LocalStore:
 
 
 def linked(path: str | os.PathLike[str]) -> str | None:
-    """The name of the folder that `link` has made `path` lead to."""
-    target = LocalStore(path)
+    """The name of the version folder that `path` links to, or None if `link` did not
+    make `path`.
+    """
+    target = LocalStore(path, follow_links=True)
     if not target.local.is_symlink():
         return None
     leads = target.local.readlink()
@@ -95,8 +108,8 @@ def _versions(target: LocalStore) -> LocalStore:
     return outer.at(f".{name}{_VERSIONS}")
 
 
-def _label(origin: Origin) -> str:
-    entry = origin.entry
+def _label(origin: Origin, patterns: tuple[str, ...]) -> str:
+    entry = origin.entry.part(patterns)
     sizes = [(file.name, file.size) for file in entry.files]
     what = origin.store.url(entry.path), entry.trial_id, entry.metrics.get("time_total_s"), sizes
     return hashlib.sha256(ascii(what).encode()).hexdigest()[:16]
@@ -105,16 +118,19 @@ def _label(origin: Origin) -> str:
 def _local(folder: str | os.PathLike[str]) -> LocalStore:
     if "://" in os.fspath(folder):
         raise ValueError("A download goes to a local folder. To copy to a URI, use a mirror.")
-    target = LocalStore(folder)
+    target = LocalStore(folder, follow_links=True)
     if target.local.exists() and not target.local.is_dir():
         raise StorageError(f"{target.url()} is a file. Name a folder to download into.")
     return target
 
 
-def _follow(origin: Origin, staging: LocalStore, progress: Progress) -> tuple[Origin, list[File]]:
+def _follow(
+    origin: Origin, staging: LocalStore, progress: Progress, patterns: tuple[str, ...]
+) -> tuple[Origin, list[File]]:
     for _ in range(ATTEMPTS):
+        entry = origin.entry.part(patterns)
         try:
-            return origin, _fetch(origin, staging, progress)
+            return origin, _fetch(origin.store, entry, staging, progress)
         except Exception as error:  # A stream that is cut raises its client's own error.
             staging.remove_folder("")
             if (successor := origin.successor()) is None:
@@ -126,15 +142,16 @@ def _follow(origin: Origin, staging: LocalStore, progress: Progress) -> tuple[Or
     raise StorageError(f"The best in {origin.store.url()} changes faster than it downloads.")
 
 
-def _fetch(origin: Origin, staging: LocalStore, progress: Progress) -> list[File]:
-    source = origin.store.at(origin.entry.path)
-    files = [file for file in origin.entry.files if file.name != METADATA]
+def _fetch(store: Store, entry: Entry, staging: LocalStore, progress: Progress) -> list[File]:
+    source, files = store.at(entry.path), [f for f in entry.files if f.name != METADATA]
     try:
         copy_files(source, staging, files, progress)
     except FileNotFoundError:
         raise StorageError([*mismatches(source, "", files), "a file is missing"][0]) from None
     if found := mismatches(staging, "", files, no_progress):
         raise StorageError(found[0])
+    if entry.selection:
+        return files
     with suppress(FileNotFoundError):  # It may have been added since the checkpoint was recorded.
         staging.receive(METADATA, source, METADATA, 0, no_progress)
         files.append(File(METADATA, 0))

@@ -30,7 +30,7 @@ def read_history(store: Store) -> list[Best]:
 
 
 def reader_of(store: Store, typed: str | None) -> Reader:
-    """For the run that `--run` names, else for the one in charge."""
+    """A reader for the run that `--run` names, or else for the source's current run."""
     return Reader(store, None if typed is None else resolve_run(store, typed))
 
 

@@ -8,8 +8,9 @@ from functools import cached_property
 from tune_policies.core.records import layout
 from tune_policies.core.records.types import Best, Entry, Kind, Manifest, Run, Top, ranked
 from tune_policies.core.rules.arguments import Mode
-from tune_policies.core.rules.groups import MEMBER, Member, Summary, rank_groups
+from tune_policies.core.rules.groups import Member, Summary, rank_groups
 from tune_policies.core.rules.keep import ParetoFront
+from tune_policies.core.rules.reasons import Why
 from tune_policies.core.rules.scores import Objective
 from tune_policies.errors import NoCheckpointError
 from tune_policies.experiment import codec
@@ -27,19 +28,34 @@ class Listing:
     store: Store
     kind: Kind
     objective: Objective
-    manifests: list[Manifest]  # They name only checkpoints whose folders are there.
+    manifests: list[Manifest]  # These name only the checkpoints whose folders exist.
     run: Run | None
     is_stock: bool = False
-    copies: list[Entry] = field(default_factory=list)  # Those that are left only in a `best/`.
-    unrecorded: list[str] = field(default_factory=list)  # Folders named like a checkpoint.
-    mirrored: Origin | None = None  # In a mirror: the best that its record names.
+    # The checkpoints that are left only as a `best/`.
+    copies: list[Entry] = field(default_factory=list)
+    # The folders that are named like a checkpoint, and that no record names.
+    unrecorded: list[str] = field(default_factory=list)
+    mirrored: Origin | None = None  # For a mirror, this is the best that its record names.
 
     @property
     def entries(self) -> list[Entry]:
         return [*(entry for one in self.manifests for entry in one.entries), *self.copies]
 
+    @cached_property
+    def experiment(self) -> str | None:
+        """The name of the experiment that made these checkpoints."""
+        if self.mirrored is not None:
+            return self.mirrored.provenance.experiment
+        is_inside = self.is_stock and any(
+            "/" in entry.path for one in self.manifests[:1] for entry in one.entries[:1]
+        )
+        return experiment_of(self.store, "experiment" if is_inside else self.kind)
+
     def with_files(self, entries: list[Entry]) -> list[Entry]:
-        """Tune's own files give no sizes. A checkpoint that has just gone is left out."""
+        """Add the entries' files, which Tune's own records do not list.
+
+        A checkpoint that has just been deleted is left out.
+        """
 
         def listed(entry: Entry) -> Entry | None:
             try:
@@ -58,7 +74,7 @@ class Listing:
                 entry.candidate(self.objective), states.get(layout.folder_of(entry.path), "ended")
             )
             for entry in ranked(self.entries, self.objective)
-            if self.kind == "mirror" or any(why.startswith(MEMBER) for why in entry.reasons)
+            if self.kind == "mirror" or entry.stays_as(Why.GROUP_MEMBER)
         ]
         return rank_groups(members, self.objective)
 
@@ -80,8 +96,7 @@ class Listing:
     def origin(self, entry: Entry) -> Origin:
         scores = {**entry.scores, self.objective.metric: entry.score(self.objective)}
         if self.mirrored is None:
-            kind = "experiment" if self.is_stock and "/" in entry.path else self.kind
-            made = Provenance(self.run.id if self.run else None, experiment_of(self.store, kind))
+            made = Provenance(self.run.id if self.run else None, self.experiment)
         elif entry.path == self.mirrored.entry.path:
             made = self.mirrored.provenance
         else:
@@ -92,14 +107,17 @@ class Listing:
 
     @cached_property
     def group_of(self) -> dict[str, tuple[int, Summary]]:
-        """By a member's path: its group's rank, and its group."""
+        """For the path of each member: the rank of its group, and the group."""
         ranks = enumerate(self.groups(), 1)
         return {member.id: (rank, group) for rank, group in ranks for member in group.members}
 
     def top(self, places: int | None, mirrored: Sequence[Entry]) -> Top:
-        """What a mirror is to hold. What it has already counts, so by default it never shrinks."""
+        """The checkpoints that a mirror should hold.
+
+        Those that it has already are ranked too, so by default it never shrinks.
+        """
         gone = [copy for copy in mirrored if not any(map(copy.same_result, self.entries))]
-        members = [replace(copy, reasons=(MEMBER,)) for copy in gone]
+        members = [replace(copy, reasons=(Why.GROUP_MEMBER(),)) for copy in gone]
         both = replace(self, copies=[*self.copies, *members])
         scored = self.with_files(self.require_scores()) if self.is_stock else both.require_scores()
         if groups := both.groups():
@@ -109,11 +127,11 @@ class Listing:
             chosen = [[entries[member.id] for member in group.members] for group in groups[:count]]
             return Top(self.objective, chosen, groups[0].mean if groups[0].full else None)
         if (goal := self.objective).others:
-            rule = ParetoFront(dict([(goal.metric, goal.mode), *goal.others]), "experiment")
+            rule = ParetoFront._of(goal, "experiment")
             front = rule.keep([entry.candidate(goal) for entry in scored])
             return Top(goal, [[entry] for entry in scored if entry.path in front])
         # Under `per_trial`, one that is kept for another reason may outscore one of the top k.
-        top = [e for e in scored if any(why.endswith(" of the experiment") for why in e.reasons)]
+        top = [e for e in scored if e.stays_as(Why.TOP_OF_EXPERIMENT)]
         pool = ranked([*top, *gone], self.objective) if scored[0] in top else []
         pool += [
             e
@@ -140,7 +158,8 @@ def read_listing(reader: Reader, metric: str | None = None, mode: Mode | None = 
         objective = _choose(store, run.objectives, metric, mode)
         return _from_records(reader, "experiment", run.id, objective, run, None)
     if metric is not None and mode is not None and snapshot.is_tunes(store):
-        if run is not None and codec.read_run(store, layout.RUN):  # It had a stopper alone.
+        # The run had a stopper and no policy.
+        if run is not None and codec.read_run(store, layout.RUN):
             listing = _from_records(
                 reader, "experiment", run.id, Objective(metric, mode), run, None
             )
@@ -213,7 +232,7 @@ def _choose(
 
 def _mirrors_manifest(best: Best) -> Manifest:
     what = f"best {best.objective.metric}" if not best.others else f"top {best.objective.metric}"
-    entries = tuple(replace(entry, reasons=(what,)) for entry in best.entries)
+    entries = tuple(replace(entry, reasons=(Why.RULE(what),)) for entry in best.entries)
     return Manifest(
         run=best.run, folder="", trial_id="", objectives=(), entries=entries, ended=True
     )

@@ -17,7 +17,9 @@ ATTEMPTS = 50
 
 @dataclass(frozen=True)
 class Reader:
-    """Reads an experiment's folder, a trial's or a mirror: for one run, or the one in charge."""
+    """Reads an experiment's folder, a trial's folder or a mirror, for one run or else for the
+    current one.
+    """
 
     store: Store
     run: str | None = None
@@ -29,7 +31,7 @@ class Reader:
         return best
 
     def best(self, metric: str | None = None) -> Origin:
-        """The best checkpoint, seen to be there."""
+        """The best checkpoint, after checking that its files are there."""
 
         def reread() -> Origin:
             best = self.best_record(metric)
@@ -51,7 +53,9 @@ class Reader:
         )
 
     def is_own(self, best: Best) -> bool:
-        """Whether a record that this has read is the source's own, rather than a run's copy."""
+        """Whether this is the source's own `best.json`, and not the copy that it
+        keeps for one run.
+        """
         return self.run is None or best.promotion is not None
 
     def best_record(self, metric: str | None) -> Best:
@@ -71,7 +75,9 @@ class Reader:
         raise NoCheckpointError(messages.no_best(self.store, metric, run_record, first))
 
     def copy_of(self, entry: Entry) -> Entry | None:
-        """The entry at a `best/` that holds it whole, for when its own folder is gone."""
+        """The same entry with the path of a `best/` that is a whole copy of it, for when its own
+        folder is gone.
+        """
         for folder in dict.fromkeys(("", layout.folder_of(entry.path))):
             try:
                 marker = codec.read_marker(self.store.at(folder))
@@ -87,7 +93,7 @@ class Reader:
         return None
 
     def run_record(self) -> Run | None:
-        """The record of the run: a trial's is in the folder above."""
+        """The record of the run. For a trial's folder it is in the folder above."""
         if self.run is None and (run := codec.read_run(self.store, layout.RUN)):
             return run
         run_id = self.run or ((best := self.record()) and best.run) or self._trials_run()

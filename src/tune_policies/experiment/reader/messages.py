@@ -26,15 +26,15 @@ def no_best(store: Store, metric: str | None, run: Run | None, first: Best | Non
     beat = codec.read_heartbeat(store, run.id) if run and run.state == "running" else None
     if beat is not None and beat.held is not None and beat.held.metric == metric:
         hint = (
-            f"At its last heartbeat the run held one on a node: {beat.held}. It is written within "
-            "hold_seconds. `tune-policies status` shows whether the run is alive."
+            f"At its last heartbeat the run held one on a node: {beat.held}. It is not yet on "
+            "storage. `tune-policies status` shows whether the run is alive."
         )
     words = f"{store.url()} holds no checkpoint with a score for {metric!r}."
     return " ".join(filter(None, [words, failures(store), hint]))
 
 
 def failures(store: Store) -> str:
-    """Where to look, if trials have failed."""
+    """A sentence that says where to look if trials have failed, and otherwise nothing."""
     folders = [folder for folder in ("", *layout.trial_folders(store)) if is_trial(store, folder)]
     found = each(store, lambda f: any(i.name == "error.txt" for i in store.children(f)), folders)
     if not any(found):
@@ -55,13 +55,20 @@ def no_scores(store: Store, metric: str, entries: Sequence[Entry]) -> str:
     )
 
 
-def no_records(store: Store) -> str:
+def no_records(store: Store, *, can_rank: bool = True) -> str:
+    """Explain a source that has no records.
+
+    `can_rank` says whether the caller could still rank a run of Tune alone, given a metric and a
+    mode.
+    """
     place, items = store.url(), store.children()
     if not items:
         return f"There is nothing at {place}: no such folder, or an empty one. Check the path."
     if is_tunes(store):
         if is_trial(store) and codec.read_run(store.split()[0], layout.RUN):
             return f"The trial in {place} has no kept checkpoint. Ask the experiment's folder."
+        if not can_rank:
+            return f"{place} has no records of tune-policies."
         return (
             f"{place} has no records of tune-policies. For an experiment made by Tune or Train "
             "alone, give metric= and mode=, or use the tune-policies command with --metric and "

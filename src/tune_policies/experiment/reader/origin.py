@@ -12,13 +12,16 @@ class Provenance(NamedTuple):
     run: str | None = None
     experiment: str | None = None
     tags: Mapping[str, str] = {}
-    mean: float | None = None  # Of its group.
+    mean: float | None = None  # The mean of the checkpoint's group.
     promoted: bool = False
     promotion: str | None = None  # The id of the promotion, where one is recorded.
 
     @classmethod
     def of(cls, store: Store, best: Best, *, promoted: bool) -> "Provenance":
-        """`promoted`: the record is the source's own, and not one that it keeps for a run."""
+        """Read it from a record.
+
+        `promoted` means that the record is the source's own, and not its copy for one run.
+        """
         promoted = promoted and best.kind == "mirror"
         experiment = best.experiment or experiment_of(store, best.kind)
         promotion = best.promotion.id if promoted and best.promotion else None
@@ -35,7 +38,7 @@ class Origin(NamedTuple):
     store: Store
     objective: Objective
     entry: Entry
-    reread: "Callable[[], Origin] | None" = None  # For a best: what its record says now.
+    reread: "Callable[[], Origin] | None" = None  # For a best, this reads its record again.
     provenance: Provenance = Provenance()
 
     @classmethod

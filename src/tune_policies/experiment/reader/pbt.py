@@ -14,7 +14,8 @@ Row = list[Any]  # The trial, its donor, both their iterations, the donor's conf
 
 @dataclass(frozen=True)
 class Schedule:
-    changes: list[tuple[int, Mapping[str, Any]]]  # From each iteration on, this config.
+    # Each pair is an iteration, and the config from then on.
+    changes: list[tuple[int, Mapping[str, Any]]]
     replay_file: str | None
 
 

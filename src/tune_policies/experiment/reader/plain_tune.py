@@ -12,7 +12,7 @@ from typing import Any
 
 from tune_policies.core.records import layout
 from tune_policies.core.records.types import Entry, Manifest
-from tune_policies.core.rules.reasons import RESUME_POINT
+from tune_policies.core.rules.reasons import Why
 from tune_policies.core.rules.scores import Objective, iteration_of, timestamp_of
 from tune_policies.experiment.reader.result_log import read_rows
 from tune_policies.ray_compat import snapshot
@@ -36,7 +36,7 @@ def read_plain_tune(store: Store, objective: Objective, only: str | None = None)
         for path in paths:
             result = results.get(path) or snapshot.result_in_old_checkpoint(store, path)
             entry = Entry.label(path, trial_id, result, [objective], sequence=0)
-            entries.append(replace(entry, reasons=(RESUME_POINT,) if path in needed else ()))
+            entries.append(replace(entry, reasons=(Why.RESUME_POINT(),) if path in needed else ()))
         return Manifest(
             run=run,
             folder=folder,
@@ -75,7 +75,10 @@ def _in_order_of_time(manifests: list[Manifest]) -> list[Manifest]:
 
 
 def _logged_id(store: Store, folder: str) -> str:
-    """Not the id in a checkpoint's own metadata: RLlib's actors all call their trial "default"."""
+    """The trial's id, from its log.
+
+    A checkpoint's metadata will not do, since RLlib calls every trial "default" there.
+    """
     with closing(read_rows(store, folder)) as rows:
         return str(next(rows, {}).get("trial_id", folder))
 

@@ -4,6 +4,7 @@ import json
 from collections.abc import Generator, Iterable, Iterator, Sequence
 from typing import Any
 
+from tune_policies.core.records import layout
 from tune_policies.core.rules.scores import Objective, iteration_of, merit
 from tune_policies.errors import StorageError
 from tune_policies.storage.store import Store, each
@@ -20,7 +21,7 @@ def read_rows(
 
     With `strict` it is an error, unless it is the last: a kill may have cut that off.
     """
-    path, bad = f"{folder}/result.json", list[int]()
+    path, bad = layout.join(folder, "result.json"), list[int]()
     for number, line in enumerate(_lines(store, path), 1):
         if not line.strip():
             continue

@@ -1,6 +1,6 @@
 """Kept checkpoints as the rows of a table."""
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 from tune_policies.core.records import layout
@@ -16,27 +16,26 @@ def row_of(listing: Listing, entry: Entry) -> dict[str, Any]:
         "trial_id": entry.trial_id,
         "iteration": entry.iteration or None,
         "size": entry.size,
-        "reasons": list(entry.reasons),
+        "reasons": list(map(str, entry.reasons)),
         "path": listing.store.url(entry.path),
         "run": listing.run.id if listing.run else None,
+        "experiment": listing.experiment,
     }
 
 
-def rows_of(
-    listing: Listing, config: Callable[[Entry], Mapping[str, Any]] = lambda entry: entry.config
-) -> list[dict[str, Any]]:
-    """Best first, with a column for each setting and metric, named as in Tune's own frames."""
+def rows_of(listing: Listing, entries: Iterable[Entry]) -> list[dict[str, Any]]:
+    """A row for each entry, with a column for each setting and metric, named as Tune names them."""
     states = {one.folder: one.state for one in listing.manifests if listing.kind != "mirror"}
     return [
         {
             **row_of(listing, entry),
-            "reasons": ", ".join(entry.reasons),
-            **dict(flattened(config(entry), "config/")),
+            "reasons": entry.reasons_text,
+            **dict(flattened(entry.config, "config/")),
             "trial_state": states.get(layout.folder_of(entry.path)),
             **_means(listing, entry),
             **dict(flattened(entry.metrics, "metrics/")),
         }
-        for entry in listing.with_files(listing.best_first())
+        for entry in entries
     ]
 
 

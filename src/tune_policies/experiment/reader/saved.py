@@ -1,7 +1,7 @@
 """A stored checkpoint, as users get it."""
 
 import os
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import InitVar, dataclass, field
 from datetime import datetime
 from pathlib import Path
@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 from urllib.parse import quote
 
 from tune_policies.core.records.types import Best
+from tune_policies.core.rules import selection
 from tune_policies.core.rules.arguments import Mode
 from tune_policies.core.rules.scores import timestamp_of
 from tune_policies.errors import NoCheckpointError
@@ -88,7 +89,12 @@ class SavedCheckpoint:
         return Checkpoint(path, filesystem)
 
     def download(
-        self, folder: str | os.PathLike[str], *, atomic: bool = False, exact: bool = False
+        self,
+        folder: str | os.PathLike[str],
+        *,
+        atomic: bool = False,
+        exact: bool = False,
+        files: str | Sequence[str] | None = None,
     ) -> Path:
         """Put the files directly in `folder`, once all are checked, and return it.
 
@@ -102,9 +108,11 @@ class SavedCheckpoint:
             atomic: `folder` is a symbolic link, which moves to a whole new folder in one step.
                 The previous one stays until the next move.
             exact: Fetch this very checkpoint or raise, and never a newer best.
+            files: Glob patterns of the files to fetch, as in `Mirror`.
         """
         asked = self._locate()._replace(reread=None) if exact else self._locate()
-        if (fetched := (link if atomic else download)(asked, folder, no_progress)) is not asked:
+        fetch, patterns = link if atomic else download, selection.patterns("download", files)
+        if (fetched := fetch(asked, folder, no_progress, patterns)) is not asked:
             self.__post_init__(fetched)
         return LocalStore(folder).local
 
@@ -114,7 +122,8 @@ class SavedCheckpoint:
         return twin
 
     def __deepcopy__(self, memo: object) -> "SavedCheckpoint":
-        return self.__copy__()  # By way of a pickle it would lose its credentials.
+        # A copy that went through the pickled state would lose its credentials.
+        return self.__copy__()
 
     def __reduce__(self) -> tuple[Any, ...]:
         """The pickle is a stored format: plain data, under the class's public name."""
@@ -168,10 +177,16 @@ class Group:
     members: list[SavedCheckpoint]
     full: bool
 
-    def download(self, folder: str | os.PathLike[str]) -> list[Path]:
+    def download(
+        self, folder: str | os.PathLike[str], *, files: str | Sequence[str] | None = None
+    ) -> list[Path]:
         """Put each member in a folder of its own there, named by its trial. Returns those."""
         return [
-            one.download(os.path.join(folder, f"trial-{quote(one.trial_id, safe='')}"), exact=True)
+            one.download(
+                os.path.join(folder, f"trial-{quote(one.trial_id, safe='')}"),
+                exact=True,
+                files=files,
+            )
             for one in self.members
         ]
 

@@ -1,5 +1,6 @@
 """How a run stands, from its record and its heartbeat."""
 
+import math
 from collections.abc import Mapping
 from dataclasses import dataclass
 from datetime import datetime
@@ -63,13 +64,23 @@ def state_of(run: Run, silence_s: float) -> State:
     return run.state
 
 
+def read_state(store: Store, run: Run) -> State:
+    """Only the newest run in a folder can still be running."""
+    newest = codec.read_run(store, layout.RUN) if run.state == "running" else None
+    if newest is None or newest.id != run.id:
+        return state_of(run, math.inf)
+    return state_of(
+        run, runtime.unix_time() - _last_seen(store, codec.read_heartbeat(store, run.id))
+    )
+
+
 def read_status(reader: Reader) -> Status:
     store = reader.store
     if (run := codec.read_run(store, layout.RUN)) is None:
         raise NoCheckpointError(
             f"{store.url()} is a trial's folder or a mirror. Name the experiment's folder."
             if reader.record() or reader.run_record()
-            else messages.no_records(store).partition(" For an experiment")[0]
+            else messages.no_records(store, can_rank=False)
         )
     run = run if reader.run in (None, run.id) else reader.run_record() or run
     beat = codec.read_heartbeat(store, run.id) or Heartbeat(
@@ -98,7 +109,7 @@ def read_status(reader: Reader) -> Status:
 
 
 def read_held(store: Store, run: Run | None, best: Origin | None) -> Named | None:
-    """What a run that is going holds, if that beats `best`."""
+    """The checkpoint that a running run holds on a node, if that beats `best`."""
     beat = codec.read_heartbeat(store, run.id) if run and run.state == "running" else None
     if run is None or beat is None or state_of(run, runtime.unix_time() - beat.time) != "running":
         return None
@@ -106,7 +117,7 @@ def read_held(store: Store, run: Run | None, best: Origin | None) -> Named | Non
 
 
 def _better(held: Named | None, best: Origin | None) -> Named | None:
-    """It may have been written, or beaten, since the heartbeat."""
+    """The held checkpoint, unless it has been written or beaten since the heartbeat."""
     if held is None or best is None:
         return held
     goal, entry = best.objective, best.entry
@@ -115,7 +126,10 @@ def _better(held: Named | None, best: Origin | None) -> Named | None:
     return held if goal.smooth > 1 or beats(held.score, entry.score(goal), goal.mode) else None
 
 
-def _last_seen(store: Store, beat: Heartbeat) -> float:
-    """A start, and a restore, write the run's record before their first heartbeat."""
+def _last_seen(store: Store, beat: Heartbeat | None) -> float:
+    """When the run last wrote anything.
+
+    A start or a restore writes the run's record before its first heartbeat.
+    """
     times = (i.modified or 0 for i in store.children(layout.RECORDS) if i.name == "run.json")
-    return max(beat.time, next(times, 0))
+    return max(beat.time if beat else 0, next(times, 0))

@@ -1,1 +1,4 @@
-"""Records, copies and deletes checkpoints in the background."""
+"""Records, copies and deletes checkpoints, on background threads of the driver.
+
+`writer.py` ties the parts together.
+"""

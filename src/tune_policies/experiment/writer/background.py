@@ -1,4 +1,6 @@
-"""Background tasks that retry their work, and the bounded wait for them."""
+"""The driver's background tasks, which retry their work, and the bounded wait for them at the end
+of a run.
+"""
 
 import errno
 import os
@@ -6,6 +8,7 @@ from collections.abc import Callable, Sequence
 
 from tune_policies import runtime
 from tune_policies.core.rules import arguments
+from tune_policies.errors import NoMatchError
 from tune_policies.storage.disk import is_held_open
 from tune_policies.text import Once, cause, log, size
 
@@ -15,7 +18,8 @@ _LONGEST_PAUSE_S = 15.0
 _REPORT_EVERY_S = 5.0
 _REST_FACTOR = 10
 _RETRIES_TO_CATCH_UP = 2
-# One flush or one request shows no progress from outside, so work that is not failing gets longer.
+# A single flush or request shows no progress while it runs. So the wait for a task that is silent,
+# but not failing, is this many times longer.
 _SILENCE_FACTOR = 10
 _LEAST_PATIENCE_S = 0.5
 _LASTING = (errno.ENOSPC, errno.EDQUOT, errno.EROFS, errno.EACCES, errno.EPERM, errno.ENOENT)
@@ -35,7 +39,10 @@ def patience() -> float:
 
 
 def silence_limit(*, remote: bool = False) -> float:
-    """How long it waits for work that shows nothing. A low setting cuts only a mirror short."""
+    """How many seconds the end of a run waits for a task that shows no progress and no error.
+
+    A low `TUNE_POLICIES_WAIT_SECONDS` shortens this only for a remote mirror.
+    """
     return max(patience(), 0 if remote else _DEFAULT_PATIENCE_S) * _SILENCE_FACTOR
 
 
@@ -49,7 +56,7 @@ class TaskGroup:
         patience()  # A wrong setting fails before training.
 
     def close(self) -> None:
-        """Wait until each task is idle or has stopped getting anywhere."""
+        """Wait until each task is idle, or has failed for so long that it is given up."""
         with self.changed:
             self.closing = True
             for task in self.tasks:
@@ -69,11 +76,6 @@ class TaskGroup:
                 task.abandoned = True
             self.changed.notify_all()
             self.changed.wait_for(lambda: not any(task.running for task in self.tasks))
-
-    def is_idle(self) -> bool:
-        """Whether nothing is left but work that waits for a time of its own choosing."""
-        with self.changed:
-            return all(not task.busy or task.is_waiting for task in self.tasks)
 
     def _wait(self, waiting: Callable[[], Sequence["Task"]]) -> None:
         reported = runtime.now()
@@ -138,7 +140,10 @@ class Task:
             self._group.changed.notify_all()
 
     def take_turn_if_threadless(self) -> None:
-        """Call with the group's lock held."""
+        """Run a due turn on the caller's thread, if Python would not start a thread for this task.
+
+        Call this with the group's lock held.
+        """
         if self.running and not self._has_thread:
             if self._due is not None and self._due <= runtime.now() and not self.abandoned:
                 self._due = None
@@ -146,13 +151,19 @@ class Task:
             self.running = self._due is not None and not self.abandoned
 
     def hurry(self) -> None:
+        """Cancel the task's rest and its pause between retries, because the run is
+        waiting for it.
+        """
         self._failures, self._advanced = 0, runtime.now()
         self._longest_rest_s = self._rested_at = 0.0
         if self._due is not None:
             self.wake()
 
     def progress(self, count: int) -> None:
-        """A `Progress`. Only an attempt that gets further than the last is an advance."""
+        """Count bytes that were moved, or with 0 one finished file.
+
+        A retry counts as an advance only once it gets further than the attempts before it.
+        """
         if self.abandoned:
             raise _Abandoned
         self._bytes += count
@@ -163,10 +174,12 @@ class Task:
             self._fruitless = 0
 
     def is_hopeless(self) -> bool:
+        """Whether the end of the run should stop waiting for this task."""
         error, stalled_s = self.error, runtime.now() - self._advanced
         if error is None:
             return stalled_s > silence_limit(remote=self._remote)
         is_lasting = getattr(error, "errno", None) in _LASTING and not is_held_open(error)
+        is_lasting |= isinstance(error, NoMatchError)
         if self._fruitless <= _RETRIES_TO_CATCH_UP:  # A retry must first redo what had been sent.
             stalled_s = runtime.now() - max(self._moved, self._advanced)
         return (is_lasting and self._failures >= 2) or stalled_s > patience()
@@ -202,7 +215,7 @@ class Task:
             self._rested_at = now + min((now - started) * _REST_FACTOR, self._longest_rest_s)
         with self._group.changed:
             if pause is not None and (self._due is None or self._failures):
-                # A step's own wish to wait lapses at the end of the run.
+                # At the end of the run, a step that asks for a later turn gets it at once.
                 hurried = self._group.closing and not self._failures
                 self._due = 0.0 if hurried or not pause else runtime.now() + pause
 

@@ -1,11 +1,12 @@
-"""The plain `best/` folder beside the records, on a local disk.
+"""The plain `best/` folder of an experiment, a trial or a mirror, on a local disk.
 
+It is a copy, so that editing it harms nothing, and a reflink where the disk has them.
 A new one is built aside and swapped in by two renames. So `best/` never holds a mix of two
 checkpoints, and is absent only for the instant between the renames. On a mounted bucket, which
 renames no folder, it is emptied and then filled.
 """
 
-from collections.abc import Collection
+from collections.abc import Collection, Iterable
 from contextlib import suppress
 from dataclasses import replace
 
@@ -13,11 +14,9 @@ from tune_policies.core.records import layout
 from tune_policies.core.records.types import Entry, File, Marker
 from tune_policies.experiment import codec
 from tune_policies.experiment.checksums import is_copy, list_files, mismatches
-from tune_policies.experiment.copying import copy_files
 from tune_policies.experiment.envelope import unless_damaged
 from tune_policies.experiment.writer.file_cache import FileCache
 from tune_policies.experiment.writer.user_files import spare_added
-from tune_policies.runtime.threads import in_turn
 from tune_policies.storage.store import Progress, Store
 from tune_policies.text import log
 
@@ -25,42 +24,28 @@ _SWAP = "swap-"
 
 
 def refresh(
-    store: Store,
-    run: str,
-    entry: Entry,
-    progress: Progress,
-    *,
-    link: bool = False,
-    check: bool = True,
-    cache: FileCache | None = None,
+    files: FileCache, folder: str, run: str, source: Entry, progress: Progress, *, check: bool
 ) -> None:
-    """Make `best/` hold the files of `entry`, which is a checkpoint in the same store.
+    """Make `<folder>/best/` a copy of the checkpoint `source`, and hash the checkpoint in the same
+    pass.
 
-    Unless it is to `check`, one that is marked as holding them is left as it is, edits and all.
-    Given the store's `cache`, the files are hashed in the same reading that copies them.
+    If the marker says that `best/` already holds it, only the sizes are compared, or with `check`
+    the hashes too.
     """
-    marker, staging = unless_damaged(codec.read_marker, store), f"{layout.RECORDS}/{_SWAP}{run}"
+    store, staging = files.store.at(folder), f"{layout.RECORDS}/{_SWAP}{run}"
+    path = source.path.removeprefix(f"{folder}/")
+    marker = unless_damaged(codec.read_marker, store)
     _clear_swaps(store)
-    is_named = marker is not None and (marker.run, marker.path) == (run, entry.path)
-    if is_named and cache is not None:
-        entry = cache.hashed(entry, progress)
-    if (
-        marker
-        and is_named
-        and (
-            is_copy(store, layout.BEST_DIR, entry.files)
-            if check and not link
-            else not mismatches(store, layout.BEST_DIR, entry.files)
+    if marker is not None and (marker.run, marker.path) == (run, path):
+        entry = replace(
+            files.hashed(source, progress) if check else files.listed(source), path=path
         )
-    ):
-        if marker.entry is None:
-            codec.write_marker(store, Marker(run, entry.path, entry))
-        return
+        if _holds(store, entry, check=check):
+            if marker.entry is None:
+                codec.write_marker(store, Marker(run, path, entry))
+            return
     try:
-        if cache is None:
-            _stage(store, f"{staging}/new", entry, progress, link)
-        else:
-            entry = cache.copy(entry, store.at(f"{staging}/new"), progress)
+        entry = replace(files.copy(source, store.at(f"{staging}/new"), progress), path=path)
         store.flush(f"{staging}/new")
         ours = entry.files if marker is None else _files_in_it(store, marker, entry.files)
         if marker is not None:
@@ -84,8 +69,28 @@ def refresh(
         _clear_swaps(store)
 
 
+def _holds(store: Store, entry: Entry, *, check: bool) -> bool:
+    """Whether `best/` is a copy of this entry.
+
+    Hard links, which releases before 0.4 made, are not.
+    """
+    names = [f"{layout.BEST_DIR}/{f.name}" for f in entry.files if not f.is_folder]
+    if mismatches(store, layout.BEST_DIR, entry.files) or any(map(store.is_hard_link, names[-1:])):
+        return False
+    return not check or is_copy(store, layout.BEST_DIR, entry.files)
+
+
+def size(store: Store, folders: Iterable[str]) -> int:
+    """The bytes in the `best/` of each of these folders."""
+    total = 0
+    for folder in folders if store.local else ():
+        with suppress(OSError):
+            total += sum(store.walk(layout.join(folder, layout.BEST_DIR)).values())
+    return total
+
+
 def remove(store: Store, run: str, unless: Collection[str]) -> None:
-    """Delete `best/` if this run made it, `unless` it holds one of these checkpoints."""
+    """Delete `best/` if this run made it, unless it holds one of the checkpoints in `unless`."""
     _clear_swaps(store)
     marker = unless_damaged(codec.read_marker, store)
     if marker is not None and marker.run == run and marker.path not in unless:
@@ -95,7 +100,11 @@ def remove(store: Store, run: str, unless: Collection[str]) -> None:
 
 
 def _files_in_it(store: Store, marker: Marker, otherwise: tuple[File, ...]) -> tuple[File, ...]:
-    """The first release's marker lists none. Its checkpoint, or the next, has the same names."""
+    """The files that this package put into `best/`.
+
+    The first release's marker lists none, so their names are taken from its checkpoint, or else
+    from `otherwise`.
+    """
     if marker.entry is not None:
         return marker.entry.files
     with suppress(FileNotFoundError):
@@ -111,19 +120,6 @@ def _clear_swaps(store: Store) -> None:
             if store.has(old) and not store.has(layout.BEST_DIR):
                 _move_folder(store, old, layout.BEST_DIR)
             store.remove_folder(layout.folder_of(old))
-
-
-def _stage(store: Store, folder: str, entry: Entry, progress: Progress, link: bool) -> None:
-    source, target = store.at(entry.path), store.at(folder)
-    linked: set[str] = set()
-    for parent in {layout.folder_of(file.name) for file in entry.files} if link else ():
-        target.make_folder(parent)
-    with suppress(OSError), in_turn(len(entry.files)):  # Not every disk has links.
-        for file in entry.files if link else ():
-            if not file.is_folder:
-                store.link(f"{entry.path}/{file.name}", f"{folder}/{file.name}")
-                linked.add(file.name)
-    copy_files(source, target, entry.files, progress, linked)
 
 
 def _move_folder(store: Store, old: str, new: str) -> None:

@@ -1,12 +1,14 @@
-"""Promoting what a person, or a check of theirs, has chosen: a checkpoint, or a run's best."""
+"""Promoting a checkpoint or a run that the user has chosen.
 
-from collections.abc import Mapping
+`promote()` and the `promote` command call this, in the user's own process.
+"""
+
+from collections.abc import Callable, Mapping
 from dataclasses import replace
-from functools import partial
 
 from tune_policies import runtime
 from tune_policies.core.records import layout
-from tune_policies.core.records.types import Best, Entry
+from tune_policies.core.records.types import Best
 from tune_policies.errors import NoCheckpointError, StorageError
 from tune_policies.experiment import codec, envelope
 from tune_policies.experiment.checksums import mismatches
@@ -27,12 +29,14 @@ def promote_checkpoint(
     tags: Mapping[str, str],
     replacing: Origin | None,
     progress: Progress,
+    patterns: tuple[str, ...] = (),
 ) -> Best:
-    """Upload it unless it is there, check it, and promote it, whatever its score."""
+    """Upload a checkpoint unless the mirror has it, check it, and promote it whatever its score."""
     check_is_mirror(store, unless_damaged(codec.read_best, store, layout.BEST))
     probe(store, must_exclude=hand.pin or replacing is not None)
     name = layout.best_record(origin.objective.metric)
-    name = name if store.has(name) else layout.BEST  # A later policy's metric has its own.
+    # The metric of a second policy has a record of its own.
+    name = name if store.has(name) else layout.BEST
 
     def check(current: Best | None) -> None:
         if replacing is not None and not _is_still(replacing, current):
@@ -42,26 +46,40 @@ def promote_checkpoint(
                 f"replace. It is now {now}. Read it again, and compare."
             )
 
-    check(current := unless_damaged(codec.read_best, store, name))  # Before a long upload.
+    # Fail now, before what may be a long upload.
+    check(current := unless_damaged(codec.read_best, store, name))
+    origin = origin._replace(entry=origin.entry.part(patterns))
     run = origin.provenance.run or layout.stand_in_run_id(origin.store)
     with promotion.claimed(store, run):
         best = _bring(store, origin, run, name, current, progress)
-        best, entry = replace(best, tags={**best.tags, **tags}), best.entry
         with store.lock(layout.LOCK):
-            _require_whole(store, entry, None)
-            promotion.move(store, name, best, check, hand)
-            moved = codec.read_best(store, name)
-            promotion.refresh_best_dir(store, progress, create=current is None, check=True)
-    return moved if moved and moved.entry.path == entry.path else best
+            return _serve(store, {name: best}, hand, tags, progress, check)[name]
 
 
-def _require_whole(store: Store, entry: Entry, progress: Progress | None) -> None:
-    """Given `progress`, by its checksums too."""
-    if found := mismatches(store, entry.path, entry.files, progress):
-        raise StorageError(f"Nothing was promoted. {store.url(entry.path)}: {found[0]}.")
+def _serve(
+    store: Store,
+    records: Mapping[str, Best],
+    hand: Hand,
+    tags: Mapping[str, str],
+    progress: Progress,
+    check: Callable[[Best | None], None] = lambda current: None,
+) -> dict[str, Best]:
+    """Promote checked records under these names, and return them as the mirror now has them.
+
+    Call this with the store's lock held. `check` may refuse to replace the current best.
+    """
+    is_first, served = not store.has(layout.BEST), {}
+    for name, best in records.items():
+        best = replace(best, tags={**best.tags, **tags})
+        promotion.move(store, name, best, check, hand)
+        moved = codec.read_best(store, name)  # With no lock, another may have come since.
+        served[name] = moved if moved and moved.entry.path == best.entry.path else best
+    promotion.refresh_best_dir(store, progress, create=is_first, check=True)
+    return served
 
 
 def _is_still(replacing: Origin, current: Best | None) -> bool:
+    """Whether the mirror's best is still the one that the caller read and means to replace."""
     made = replacing.provenance
     return (
         current is not None
@@ -74,26 +92,27 @@ def _is_still(replacing: Origin, current: Best | None) -> bool:
 def _bring(
     store: Store, origin: Origin, run: str, name: str, current: Best | None, progress: Progress
 ) -> Best:
-    """A record of a checked copy in the mirror, in its run's folder there."""
+    """Make sure that the mirror has a checked copy in its run's folder, and return a
+    record of it.
+    """
     made, entry = origin.provenance, origin.entry
-    prefix = f"{layout.RUNS}/{run}/promoted-"  # The run itself deletes none of these.
+    uploader = Uploader(store, run, "promoted", ())  # The run itself deletes none of these copies.
     own = unless_damaged(codec.read_best, store, layout.of_run(run, name))
-    known = [own, current if current and current.entry.path.startswith(prefix) else None]
+    known = [own, current if current and current.entry.path.startswith(uploader.prefix) else None]
     whole = [
         copy
         for best in filter(None, known)
-        for copy in filter(entry.same_result, best.entries)
+        for copy in uploader.copies_of(entry, best.entries)
         if not mismatches(store, copy.path, copy.files, progress)
     ]
     if own is not None and own.entry in whole and own.objective == origin.objective:
         return own
     if not whole:
-        _require_whole(origin.store, entry, progress)
-    files = FileCache(origin.store)
-    files.learn(entry)
-    (copy,) = Uploader(store, prefix).upload(files, [entry], whole, progress)
+        promotion.require_whole(origin.store, entry, progress)
+    files = FileCache(origin.store, [entry])
+    (copy,) = uploader.upload(files, [entry], whole, progress)
     if not whole:
-        _require_whole(store, copy, progress)
+        promotion.require_whole(store, copy, progress)
     best = Best(
         run,
         "mirror",
@@ -125,24 +144,18 @@ def promote_run(
         raise ValueError(f"promote takes a mirror, and {store.url()} is an experiment.")
     probe(store, must_exclude=hand.pin)
     with promotion.claimed(store, run), store.lock(layout.LOCK):
-        records, is_first = read(), not store.has(layout.BEST)
         for _ in attempts(f"The run {run} changed while it was checked"):
-            if layout.BEST not in records:
+            if layout.BEST not in (records := read()):
                 raise NoCheckpointError(f"The run {run} has no best in {store.url()}.")
-            problems = [
-                f"{store.url(entry.path)}: {problem}"
-                for best in records.values()
-                for entry in best.entries
-                for problem in mismatches(store, entry.path, entry.files, progress)
-            ]
-            move = partial(promotion.move, store, veto=lambda current: None, hand=hand)
-            for name, best in () if problems else records.items():
-                move(name, replace(best, tags={**best.tags, **tags}))
-            # A run that is still going may have replaced its files meanwhile.
-            checked, records = records, read()
-            if checked == records:
-                break
-        if problems:
-            raise StorageError(f"The run {run} was not promoted. {problems[0]}.")
-        promotion.refresh_best_dir(store, progress, create=is_first, check=True)
-    return replace(records[layout.BEST], tags={**records[layout.BEST].tags, **tags})
+            try:
+                for entry in (entry for best in records.values() for entry in best.entries):
+                    promotion.require_whole(store, entry, progress)
+                served = _serve(store, records, hand, tags, progress)
+            except StorageError:
+                if read() == records:
+                    raise
+            else:
+                if read() == records:  # A run that is still going may replace its files.
+                    break
+
+    return served[layout.BEST]

@@ -40,7 +40,7 @@ class Deleter:
             self._task.wake()
 
     def cancel(self, path: str) -> None:
-        """When this returns, the folder is either gone or left alone."""
+        """Withdraw a delete. When this returns, the folder is either gone or will be left alone."""
         with self._deleting, self._lock:
             self._paths.discard(path)
 
@@ -50,7 +50,7 @@ class Deleter:
 
     def _step(self) -> None:
         errors: list[Exception] = []
-        # What is to be deleted is never offered to a copy again, so a path that is free stays free.
+        # A dropped checkpoint is never pinned again, so a path that is free now stays free.
         for path in sorted(self.pending() - self._pins.paths()):
             with collecting(errors), self._deleting:
                 if path in self._paths:
@@ -63,9 +63,12 @@ class Deleter:
         store = self._files.store
         if (files := self._files.known(path)) is not None:
             spare_added(store, path, files)
+        else:
+            self._files.count_unlisted(path)
         store.remove_folder(path)
         self._files.forget(path)
         with self._lock:
             self._paths.discard(path)
-        if self._tasks.closing:  # So that no manifest is left saying that it is being deleted.
+        # Have the manifest rewritten, so that it no longer lists this delete as unfinished.
+        if self._tasks.closing:
             self._pending.touch(layout.folder_of(path))

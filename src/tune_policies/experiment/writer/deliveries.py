@@ -1,4 +1,4 @@
-"""Where the best goes once it is stored: `best/`, the mirrors and the `on_best` callables."""
+"""Delivering the best checkpoint to `best/`, to the mirrors and to the `on_best` callables."""
 
 from collections.abc import Callable, Sequence
 from contextlib import suppress
@@ -43,7 +43,7 @@ class Deliveries:
         self._once = Once()
 
         def delay(top: Top) -> float:
-            with suppress(FileNotFoundError):  # The delivery deals with that.
+            with suppress(FileNotFoundError):  # The delivery itself handles a missing checkpoint.
                 count = sum(len(files.files(entry.path)) for entry in top.entries)
                 return 0.0 if tasks.closing else delay_for(count)
             return 0.0
@@ -79,12 +79,17 @@ class Deliveries:
         ]
 
     def decided(self, top: Top, *, again: bool = False) -> None:
-        """A mirror does not wait for the records: it matters most when this disk is failing."""
+        """Offer a new top to the mirrors.
+
+        They do not wait for the records, since a mirror matters most when the experiment's disk is
+        failing.
+        """
         for mirror, follower in self.mirrors.items():
             if mirror.objective == top.objective:
                 follower.offer(top.head(mirror.destination.k), again=again)
 
     def recorded(self, top: Top) -> None:
+        """Offer a top that is now in the records to `best/` and to the `on_best` callables."""
         best = _best_alone(top)
         self._copies[top.objective].offer(best)
         for objective, follower in self._calls:
@@ -92,18 +97,22 @@ class Deliveries:
                 follower.offer(best)
 
     def will_hash(self, path: str) -> bool:
-        """The best is hashed in the same reading that copies it to `best/`."""
+        """Whether this checkpoint is about to be copied to `best/`, which hashes it in the same
+        pass.
+        """
         return any(follower.is_due(path) for follower in self._copies.values())
 
     def retry(self, top: Top) -> None:
-        """A checkpoint that was missing may have been put back."""
+        """Repeat the deliveries that failed for a missing checkpoint, which may have
+        been put back.
+        """
         if self._interrupted:
             self._interrupted = False
             self.decided(top, again=True)
             self._copies[top.objective].offer(_best_alone(top), again=True)
 
     def announced(self, top: Top) -> None:
-        """A restore found this best, so `on_best` has had it."""
+        """Note a best that a restore has found, so that `on_best` is not called for it again."""
         for objective, follower in self._calls:
             if objective == top.objective:
                 follower.offered = _best_alone(top).identity
@@ -115,6 +124,10 @@ class Deliveries:
                 follower.offer(_best_alone(top), again=True)
 
     def _unless_gone(self, deliver: Callable[[Top, Task], None], top: Top, task: Task) -> None:
+        """Run a delivery.
+
+        If its checkpoint has gone, report that as a suspected loss and do not retry.
+        """
         try:
             deliver(top, task)
         except FileNotFoundError:
@@ -133,7 +146,7 @@ class Deliveries:
         entry, store = files.listed(top.best), files.store
         try:
             if top.objective == self.run.objectives[0] and self._best_dir and store.local:
-                best_dir.refresh(store, self.run.id, entry, task.progress, cache=files)
+                best_dir.refresh(files, "", self.run.id, entry, task.progress, check=True)
         finally:  # A disk with no room for the copy still has room for the checksums.
             if self._copies[top.objective].offered == top.identity:
                 files.hashed(entry, task.progress)
@@ -142,6 +155,7 @@ class Deliveries:
     def _send(self, mirror: MirrorWriter, top: Top, task: Task) -> None:
         arrived = {entry.path for entry in mirror.arrived}
         new = [self._files.listed(entry) for entry in top.entries if entry.path not in arrived]
+        new = [entry.part(mirror.destination.files) for entry in new]
         task.expected = sum(entry.size for entry in new), sum(len(entry.files) for entry in new)
         mirror.publish(self._files, top, self.run, task.progress)
 
@@ -151,7 +165,8 @@ class Deliveries:
             made = Provenance(self.run.id, store.split()[1], mean=top.mean)
             origin = Origin(store, top.objective, entry, None, made)
             call(SavedCheckpoint(origin), self._final)
-        except BaseException as error:  # Even sys.exit, or asyncio's CancelledError.
+        # A user's callable may even raise SystemExit, or asyncio's CancelledError.
+        except BaseException as error:
             self._once.warn(
                 (id(call), self._final),
                 "on_best: %s failed: %s. The run goes on.",

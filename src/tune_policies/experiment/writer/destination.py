@@ -8,9 +8,9 @@ from pathlib import Path
 from tune_policies import runtime
 from tune_policies.core.records import layout
 from tune_policies.core.records.types import Best
-from tune_policies.core.rules.promote import Promote, compares, is_comparable
+from tune_policies.core.rules.promote import DEFAULT_PROMOTE, Promote, compares, is_comparable
 from tune_policies.core.rules.scores import Objective
-from tune_policies.errors import NewerFormatError, StorageError
+from tune_policies.errors import NewerFormatError, RecordError, StorageError
 from tune_policies.experiment import codec
 from tune_policies.experiment.envelope import unless_damaged
 from tune_policies.storage.store import Store
@@ -19,17 +19,22 @@ from tune_policies.text import cause, log
 
 @dataclass(frozen=True)
 class Destination:
-    url: str  # Free of secrets.
-    open: Callable[[], Store]  # Some schemes connect when they are opened.
-    promote: Promote = "live"
+    url: str  # This has no credentials in it, so it can be logged.
+    # The store is opened late, since some kinds connect when they are opened.
+    open: Callable[[], Store]
+    promote: Promote = DEFAULT_PROMOTE
     k: int = 1
     keep_runs: int | None = None
     tags: Mapping[str, str] = field(default_factory=dict)
+    files: tuple[str, ...] = ()  # The patterns of the files that it gets. With none, it gets all.
 
     def flags(self) -> list[str]:
         """The same settings, for `tune-policies mirror`."""
         given = {"--promote": self.promote, "--k": self.k, "--keep-runs": self.keep_runs}
-        words = [str(w) for pair in given.items() if pair[1] not in ("live", None) for w in pair]
+        words = [
+            str(w) for pair in given.items() if pair[1] not in (DEFAULT_PROMOTE, None) for w in pair
+        ]
+        words += [f"--files={pattern}" for pattern in self.files]
         return words + [f"--tag={name}={text}" for name, text in self.tags.items()]
 
 
@@ -56,7 +61,10 @@ def check_apart(mirror: Store, experiment: Store) -> None:
 
 
 def probe(store: Store, *, must_exclude: bool) -> None:
-    """Write, read and delete there, and learn whether two writers can be kept apart."""
+    """Write, read and delete a file in the store.
+
+    With `must_exclude`, warn if it cannot keep two writers apart.
+    """
     folder = f"{layout.RECORDS}/probe-{runtime.token(4)}"
     try:
         store.write(f"{folder}/probe", b"probe")
@@ -82,10 +90,10 @@ def check_is_mirror(store: Store, current: Best | None) -> None:
         )
 
 
-def check_usable(
-    store: Store, promote: Promote, run: str, objective: Objective, record: str
-) -> None:
-    """See whether the store works, and whether this run may go where another is."""
+def check_usable(store: Store, promote: Promote, objective: Objective, record: str) -> None:
+    """Check that the store works, and that this run's scores can be compared with
+    its current best.
+    """
     probe(store, must_exclude=compares(promote))
     try:
         if compares(promote):
@@ -94,6 +102,11 @@ def check_usable(
             current = unless_damaged(codec.read_best, store, record)
     except NewerFormatError:
         raise
+    except RecordError:
+        raise StorageError(
+            f"Cannot mirror to {store.url()}: {store.url(record)} is cut off or was edited, so "
+            "there is no score to compare with. Have `tune-policies promote` write it again."
+        ) from None
     except Exception as error:
         raise StorageError(f"Cannot mirror to {store.url()}: {cause(error)}.") from None
     check_is_mirror(store, current)
@@ -115,12 +128,4 @@ def check_usable(
         raise ValueError(
             f"{store.url()} holds a best by {there}, which promote={promote!r} cannot compare with "
             f"{here}. Use another mirror, or promote='final' to replace it."
-        )
-    if promote == "live" and current.run != run:
-        log.warning(
-            "%s holds the best of an earlier run (%s). This run takes over its best.json; the "
-            "earlier files and records stay. To replace it only with a better model, use "
-            "Mirror(..., promote='final_if_better').",
-            store.url(),
-            current.run,
         )

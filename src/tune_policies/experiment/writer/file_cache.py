@@ -2,8 +2,8 @@
 
 import hashlib
 import threading
-from collections.abc import Iterator
-from contextlib import AbstractContextManager, contextmanager
+from collections.abc import Iterable, Iterator
+from contextlib import AbstractContextManager, contextmanager, suppress
 from dataclasses import replace
 from types import SimpleNamespace
 from typing import Any
@@ -19,15 +19,18 @@ from tune_policies.storage.store import Progress, Store, each
 class FileCache:
     """Shared by the background tasks of one experiment."""
 
-    def __init__(self, store: Store) -> None:
+    def __init__(self, store: Store, known: Iterable[Entry] = ()) -> None:
         self.store = store
-        self.total_size = 0
-        self.has_files = False  # Whether any checkpoint of the run has had one.
+        self.total_size = 0  # The bytes of the checkpoints that are on storage now.
+        self.written_size = 0  # The bytes of all that have arrived there since this process began.
+        self.has_files = False  # Whether any checkpoint of the run has had a file in it.
         self.empty: set[str] = set()
         self._lock = threading.Lock()
         self._files: dict[str, tuple[File, ...]] = {}
         self._hashing: dict[str, AbstractContextManager[object]] = {}
         self._new_sizes: dict[str, int] = {}
+        for entry in known:
+            self.learn(entry)
 
     def learn(self, entry: Entry) -> None:
         """Take the files of an entry that was read from a record."""
@@ -71,8 +74,15 @@ class FileCache:
                 not in layout.checkpoints_in(self.store, layout.folder_of(path))
             ):
                 raise FileNotFoundError(f"{self.store.url(path)} is missing or empty")
-            files = self._note(path, files)
+            files = self._note(path, files, is_new=True)
         return files
+
+    def count_unlisted(self, path: str) -> None:
+        """Add to `written_size` a checkpoint that is to be deleted before anything listed it."""
+        with suppress(FileNotFoundError):
+            size = sum(self.store.walk(path).values())
+            with self._lock:
+                self.written_size += size
 
     def listed(self, entry: Entry) -> Entry:
         return replace(entry, files=self.files(entry.path))
@@ -117,12 +127,15 @@ class FileCache:
             files = self._files[entry.path] = tuple(each(folder, with_hash, self.files(entry.path)))
         return replace(entry, files=files)
 
-    def _note(self, path: str, files: tuple[File, ...]) -> tuple[File, ...]:
+    def _note(
+        self, path: str, files: tuple[File, ...], *, is_new: bool = False
+    ) -> tuple[File, ...]:
         with self._lock:
             if path not in self._files:
                 self._files[path] = files
                 self._new_sizes[path] = sum(file.size for file in files)
                 self.total_size += self._new_sizes[path]
+                self.written_size += self._new_sizes[path] * is_new
                 if _is_empty(files):
                     self.empty.add(path)
                 else:

@@ -19,7 +19,10 @@ def delay_for(files: int) -> float:
 
 
 class Follower:
-    """Delivers the newest `Top` offered. Those offered while it was busy are skipped."""
+    """Delivers the newest `Top` that it was offered.
+
+    Older offers that came while it was busy are skipped.
+    """
 
     def __init__(
         self,

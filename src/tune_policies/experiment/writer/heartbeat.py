@@ -1,4 +1,7 @@
-"""Saying that a run is alive, from a thread of its own: Tune's loop may be blocked for minutes."""
+"""Writing a run's status at intervals, to show that it is alive.
+
+This has a thread of its own in the driver, since Tune's loop may be blocked for minutes.
+"""
 
 import threading
 from collections.abc import Callable
@@ -13,9 +16,12 @@ from tune_policies.experiment.reader.status import HEARTBEAT_S
 from tune_policies.storage.store import Store
 
 _FIRST_S, _LAST_WAIT_S = 5.0, 10.0
-_LEFT_AFTER_S = 900.0  # A second Ctrl-C can end `fit()` without a word, in a process that goes on.
+# The heartbeat stops if the driver has not updated it for this long. A second Ctrl-C can end
+# `fit()` with no callback, in a process that goes on.
+_LEFT_AFTER_S = 900.0
 
-_newest: dict[str, "HeartbeatWriter"] = {}  # By experiment. A restore takes over.
+# The newest writer of each experiment. A restore in the same process replaces the old one.
+_newest: dict[str, "HeartbeatWriter"] = {}
 
 
 class HeartbeatWriter:
@@ -38,6 +44,8 @@ class HeartbeatWriter:
             if _newest.get(self._store.url()) is not self:
                 return
             if now - self.beat.time < _LEFT_AFTER_S or self._is_closing():
-                with suppress(Exception):  # The writer of the records says what is wrong.
-                    if self._store.has(layout.RUN):  # A folder that was deleted stays so.
+                # If the storage is failing, the task that writes the records reports that.
+                with suppress(Exception):
+                    # Never create again an experiment's folder that the user has deleted.
+                    if self._store.has(layout.RUN):
                         codec.write_heartbeat(self._store, replace(self.beat, time=now))

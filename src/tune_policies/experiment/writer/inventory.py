@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 from tune_policies.core.records import layout
 from tune_policies.core.records.types import Best, Entry, Manifest, Top
 from tune_policies.core.retention.index import CheckpointIndex
-from tune_policies.core.rules import reasons
+from tune_policies.core.rules.reasons import Why
 from tune_policies.core.rules.scores import Objective
 from tune_policies.errors import RecordError
 from tune_policies.experiment import codec
@@ -20,7 +20,10 @@ from tune_policies.text import log
 
 @dataclass(frozen=True)
 class Found:
-    """A trial's folder. The manifest names only whole checkpoints."""
+    """What a restore found in one trial's folder.
+
+    `manifest` names only the checkpoints that are whole.
+    """
 
     manifest: Manifest
     present: frozenset[str]  # Every checkpoint folder that is there, whole or not.
@@ -28,7 +31,10 @@ class Found:
 
     @property
     def half_deleted(self) -> list[str]:
-        """What the run had dropped. Any other folder may be the user's, and stays."""
+        """The checkpoints that the run had dropped and not yet deleted.
+
+        Any other unrecorded folder may be the user's, and stays.
+        """
         names = (self.stored.discarded if self.stored else frozenset()) & self.present
         names -= {layout.name_of(entry.path) for entry in self.manifest.entries}
         return [layout.join(self.manifest.folder, name) for name in sorted(names)]
@@ -108,7 +114,9 @@ def _scan(
 
 
 def _unwatched(there: Found, index: CheckpointIndex) -> list[Objective]:
-    """What an earlier start kept this trial's checkpoints for, and this one does not rank by."""
+    """The objectives for which an earlier start kept this trial's checkpoints, and which this start
+    lacks.
+    """
     watched = {goal.bare for goal in index.objectives}
     return [
         goal
@@ -119,9 +127,13 @@ def _unwatched(there: Found, index: CheckpointIndex) -> list[Objective]:
 
 
 def _as_now_ranked(there: Found, index: CheckpointIndex) -> Manifest:
-    """A restore deletes nothing that it cannot rank."""
-    added = [reasons.earlier(goal) for goal in _unwatched(there, index)]
-    lapsed = set(map(reasons.earlier, index.objectives))
+    """The manifest with scores for today's objectives.
+
+    What was kept for another objective gets a reason to stay, since a restore deletes nothing that
+    it cannot rank.
+    """
+    added = [Why.EARLIER_METRIC(goal) for goal in _unwatched(there, index)]
+    lapsed = set(map(Why.EARLIER_METRIC, index.objectives))
     entries = [
         replace(
             entry,

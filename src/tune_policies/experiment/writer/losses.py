@@ -4,9 +4,9 @@ from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import replace
 
-from tune_policies.core.records.types import Entry
+from tune_policies.core.records.types import METADATA, Entry
 from tune_policies.experiment import codec
-from tune_policies.experiment.checksums import METADATA, mismatches
+from tune_policies.experiment.checksums import mismatches
 from tune_policies.experiment.copying import copy_files
 from tune_policies.experiment.envelope import unless_damaged
 from tune_policies.experiment.reader.lookup import Reader
@@ -25,7 +25,11 @@ class Losses:
     def find(
         self, new: Iterable[Entry], relied_on: Iterable[Entry], dropped: Iterable[Entry]
     ) -> set[str]:
-        """Those that are gone for good, among new ones and those that something is dropped for."""
+        """The paths that are gone and cannot be put back.
+
+        It looks at the `new` checkpoints, and at those that are `relied_on` because others are
+        being dropped in their favour.
+        """
         lost = {entry.path for entry in new if not self._is_listed(entry)}
         for entry in {entry.path: entry for entry in relied_on if entry.path not in lost}.values():
             if not self._is_listed(entry) or not (
@@ -34,7 +38,8 @@ class Losses:
                 lost.add(entry.path)
         if self._files.empty:
             for entry in dropped:
-                self._is_listed(entry)  # If it has files, an empty one is no reason to drop it.
+                # List the dropped checkpoint. If it has files, an empty one must not displace it.
+                self._is_listed(entry)
             if self._files.has_files:
                 lost |= set(self._files.empty)
         return lost
@@ -59,7 +64,10 @@ class Losses:
         return True
 
     def earlier_bests(self) -> list[Entry]:
-        """What `best/` and the mirrors hold. When the best is lost, these are the next best."""
+        """The checkpoints that `best/` and the mirrors hold.
+
+        If the best is lost, these are the next best.
+        """
         marker = unless_damaged(codec.read_marker, self._store)
         entries = [entry for mirror in self._mirrors for entry in mirror.arrived]
         if marker and marker.run == self._run and marker.path and marker.entry:

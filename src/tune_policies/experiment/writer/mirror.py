@@ -1,4 +1,7 @@
-"""One run's part of a mirror: upload, record, promote, and then delete what no record names."""
+"""Keeping one run's part of a mirror up to date.
+
+The order is always the same: upload, record, promote, and then delete what no record names.
+"""
 
 import math
 from contextlib import nullcontext
@@ -11,7 +14,7 @@ from tune_policies.core.records.types import Best, Entry, Run, Top
 from tune_policies.core.rules.promote import why_not_due
 from tune_policies.core.rules.scores import Objective, merit
 from tune_policies.experiment import codec
-from tune_policies.experiment.checksums import is_copy
+from tune_policies.experiment.checksums import is_copy, mismatches
 from tune_policies.experiment.envelope import unless_damaged
 from tune_policies.experiment.writer import promotion
 from tune_policies.experiment.writer.destination import Destination, check_usable
@@ -21,7 +24,10 @@ from tune_policies.storage.store import Progress, Store
 
 
 class MirrorWriter:
-    """For one metric, at one destination. After a failure, call the same method again."""
+    """Publishes the best by one metric to one destination.
+
+    After a failure, call the same method again.
+    """
 
     def __init__(
         self,
@@ -34,8 +40,9 @@ class MirrorWriter:
         plain_folder: bool = True,
     ) -> None:
         self.destination, self.objective, self.url = destination, objective, destination.url
-        self.arrived: list[Entry] = []  # The sources of what the run's record names.
-        self.refusal: str | None = None  # Why what has arrived is not promoted.
+        # The experiment's checkpoints whose copies the run's record in the mirror names.
+        self.arrived: list[Entry] = []
+        self.refusal: str | None = None  # Why the uploaded best was not promoted, if it was not.
         self._run, self._experiment = run, experiment
         self._name = layout.best_record(None if first else objective.metric)
         self._plain_folder = first and plain_folder
@@ -51,9 +58,12 @@ class MirrorWriter:
 
     @cached_property
     def _uploader(self) -> Uploader:
-        return Uploader(
-            self.store, f"{layout.RUNS}/{self._run}/{layout.tag(self.objective.metric)}-"
-        )
+        label = layout.tag(self.objective.metric)
+        return Uploader(self.store, self._run, label, self.destination.files)
+
+    @property
+    def sent_bytes(self) -> int:
+        return self._uploader.sent_bytes if self._prepared else 0
 
     def prepare(self) -> None:
         """Prove that the destination works, and see what is there."""
@@ -61,10 +71,11 @@ class MirrorWriter:
             if self._prepared:
                 return
             store = self.store
-            check_usable(store, self.destination.promote, self._run, self.objective, self._name)
+            check_usable(store, self.destination.promote, self.objective, self._name)
             own = unless_damaged(codec.read_best, store, layout.of_run(self._run, self._name))
             if own is not None and own.objective.bare != self.objective.bare:
-                # It stays under another name, since this ranking cannot judge it.
+                # The earlier start ranked by another metric, so its record is kept under another
+                # name.
                 aside = layout.best_record(str(own.objective))
                 codec.write_best(store, layout.of_run(self._run, aside), own)
             elif own is not None and all(map(self._is_whole, own.entries)):
@@ -88,31 +99,38 @@ class MirrorWriter:
         running = run.state == "running"
         better = self._inherited if self._has_better(top) else None
         tags = {**(self._recorded.tags if self._recorded else {}), **self.destination.tags}
-        best = replace(better or self._upload(source, top, progress), running=running, tags=tags)
+        best = replace(better or self._upload(source, top, progress), running=False, tags=tags)
+        if running or best != self._offered:
+            # Another run's `keep_runs` spares this run only while its record says that it is
+            # running. So the record says so until the promotion has been decided.
+            self._record(replace(best, running=True))
+        self.arrived = [] if better else list(map(source.listed, top.entries))
+        with self.store.lock(layout.LOCK):
+            self._promote(best, run)
+        self._record(replace(best, running=running))
+        self._publish_run(run)
+        self._tidy(progress, alone=alone, last=not running)
+
+    def _record(self, best: Best) -> None:
         if best != self._recorded:
             # A promotion by hand writes this record too, where it finds none.
             with nullcontext() if self._recorded else self.store.lock(layout.LOCK):
                 codec.write_best(self.store, layout.of_run(self._run, self._name), best)
             self._recorded = best
-        self.arrived = [] if better else list(map(source.listed, top.entries))
-        with self.store.lock(layout.LOCK):
-            self._promote(replace(best, running=False), run)
-        self._publish_run(run)
-        self._tidy(progress, alone=alone, last=not running)
 
     def _publish_run(self, run: Run) -> None:
-        """Say why the run stopped. The winner is named only if the mirror has a copy of it."""
-        if run.stop_reason is None and self._inherited is None:  # Else a suspension may be over.
+        """Record in the mirror why the run stopped.
+
+        The winner is named only if the mirror has a copy of it.
+        """
+        # After a restore the record is written anyway, to clear an earlier suspension.
+        if run.stop_reason is None and self._inherited is None:
             return
         copy = run.winner and self._copy(run.winner[1])
-        winner = (
-            (run.winner[0], replace(run.winner[1], path=copy.path, files=copy.files))
-            if run.winner and copy
-            else None
-        )
-        codec.write_run(
-            self.store, layout.of_run(self._run, layout.RUN), replace(run, winner=winner)
-        )
+        winner = (run.winner[0], copy) if run.winner and copy else None
+        # A hint quotes a config, which must not leave the experiment.
+        record = replace(run, winner=winner, hints={})
+        codec.write_run(self.store, layout.of_run(self._run, layout.RUN), record)
 
     def _tidy(self, progress: Progress, *, alone: bool, last: bool) -> None:
         """Refresh `best/`, and delete this run's generations that no record names."""
@@ -143,7 +161,9 @@ class MirrorWriter:
     def whole_copy(self, entry: Entry) -> Store | None:
         self.prepare()
         copy = self._copy(entry)
-        is_whole = copy is not None and is_copy(self.store, copy.path, copy.files)
+        is_whole = (
+            copy is not None and not copy.selection and is_copy(self.store, copy.path, copy.files)
+        )
         return self.store.at(copy.path) if copy and is_whole else None
 
     def _copy(self, entry: Entry) -> Entry | None:
@@ -169,7 +189,10 @@ class MirrorWriter:
         )
 
     def _promote(self, best: Best, run: Run) -> None:
-        """Each record is offered once, so a rollback by hand holds until the run's next best."""
+        """Promote the run's best if that is due.
+
+        Each best is offered only once, so a rollback by hand holds until the run's next best.
+        """
         store, promote = self.store, self.destination.promote
         if reason := why_not_due(promote, succeeded=run.succeeded):
             self.refusal = reason
@@ -182,13 +205,19 @@ class MirrorWriter:
                 self.refusal = f"a checkpoint of run {current.run} has taken its place"
 
     def _has_better(self, top: Top) -> bool:
-        """A restart that has lost its best does not replace the mirror's copy with a worse one."""
+        """Whether the mirror has a better checkpoint of this run, which the experiment has lost
+        since.
+        """
         here = Best(self._run, "mirror", self.objective, top.best, top.mean).standing
-        there = self._inherited.standing if self._inherited else None
+        is_there = self._inherited and all(map(self._is_there, self._inherited.entries))
+        there = self._inherited.standing if self._inherited and is_there else None
         mode = self.objective.mode
         return there is not None and merit(there, mode) > (
             -math.inf if here is None else merit(here, mode)
         )
+
+    def _is_there(self, entry: Entry) -> bool:
+        return not mismatches(self.store, entry.path, entry.files)
 
     def _is_whole(self, entry: Entry) -> bool:
         is_ours = layout.folder_of(entry.path) == f"{layout.RUNS}/{self._run}"

@@ -1,4 +1,4 @@
-"""What the driver has decided and the records do not say yet."""
+"""The changes that the driver has decided on and that the records do not have yet."""
 
 import threading
 from collections.abc import Callable, Collection, Iterable
@@ -17,21 +17,26 @@ _EMPTY_MANIFEST_S = 120.0
 
 @dataclass(frozen=True)
 class Batch:
+    """The changes that one turn of the recording task writes."""
+
     manifests: list[Manifest]
     tops: list[Top]
     dropped: list[Entry]
-    suspects: list[Entry]  # Those that may be gone.
+    suspects: list[Entry]  # Kept checkpoints that a task failed to find.
 
 
 class Pending:
-    """The driver's thread adds to it, and the recording task takes from it."""
+    """A queue between two threads: the driver's thread adds to it, and the recording task takes
+    from it.
+    """
 
     def __init__(self, wake: Callable[[], None]) -> None:
         self._wake = wake
         self.tops: dict[Objective, Top] = {}
-        self.lost: set[str] = set()  # While there are any, nothing is recorded or deleted.
+        # Checkpoints that have gone. Nothing is recorded or deleted until the index knows of them.
+        self.lost: set[str] = set()
         self._lock = threading.Lock()
-        self._manifests: dict[str, Manifest] = {}  # The newest of each folder.
+        self._manifests: dict[str, Manifest] = {}  # The newest manifest of each folder.
         self._dirty: set[str] = set()
         self._dropped: list[Entry] = []
         self._suspects: list[Entry] = []
@@ -62,7 +67,10 @@ class Pending:
         self._wake()
 
     def take(self, deleting: Collection[str]) -> Batch | None:
-        """Each manifest lists what is being deleted beside it, for a restore to finish."""
+        """Take the outstanding changes.
+
+        Each manifest lists the deletes under way in its folder, so that a restore can finish them.
+        """
         with self._lock:
             if self.lost:
                 return None
@@ -81,6 +89,7 @@ class Pending:
     def give_back(
         self, batch: Batch, lost: Iterable[str] = (), recovered: Iterable[Entry] = ()
     ) -> None:
+        """Return a batch that could not be written, with any losses that were found."""
         with self._lock:
             self._dirty.update(manifest.folder for manifest in batch.manifests)
             self._recovered, self.lost = list(recovered), set(lost)
@@ -94,7 +103,9 @@ class Pending:
                     self._empty_since[manifest.folder] = runtime.now()
 
     def undo(self, index: CheckpointIndex) -> list[Entry]:
-        """Strike the lost from the index, and enter again all that was dropped for them."""
+        """Strike the lost checkpoints from the index, and enter again all that was dropped in their
+        favour.
+        """
         with self._lock:
             spared = [e for e in (*self._dropped, *self._recovered) if e.path not in self.lost]
             manifests = dict(self._manifests)
@@ -109,7 +120,9 @@ class Pending:
         return spared
 
     def spent(self, deleting: Collection[str], *, closing: bool) -> list[str]:
-        """The folders whose manifests can go."""
+        """The folders of trials that have ended with nothing, and whose manifests can now be
+        removed.
+        """
         oldest = runtime.now() - (0 if closing else _EMPTY_MANIFEST_S)
         busy = set(map(layout.folder_of, deleting))
         with self._lock:

@@ -5,7 +5,10 @@ from collections.abc import Callable, Iterable
 
 
 class Pins:
-    """The deleter passes over what is pinned. Only what is still kept may be pinned anew."""
+    """The deleter skips a pinned checkpoint.
+
+    A checkpoint may be pinned only while it is still kept.
+    """
 
     def __init__(self) -> None:
         self.on_release: Callable[[], None] = lambda: None

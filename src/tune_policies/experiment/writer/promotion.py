@@ -1,4 +1,4 @@
-"""Moving a mirror's `best.json`, while other writers may do the same."""
+"""Promotion: changing a mirror's `best.json`, while other processes may be doing the same."""
 
 import re
 from collections.abc import Callable, Iterable, Iterator
@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from tune_policies import runtime
 from tune_policies.core.records import layout
-from tune_policies.core.records.types import Best, Promotion
+from tune_policies.core.records.types import Best, Entry, Promotion
 from tune_policies.core.rules.promote import (
     Promote,
     compares,
@@ -16,12 +16,13 @@ from tune_policies.core.rules.promote import (
     replaces,
     surplus_runs,
 )
-from tune_policies.errors import RecordError
+from tune_policies.errors import RecordError, StorageError
 from tune_policies.experiment import codec, envelope
 from tune_policies.experiment.checksums import mismatches
 from tune_policies.experiment.envelope import unless_damaged
 from tune_policies.experiment.reader.history import read_history
 from tune_policies.experiment.writer import best_dir
+from tune_policies.experiment.writer.file_cache import FileCache
 from tune_policies.storage.store import Item, Progress, Store, attempts
 
 # A run that was killed looks as if it were still running. After this long it counts as ended.
@@ -45,8 +46,9 @@ def move(
 ) -> str | None:
     """Make the record `name` that of `best`, unless `veto` gives a reason, which is returned.
 
-    Every promotion comes through here. Call with the store's lock held. Where there is none, the
-    write is conditional. The log's entry goes first, so the log has each one that took effect.
+    Every promotion comes through here, and raises `StorageError` unless its files are there. Call
+    with the store's lock held. Where there is none, the write is conditional. The log's entry goes
+    first, so the log has each one that took effect.
     """
     best, promotion = replace(best, running=False), None
     for _ in attempts(f"{store.url(name)} refused a conditional write"):
@@ -58,8 +60,11 @@ def move(
             break  # The client has repeated a request that had succeeded.
         if (reason := veto(current)) is not None:
             return reason
+        for entry in best.entries:
+            require_whole(store, entry)
         if hand is None and current and current.entry.path == best.entry.path:
-            promotion, record = None, replace(best, promotion=in_effect)  # Only its top k differ.
+            # The best is the same, and only the rest of the top k differs.
+            promotion, record = None, replace(best, promotion=in_effect)
         else:
             promotion = _log(store, best, current, hand)
             record = replace(best, promotion=promotion)
@@ -68,12 +73,20 @@ def move(
         if store.write_if(name, envelope.encode(codec.dump_best(record)), version):
             break
     if promotion is not None:
-        with suppress(OSError):  # The record says the same, and the next promotion will.
+        # The mark is optional: `best.json` names this promotion, and so will the next one.
+        with suppress(OSError):
             store.write(f"{layout.PROMOTIONS}/{promotion.id}.done", b"")
     return None
 
 
+def require_whole(store: Store, entry: Entry, hashing: Progress | None = None) -> None:
+    """Refuse to promote files that differ from their record in size, or with `hashing` in hash."""
+    if found := mismatches(store, entry.path, entry.files, hashing):
+        raise StorageError(f"Nothing was promoted. {store.url(entry.path)}: {found[0]}.")
+
+
 def sweeps_veto(store: Store, promote: Promote, best: Best, current: Best | None) -> str | None:
+    """Why a sweep may not promote `best` over the mirror's `current` best, or None if it may."""
     if current is not None and current.is_pinned:
         return f"the mirror is pinned to run {current.run}"
     if not compares(promote):
@@ -125,17 +138,24 @@ def claimed(store: Store, run: str) -> Iterator[None]:
 
 
 def has_claim(items: Iterable[Item]) -> bool:
-    """Among what is in a run's folder. One that a kill has left lapses."""
+    """Whether a run's folder has a claim among these items.
+
+    A claim that a kill left behind expires.
+    """
     times = (re.match(rf"{_CLAIM}(\d+)-", item.name) for item in items)
     return any(time and runtime.unix_time() - int(time[1]) < _ABANDONED_S for time in times)
 
 
 def refresh_best_dir(store: Store, progress: Progress, *, create: bool, check: bool) -> None:
-    """Call with the store's lock held. It follows `best.json`, whoever wrote that."""
+    """Make a local mirror's `best/` a copy of what its `best.json` names.
+
+    Call this with the store's lock held.
+    """
     if store.local and (create or unless_damaged(codec.read_marker, store) is not None):
         best = unless_damaged(codec.read_best, store, layout.BEST)
         if best is not None and not mismatches(store, best.entry.path, best.entry.files):
-            best_dir.refresh(store, best.run, best.entry, progress, check=check)
+            files = FileCache(store, [best.entry])
+            best_dir.refresh(files, "", best.run, best.entry, progress, check=check)
 
 
 def records_in(store: Store, folder: str) -> Iterable[Best]:
@@ -144,7 +164,7 @@ def records_in(store: Store, folder: str) -> Iterable[Best]:
 
 
 def remove_old_runs(store: Store, own: str, limit: int) -> None:
-    """Call with the store's lock held."""
+    """Apply `keep_runs`. Call this with the store's lock held."""
     history = {best.run: best for best in read_history(store)}
     now, spared = runtime.unix_time(), {own, *_promoted(store)}
     spared |= {b.run for b in history.values() if b.running and now - (b.time or 0) < _ABANDONED_S}

@@ -15,7 +15,9 @@ from tune_policies.storage.store import Progress
 
 @contextmanager
 def collecting(errors: list[Exception]) -> Iterator[None]:
-    """Keep one bad folder from holding up the others."""
+    """Add a storage error to the list and go on, so that one bad folder does not hold up the
+    others.
+    """
     try:
         yield
     except OSError as error:
@@ -30,12 +32,15 @@ def trial_best(manifest: Manifest) -> Entry | None:
 
 
 class Recorder:
-    """Writes only what differs from what it last wrote. One thread uses it at a time."""
+    """Writes the records that differ from what it last wrote.
+
+    Only one thread may use it at a time.
+    """
 
     def __init__(self, files: FileCache, run: str, objectives: Sequence[Objective]) -> None:
         self._store, self._files = files.store, files
         self._run, self._objectives = run, objectives
-        self.manifests: dict[str, Manifest] = {}  # As they stand on storage.
+        self.manifests: dict[str, Manifest] = {}  # The manifests as they are on storage.
         self.tops: dict[Objective, Top] = {}
         self._bests: dict[Objective, Best] = {}
         self._trial_bests: dict[str, Entry | None] = {}
@@ -47,7 +52,7 @@ class Recorder:
         self.manifests[manifest.folder] = manifest
 
     def unrecorded(self, manifest: Manifest) -> list[Entry]:
-        """Its entries, less those in pages that are on storage."""
+        """A manifest's entries, without those in pages that are already on storage."""
         return [*(e for page in self._new_pages(manifest) for e in page.entries), *manifest.entries]
 
     def commit(
@@ -113,7 +118,7 @@ class Recorder:
         return manifest
 
     def _less_pruned(self, manifest: Manifest) -> Manifest:
-        """`tune-policies prune` may have been here since the trial ended."""
+        """Leave out what `tune-policies prune` has deleted since the trial ended."""
         present = layout.checkpoints_in(self._store, manifest.folder)
         entries = manifest.all_entries
         left = tuple(entry for entry in entries if layout.name_of(entry.path) in present)
@@ -126,7 +131,7 @@ class Recorder:
         return manifest.pages[len(known) :] if is_longer else manifest.pages
 
     def _write_pages(self, manifest: Manifest) -> None:
-        """A page is written when it is made, and once more when all its hashes are known."""
+        """Write each page when it is made, and once more when all its hashes are known."""
         if not manifest.pages:
             self._unhashed_pages.pop(manifest.folder, None)
             return
@@ -188,6 +193,6 @@ class Recorder:
                 record = codec.read_best(trial, layout.BEST)
                 if record is not None and record.run == self._run:
                     if any(layout.name_of(e.path) == record.entry.path for e in manifest.entries):
-                        return  # It is the best by an earlier start's metric.
+                        return  # The record names the best by an earlier start's metric, and stays.
                     trial.remove(layout.BEST)
         self._trial_bests[manifest.folder] = best

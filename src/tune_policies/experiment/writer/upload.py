@@ -1,9 +1,14 @@
-"""Copying checkpoints to a mirror, each into a fresh folder of its own: a generation."""
+"""Copying checkpoints to a mirror.
 
-from collections.abc import Sequence
+Each goes into a fresh folder of its own, which is called a generation.
+"""
+
+from collections.abc import Iterable, Sequence
 from dataclasses import replace
 
 from tune_policies import runtime
+from tune_policies.core.records import layout
+from tune_policies.core.records.secrets import Secrets, without_secrets
 from tune_policies.core.records.types import Entry
 from tune_policies.errors import StorageError
 from tune_policies.experiment.checksums import mismatches
@@ -16,8 +21,11 @@ from tune_policies.storage.store import Progress, Store, no_progress
 class Uploader:
     """After a failure, call `upload` again: it carries on from the last whole file."""
 
-    def __init__(self, store: Store, prefix: str) -> None:
-        self.prefix = prefix  # The path of each generation starts so.
+    def __init__(self, store: Store, run: str, label: str, patterns: tuple[str, ...]) -> None:
+        # The path of each generation starts with this.
+        self.prefix = f"{layout.RUNS}/{run}/{label}-"
+        self.sent_bytes = 0
+        self._run, self._patterns = run, patterns
         self.may_have_parts = True  # Whether an unfinished multipart upload may be left.
         self._store = store
         self._attempts: dict[str, tuple[str, set[str]]] = {}
@@ -29,22 +37,34 @@ class Uploader:
         there: Sequence[Entry],
         progress: Progress,
     ) -> list[Entry]:
-        """A whole copy of each entry. Those in `there` that are still whole are used again."""
+        """Return a whole copy of each entry, or of the files that the patterns choose.
+
+        The copies in `there` are used again if they are still whole.
+        """
         self._attempts = {e.path: a for e in entries if (a := self._attempts.get(e.path))}
 
         def copy_of(entry: Entry) -> Entry:
-            for copy in filter(entry.same_result, there):
+            for copy in self.copies_of(entry, there):
                 if not mismatches(self._store, copy.path, copy.files):
                     return copy
             return self._upload(source, entry, progress)
 
-        copies = list(map(copy_of, entries))
+        for entry in entries:
+            Secrets(entry.config).announce(self._run)
+        copies = [without_secrets(copy_of(entry)) for entry in entries]
         self._attempts.clear()
         return copies
+
+    def copies_of(self, entry: Entry, there: Iterable[Entry]) -> list[Entry]:
+        """Those of the mirror's entries that have the files which an upload would send."""
+        selection = self._patterns or entry.selection
+        return [copy for copy in there if entry.same_result(copy) and copy.selection == selection]
 
     def _upload(self, source: FileCache, entry: Entry, progress: Progress) -> Entry:
         entry, fresh = source.listed(entry), (self.prefix + runtime.token(4), set[str]())
         generation, sent = self._attempts.setdefault(entry.path, fresh)
+        if (part := entry.part(self._patterns)) is not entry:
+            source, entry = FileCache(source.store, [part]), part  # The rest is not even hashed.
         had_parts, self.may_have_parts = self.may_have_parts, True
         with DaemonPool(1) as beside:
             hashing = beside.submit(source.hashed, entry, no_progress)
@@ -57,4 +77,5 @@ class Uploader:
             sent.clear()
             raise StorageError(f"the copy is not whole: {found[0]}")
         self.may_have_parts = had_parts
+        self.sent_bytes += copy.size
         return copy

@@ -11,11 +11,14 @@ from tune_policies.text import log
 
 
 def spare_added(store: Store, path: str, recorded: Iterable[File]) -> None:
+    """Set aside the files in a folder that its record does not name."""
     set_aside(store, path, added(store, path, recorded))
 
 
 def set_aside(store: Store, path: str, names: Sequence[str]) -> None:
-    """They go to a fresh folder under `user-files/`, beside the one that they were in."""
+    """Move these files into a fresh folder under `user-files/`, beside the folder that they were
+    in.
+    """
     if not names:
         return
     home, name = layout.join(layout.folder_of(path), layout.USER_FILES), layout.name_of(path)

@@ -5,6 +5,7 @@ recorded, then hashed and copied, and what it displaced is deleted once no copy 
 """
 
 from collections.abc import Iterable, Sequence
+from dataclasses import replace
 
 from tune_policies.core.records import layout
 from tune_policies.core.records.types import Entry, Run, ranked
@@ -28,6 +29,11 @@ _LONGEST_RECORD_REST_S = 0.5
 
 
 class Writer:
+    """The core's way to storage.
+
+    The driver's thread calls its public methods, and its tasks do the work.
+    """
+
     def __init__(
         self,
         store: Store,
@@ -45,7 +51,8 @@ class Writer:
         self.recorder = Recorder(files, run.id, run.objectives)
         self.losses = Losses(files, run.id, mirrors)
         purpose = f"write the records in {store.url()}"
-        rest_s = 0 if has_budget else _LONGEST_RECORD_REST_S  # A rest also puts off the deletes.
+        # Under `max_bytes` there is no rest, since it would also put off the deletes.
+        rest_s = 0 if has_budget else _LONGEST_RECORD_REST_S
         self._records = Task(tasks, purpose, self._record, rest_s)
         self._pins, self._pending = Pins(), Pending(self._records.wake)
         shared = tasks, files, self._pins, self._pending
@@ -67,7 +74,7 @@ class Writer:
         return frozenset(layout.checkpoints_in(self.store, folder) if is_older else ())
 
     def delete(self, paths: Iterable[str]) -> None:
-        """These were never recorded."""
+        """Delete checkpoints that were never recorded."""
         self.deleter.add(paths)
 
     def has_news_for(self, index: CheckpointIndex) -> bool:
@@ -128,11 +135,13 @@ class Writer:
     # The recording task
 
     def _record(self) -> None:
-        run = self.deliveries.run  # First, so that a stop is never recorded before its winner.
+        # Read the run before the batch, so that a stop is never recorded before its winner.
+        run = self.deliveries.run
         batch = self._pending.take(self.deleter.pending())
         if batch is None or not self._commit(batch):
             return
-        self.recorder.write_run(run)
+        is_over = self.tasks.closing and not self.deleter.pending()
+        self.recorder.write_run(replace(run, kept_bytes=self.files.total_size if is_over else None))
         spent = self._pending.spent(
             self.deleter.pending() | self._pins.paths(), closing=self.tasks.closing
         )
@@ -159,7 +168,10 @@ class Writer:
         return True
 
     def _finds_losses(self, batch: Batch, entries: list[Entry]) -> bool:
-        """Nothing is deleted in favour of a checkpoint that has not just been seen to be there."""
+        """Look for the checkpoints that the batch relies on, and return whether any is lost.
+
+        Nothing is deleted in favour of a checkpoint that has not just been seen on storage.
+        """
         bests = [entry for top in batch.tops for entry in top.entries]
         trial_bests = [
             entry
@@ -170,15 +182,17 @@ class Writer:
         seen = [e for e in (*bests, *trial_bests) if self.files.known(e.path) is not None]
         relied_on = [*batch.suspects, *(seen if batch.dropped else ())]
         lost = self.losses.find([*entries, *bests], relied_on, batch.dropped)
+        if self.files.empty and not self.files.has_files:
+            message = "%s is empty. It counts only until the run saves a checkpoint with a file."
+            self._once.warn("empty", message, self.store.url(min(self.files.empty)))
         if not lost:
             for top in batch.tops if batch.suspects else ():
                 self.deliveries.retry(top)
             return False
         recovered = []
-        if gone := [entry.path for entry in bests if entry.path in lost]:
-            self._once.warn(
-                "lost", "%s is missing or empty, so it no longer counts.", self.store.url(gone[0])
-            )
+        message = "%s is missing or empty, so it no longer counts."
+        self._once.warn("lost", message, self.store.url(min(lost)))
+        if any(entry.path in lost for entry in bests):
             for entry in self.losses.earlier_bests():
                 self.deleter.cancel(entry.path)
                 if entry.path not in lost and self.losses.ensure_whole(entry):

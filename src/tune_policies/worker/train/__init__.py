@@ -1,1 +1,1 @@
-"""Joins a run of Ray Train to the trial that started it."""
+"""Joins the workers of Ray Train to the trial that started them."""

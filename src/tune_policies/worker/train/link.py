@@ -1,4 +1,11 @@
-"""The trial's side: a thread that reports for the function, which is inside `trainer.fit()`."""
+"""The trial's side of a Train run that `run_config()` has joined to it.
+
+The trial's function is blocked in `trainer.fit()`, so a thread here reports to Tune for it.
+
+Each report is one round. Every rank sends its report through the relay, and this thread gives all
+the same decision: skip, write or hold. Once every rank has answered "done", the result goes to
+Tune.
+"""
 
 import secrets
 import threading
@@ -12,12 +19,15 @@ from ray import tune
 from tune_policies import runtime
 from tune_policies.core import messages
 from tune_policies.core.messages import NOTES, WORKERS, Notes
+from tune_policies.core.rules.gate import is_resume_point
+from tune_policies.core.rules.plan import AT_ONCE
 from tune_policies.ray_compat import actors, train, worker
 from tune_policies.ray_compat.mailbox import Mailbox
 from tune_policies.text import cause
 from tune_policies.worker import asking, holding
+from tune_policies.worker.holder import Unwritable
 from tune_policies.worker.train import relay
-from tune_policies.worker.train.relay import Order, Question
+from tune_policies.worker.train.relay import Decision, Question
 
 _EXIT_S = 4.0
 
@@ -27,41 +37,65 @@ class _Parts:
 
     takes_room = True
 
-    def __init__(self, link: "Link", order: Order, iteration: int) -> None:
+    def __init__(self, link: "Link", order: Decision, iteration: int) -> None:
         self._link, self._order, self._iteration = link, order, iteration
         self._actors, self.path = link.workers.actors if link.workers else [], order.slot.path
+        self._unwritten, self._drops = list(self._actors), list[Any]()
 
     def write(self) -> None:
+        """Ask the ranks again and again, since each answers within a moment."""
         from tune_policies.worker.train.rank import write_held
 
-        _, slot, token, _ = self._order
-        calls = [actors.call(actor, write_held, token, slot) for actor in self._actors]
-        for answer in list(map(actors.answer, calls)):
-            if isinstance(answer, BaseException):
-                slot.remove()
-                raise answer
-        self._link.stored(slot, self._iteration)
+        errors: list[BaseException] = []
+        writing = list(self._unwritten)
+        while writing:
+            calls = [(one, actors.call(one, write_held, self._order.token)) for one in writing]
+            for actor, call in calls:
+                if (answer := actors.answer(call)) is not False:
+                    writing.remove(actor)
+                if answer is True:
+                    self._unwritten.remove(actor)
+                elif isinstance(answer, BaseException):
+                    errors.append(answer)
+        for error in errors:
+            if isinstance(error, ray.exceptions.RayActorError):  # Its part has died with it.
+                raise Unwritable("a worker of Ray Train has died") from error
+        if errors:
+            raise errors[0]
+        self._link.stored(self._order.slot, self._iteration)
 
     def free_memory(self) -> None:
-        self.takes_room = False
-        self._link.held.discard(self._order.token)
+        from tune_policies.worker.train.rank import drop_held
 
-    discard = free_memory
+        if self.takes_room:
+            self.takes_room = False
+            self._drops = [actors.call(one, drop_held, self._order.token) for one in self._actors]
+
+    def discard(self) -> None:
+        """Wait until the ranks have deleted their parts, since Train may be about to kill them."""
+        self.free_memory()
+        for call in self._drops:
+            actors.answer(call)
 
 
 class Link:
+    """Answers the questions of Train's controller and ranks.
+
+    A question of kind "x" goes to the method `_on_x`.
+    """
+
     def __init__(self, name: str) -> None:
         if not worker.in_function_trainable():
             raise RuntimeError(f"Call {name} inside the function that Tune runs.")
         self.relay, self._trainable = relay.start(), worker.own_trainable()
         self.workers: train.Workers | None = None
-        self.held: set[str] = set()
         self._function, self._has_left = threading.current_thread(), False
         checkpoint = tune.get_checkpoint()
         place = checkpoint and (checkpoint.path, checkpoint.filesystem)
         self._newest: tuple[str, Any, int] = "", place, worker.trial_progress()[0]
-        self._unfinished: list[Any] = []  # Slots that a rank may have half filled.
+        self._unfinished: list[Any] = []  # The checkpoint folders that a rank may have half filled.
         self._key = ""
+        self._went_back = False  # Train has retried, and the gate still counts the lost steps.
         self._begin_round()
         self._holder = holding.holder_of(self._trainable)
         worker.before_leaving(self._trainable, self._leave)
@@ -82,11 +116,11 @@ class Link:
             try:
                 question = ray.get(self.relay.receive.remote())
             except ray.exceptions.RayError:
-                break  # The relay goes with the trial, and Train's calls fail by themselves.
+                break  # The relay has died with the trial, so Train's calls fail by themselves.
             try:
                 if question is not None:
                     getattr(self, f"_on_{question.kind}")(question)
-            except SystemExit:  # So `tune.report` ends its thread when Tune stops the trial.
+            except SystemExit:  # `tune.report` raises this when Tune has stopped the trial.
                 break
             except Exception as error:
                 problem = RuntimeError(f"The result could not be reported to Tune: {cause(error)}.")
@@ -141,12 +175,18 @@ class Link:
             self._tell_driver(workers.group)
 
     def _on_ending(self, question: Question) -> None:
-        """The workers have finished, or one has failed. Those that live still have their parts."""
+        """The workers have finished, or one has failed.
+
+        Write the held checkpoints while the others still have their parts.
+        """
         self._holder.drain()
         self._answer([question.id])
 
     def _on_copy(self, question: Question) -> None:
-        """A checkpoint in Train's own folder, which Train does not delete while it waits."""
+        """Report a checkpoint that lies in Train's own folder.
+
+        Train does not delete it while it waits for the answer.
+        """
         metrics, checkpoint, workers, warnings = question.content
         self._adopt(workers)
         wanted = (
@@ -160,9 +200,16 @@ class Link:
     # From the ranks
 
     def _on_hello(self, question: Question) -> None:
+        """A rank has started. Tell it the checkpoint to resume from."""
         _, place, iteration = self._newest
+        self._went_back |= iteration < worker.trial_progress()[0]
         worker.rewind(iteration)
-        self._answer([question.id], (place, iteration))
+        self._answer([question.id], (place, iteration, asking.ranked_metrics()))
+
+    def _on_write_now(self, question: Question) -> None:
+        """A rank is about to read a held checkpoint."""
+        self._holder.drain([question.content])
+        self._answer([question.id])
 
     def _on_should_save(self, question: Question) -> None:
         if question.rank == 0:
@@ -172,7 +219,10 @@ class Link:
         self._answer_the_waiting()
 
     def _answer_the_waiting(self) -> None:
-        """A rank's nth question gets the answer to rank 0's nth, or else to rank 0's report."""
+        """Answer the ranks' `should_save` calls.
+
+        A rank's nth call gets the answer to rank 0's nth, or else the one for rank 0's report.
+        """
         for turn, question in list(self._waiting):
             if turn < len(self._wanted) or 0 in self._reports:
                 self._waiting.remove((turn, question))
@@ -182,10 +232,10 @@ class Link:
 
     def _within(self, *, offered: bool) -> float | None:
         metrics, notes, now, _ = self._reports[0].content
-        scored = {key: value for key, value in metrics.items() if key not in notes.stale}
-        if not offered or now:
-            return 0.0 if offered else None
-        return asking.within(asking.received_gate(), scored, own=not notes.asked)
+        if not offered or now or (self._went_back and _smooths()):
+            return AT_ONCE if offered else None
+        gate, scored = asking.received_gate(), notes.scored(metrics)
+        return asking.within(gate, scored, own=not notes.asked, has_snapshot=not notes.on_disk)
 
     def _on_report(self, question: Question) -> None:
         self._reports[question.rank] = question
@@ -195,17 +245,18 @@ class Link:
         offered = any(one.content[3] for one in self._reports.values())
         within, gate = self._within(offered=offered), asking.received_gate()
         metrics, notes, *_ = self._reports[0].content
+        self._went_back = False
         if within is None:
             tune.report(self._noted(metrics, notes._replace(skipped=offered)))
-            self._answer(self._pending(), Order("skip", held=tuple(self.held)))
+            self._answer(self._pending(), Decision("skip"))
             return self._begin_round()
         token, self._hold = secrets.token_hex(8), None
-        if within and gate is not None:
-            most = gate.most_held(own=not notes.asked)
-            self._hold = messages.Order(gate.channel, gate.trial_id, token, within, most)
+        if within != AT_ONCE and gate is not None:
+            self._hold = messages.Order(gate.channel, gate.trial_id, token, within, gate.most_held)
             self._holder.make_room(self._hold)
         slot = worker.Slot(self._trainable)
-        self._order = Order("hold" if self._hold else "write", slot, token, tuple(self.held))
+        is_newest = is_resume_point(within, own=not notes.asked)
+        self._order = Decision("hold" if self._hold else "write", slot, token, is_newest)
         self._unfinished.append(slot)
         return self._answer(self._pending(), self._order)
 
@@ -220,7 +271,6 @@ class Link:
             self.stored(order.slot, iteration)
             worker.report_stored(self._noted(metrics, notes), order.slot)
         else:
-            self.held.add(order.token)
             path = self._holder.hold(self._hold, lambda: _Parts(self, order, iteration))
             notes = notes._replace(token=order.token, path=path, within_s=self._hold.within_s)
             tune.report(self._noted(metrics, notes))
@@ -228,5 +278,13 @@ class Link:
         self._begin_round()
 
     def _noted(self, metrics: Mapping[str, Any], notes: Notes) -> dict[str, Any]:
-        """Only a driver that has sent a gate takes the notes out again."""
+        """Add the notes to the metrics, but only if the driver has sent a gate and so will take
+        them out again.
+        """
         return {**metrics, NOTES: tuple(notes)} if asking.received_gate() else dict(metrics)
+
+
+def _smooths() -> bool:
+    """Whether the gate judges a result together with the trial's earlier scores."""
+    gate = asking.received_gate()
+    return gate is not None and any(plan.objective.smooth > 1 for plan, _ in gate.bars)

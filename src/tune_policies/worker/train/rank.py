@@ -1,6 +1,10 @@
-"""A Train worker's side. The trial decides for all ranks, and each writes its own files."""
+"""A Train worker's side of a joined run.
+
+The trial decides for all ranks, in `link.py`, and each rank writes its own files.
+"""
 
 from collections.abc import Callable, Mapping
+from concurrent import futures
 from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
@@ -9,13 +13,16 @@ from typing import Any
 import ray.train
 
 from tune_policies.core.messages import Notes
-from tune_policies.ray_compat import train
-from tune_policies.worker.capture import Save, stage
-from tune_policies.worker.own_checkpoints import copy_folder
+from tune_policies.ray_compat import train, worker
+from tune_policies.runtime.threads import DaemonPool
+from tune_policies.worker.capture import Save, stage, stage_copy
+from tune_policies.worker.holding import NodeCopy
 from tune_policies.worker.staging import Staging, remove_abandoned
 from tune_policies.worker.train import relay
 
 _joined: list["Rank"] = []
+_writer = DaemonPool(1, "write this rank's part of a checkpoint")
+_WAIT_S = 0.1
 
 
 def joined() -> "Rank | None":
@@ -29,24 +36,42 @@ def join(trial: Any, tells_train: bool) -> None:
     rank = Rank(trial, ray.train.get_context().get_world_rank())
     real = train.wrap_report(rank.report_own)
     rank.tell_train = real if tells_train else None
-    place, rank.reports = rank.ask("hello")
+    place, rank.reports, rank.ranked_metrics = rank.ask("hello")
     train.set_checkpoint(place and ray.train.Checkpoint(*place), unless_set=True)
     _joined.append(rank)
 
 
-def write_held(_: Any, token: str, slot: Any) -> None:
-    """The trial calls this in each worker's actor, while training goes on in another thread."""
-    if (taken := _joined[-1].held.pop(token)) is not None:
-        _write(taken, slot)
+# The trial calls the next two in the worker's actor. Train's health check waits behind such a
+# call, so neither may take long.
+
+
+def write_held(_: Any, token: str) -> bool:
+    """Begin or go on writing this rank's part of a hold. Returns whether it is now on storage."""
+    rank = _joined[-1]
+    if (part := rank.held.get(token)) is None:
+        return True
+    if token not in rank.writes:
+        rank.writes[token] = _writer.submit(part.write)
+    if futures.wait([rank.writes[token]], _WAIT_S).not_done:
+        return False
+    rank.writes.pop(token).result()
+    return True
+
+
+def drop_held(_: Any, token: str) -> None:
+    if (part := _joined[-1].held.pop(token, None)) is not None:
+        part.discard()
 
 
 @dataclass
 class Rank:
     trial: Any
     number: int
-    reports: int = 0  # Those behind the checkpoint that it was given, and its own since.
+    reports: int = 0  # The reports so far, with those before the checkpoint that it resumed from.
+    ranked_metrics: frozenset[str] = frozenset()
     tell_train: Callable[..., None] | None = None
-    held: dict[str, Save | Staging | None] = field(default_factory=dict)
+    held: dict[str, NodeCopy] = field(default_factory=dict)  # Its parts of the holds, by token.
+    writes: dict[str, futures.Future[None]] = field(default_factory=dict)
 
     def ask(self, kind: str, content: Any = None) -> Any:
         return relay.ask(self.trial, kind, content, self.number)
@@ -62,36 +87,45 @@ class Rank:
         write: Save | Path | None,
         capture: Callable[[], Save | Staging] | None,
     ) -> None:
-        """`write` is a function, or a folder that the script has written. Every rank must call."""
+        """Report one result, which every rank must do.
+
+        `write` is a save function, or a folder that the script has written.
+        """
+        if ray.train.get_context().get_world_size() > 1:
+            # If a rank never comes, Train's barrier names it in a warning, and has a timeout.
+            from ray.train.collective import barrier  # Older Rays lack it, and have no ranks.
+
+            barrier()
         order = self.ask(
             "report", (None if self.number else dict(metrics), notes, now, bool(write))
         )
-        for token in self.held.keys() - order.held:
-            self.held.pop(token, None)
-        if order.action == "hold":
-            self.held[order.token] = capture() if write and capture else None
+        if order.action == "hold" and write and capture:
+            self.held[order.token] = NodeCopy(capture(), order.slot)
         elif order.action == "write" and write:
             _write(write, order.slot)
         if order.action != "skip":
-            self.ask("done")  # Only when all have come this far does the checkpoint count.
+            self.ask("done")  # The checkpoint counts only once every rank has said this.
         self.reports += 1
         if order.action == "write":
             train.set_checkpoint(ray.train.Checkpoint(*order.slot.place))
-        if self.tell_train is not None:  # For the user's callbacks. It waits for Train's poll.
+        elif order.is_resume_point:
+            write_now = partial(self.ask, "write_now", order.token)
+            train.set_checkpoint(worker.HeldCheckpoint(*order.slot.place, write=write_now))
+        # Train must hear of the result too, for the user's callbacks. This waits for Train's poll.
+        if self.tell_train is not None:
             self.tell_train(dict(metrics))
 
     def report_own(self, metrics: Mapping[str, Any], checkpoint: Any) -> None:
-        """In the place of `ray.train.report`."""
+        """Handle a call of `ray.train.report`."""
         folder = Path(checkpoint.path) if checkpoint else None
-        capture = partial(stage, partial(copy_folder, str(folder)))
-        self.report(metrics, Notes(), False, folder, capture)
+        self.report(metrics, Notes(on_disk=True), False, folder, partial(stage_copy, str(folder)))
 
 
-def _write(source: Save | Staging | Path, slot: Any) -> None:
+def _write(source: Save | Path, slot: worker.Slot) -> None:
     if isinstance(source, Path):
-        return slot.add(source, move=False)  # type: ignore[no-any-return]
-    staging = source if isinstance(source, Staging) else stage(source)
+        return slot.fill(source, move=False)
+    staging = stage(source)
     try:
-        return slot.add(staging.folder, move=True)  # type: ignore[no-any-return]
+        return slot.fill(staging.folder, move=True)
     finally:
         staging.remove()

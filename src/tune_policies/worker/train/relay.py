@@ -1,4 +1,7 @@
-"""Carries questions from Train's processes to the trial, whose own actor is busy in its step."""
+"""A small actor that carries questions from Train's processes to the trial.
+
+They cannot call the trial's own actor, which is busy in its step.
+"""
 
 import asyncio
 import itertools
@@ -14,13 +17,13 @@ class Question(NamedTuple):
     content: Any
 
 
-class Order(NamedTuple):
+class Decision(NamedTuple):
     """The trial's one answer to every rank's report."""
 
     action: str  # "skip", "write" or "hold".
     slot: Any = None
     token: str = ""
-    held: tuple[str, ...] = ()  # What the rank must go on holding.
+    is_resume_point: bool = False  # `ray.train.get_checkpoint()` is to give this hold.
 
 
 class _Relay:

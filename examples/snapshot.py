@@ -1,4 +1,4 @@
-"""Hold each new best in memory, so that only the ones that survive are written."""
+"""Copy each new best in memory and delay its write, so that only the lasting ones are written."""
 
 import digits
 import torch

@@ -1,0 +1,53 @@
+"""A module's state under its plain keys, whatever wraps or compiles the module."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+
+from tune_policies.integrations import _torch_files
+
+
+def inner(value: Any) -> Any:
+    """The model inside torch.compile or DataParallel, so that the file fits a plain one."""
+    while True:
+        if isinstance(value, torch.nn.DataParallel | torch.nn.parallel.DistributedDataParallel):
+            value = value.module
+        elif hasattr(value, "_orig_mod"):
+            value = value._orig_mod
+        else:
+            return value
+
+
+def state_of(value: Any) -> Any:
+    state = inner(value).state_dict()
+    return _torch_files.renamed(state) if isinstance(value, torch.nn.Module) else state
+
+
+def load_into(value: Any, state: Any) -> None:
+    """Load a state.
+
+    A module takes the weights whichever parts of it, or of the saved module, are compiled.
+    """
+    value = inner(value)
+    if isinstance(value, torch.nn.Module):
+        keys = [*dict(value.named_modules()), *value.state_dict()]
+        state = _torch_files.renamed(state, {_torch_files.plain_key(key): key for key in keys})
+    value.load_state_dict(state)
+
+
+def memory_of(value: Any) -> object:
+    """A value that is equal for two tensors only if they are tied."""
+    is_plain = type(value) in (torch.Tensor, torch.nn.Parameter) and value.layout == torch.strided
+    if not is_plain or not value.data_ptr():
+        return object()
+    return value.device, value.data_ptr(), value.dtype, value.shape, value.stride(), value.is_conj()
+
+
+def with_ties(state: dict[str, Any], wanted: Mapping[str, Any]) -> dict[str, Any]:
+    """Add the keys that a file stores under one name only, because `wanted` has them tied."""
+    stored = {memory_of(wanted[key]): state[key] for key in wanted if key in state}
+    places = {key: memory_of(wanted[key]) for key in wanted if key not in state}
+    whole: dict[str, Any] = _torch_files.renamed(state)
+    whole.update((key, stored[place]) for key, place in places.items() if place in stored)
+    return whole

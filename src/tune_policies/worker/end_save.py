@@ -1,0 +1,67 @@
+"""Saving a function's state as its trial ends, although `report` skipped or held that save.
+
+`report` leaves its save function here. If the trial turns out to be the one that Tune's
+`get_best_result()` picks, the driver calls `save_at_end` in the trial's actor.
+"""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any
+
+from ray import tune
+
+from tune_policies.ray_compat import worker
+from tune_policies.text import cause
+from tune_policies.worker.capture import Save, stage
+
+_KEY = "tune_policies_skipped_save"
+
+
+@dataclass
+class _SkippedSave:
+    write: Save
+    is_in_report: bool = True  # Whether the function's thread still waits inside that `report`.
+    is_wanted: bool = False
+    slot: worker.Slot | None = None
+    problem: str | None = None
+
+    def run(self) -> None:
+        slot = worker.Slot(worker.own_trainable())
+        try:
+            staging = stage(self.write)
+            slot.fill(staging.folder, move=True)
+            self.slot = slot
+            staging.remove()
+        except Exception as error:  # The trial has done its work, so this must not fail it.
+            self.problem = cause(error)
+            slot.remove()
+
+
+@contextmanager
+def available(write: Save) -> Iterator[None]:
+    """Put this around the call of `tune.report` whose save was skipped or held."""
+    worker.set_session_value(_KEY, skipped := _SkippedSave(write))
+    yield
+    if skipped.is_wanted:
+        skipped.run()
+        tune.report({})  # This wakes `save_at_end`. Tune then ends the function here.
+    skipped.is_in_report = False
+
+
+def forget() -> None:
+    """A newer checkpoint has been saved, so the older save function can be freed."""
+    worker.set_session_value(_KEY, None)
+
+
+def save_at_end(trainable: Any) -> tuple[Any, str | None]:
+    """Returns the checkpoint on storage, or else None and why there is none."""
+    if (skipped := worker.session_value(_KEY)) is None:
+        return None, None
+    if skipped.is_in_report:  # The save runs on the function's thread, whose locks it may need.
+        skipped.is_wanted = True
+        worker.run_to_next_report()
+    else:
+        skipped.run()
+    forget()
+    return skipped.slot and tune.Checkpoint(*skipped.slot.place), skipped.problem

@@ -1,0 +1,179 @@
+"""In every framework and every way of validating, the best has the weights that earned its label.
+
+A new framework needs a module in `support/ways`, and a row here.
+"""
+
+from functools import partial
+from importlib import import_module
+
+import pytest
+from ray import tune
+
+from tune_policies import KeepBest, NoCheckpointError, best, ranking
+
+from support.sweeps import Seen, on_disk, sweep
+from support.ways import LAG, PEAK, STEPS, with_a_retry
+
+pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("ray_cluster")]
+MINIMUMS, RELEASE = pytest.mark.minimums, pytest.mark.release
+
+SWAPPING = ["callback before", "callback after"]
+IN_THE_MODULE = ["module", "module, at the epoch's end", "module, mid-epoch", "logged late"]
+OTHERWISE = ["in the step", "own evaluation"]
+# These ways validate a weight that lags, so their last loss says where a retry resumed from.
+LAGGING = {
+    *SWAPPING,
+    *IN_THE_MODULE,
+    *OTHERWISE,
+    "subclass",
+    "until the next epoch",
+    "weight averaging",
+}
+BOOSTING = ["plain", "dart", "early stopping", "cv"]
+
+# The framework, what runs it, hold_seconds, whether each trial fails once, and the ways.
+ROWS = [
+    pytest.param(
+        "lightning",
+        "tune",
+        0,
+        True,
+        ["plain", *SWAPPING, *IN_THE_MODULE, *OTHERWISE],
+        marks=MINIMUMS,
+    ),
+    (
+        "lightning",
+        "tune",
+        600,
+        False,
+        ["callback before", "module", "step loss", "mid-epoch", "reset after scoring"],
+    ),
+    ("lightning", "tune", 0, True, ["weight averaging", "step loss", "mid-epoch, uneven"]),
+    ("lightning", "train", 0, True, ["module, mid-epoch"]),
+    pytest.param(
+        "lightning", "train", 600, False, ["mid-epoch, uneven", "callback before"], marks=RELEASE
+    ),
+    pytest.param(
+        "keras", "tune", 0, True, ["plain", *SWAPPING, "until the next epoch"], marks=MINIMUMS
+    ),
+    ("keras", "tune", 600, False, ["ema"]),
+    pytest.param("keras", "train", 0, False, ["callback before"], marks=RELEASE),
+    pytest.param("transformers", "search", 0, True, ["callback before"], marks=MINIMUMS),
+    ("transformers", "search", 600, False, ["in the step", "two data sets"]),
+    pytest.param(
+        "transformers",
+        "search",
+        0,
+        False,
+        ["callback after", "subclass", "after training"],
+        marks=RELEASE,
+    ),
+    ("transformers", "train", 600, False, ["load the best at the end"]),
+    pytest.param(
+        "transformers", "train", 0, True, ["callback after", "after training"], marks=RELEASE
+    ),
+    pytest.param("xgboost", "tune", 600, False, [*BOOSTING, "stopped at its best"], marks=MINIMUMS),
+    pytest.param("xgboost", "train", 0, False, ["plain"], marks=RELEASE),
+    pytest.param("lightgbm", "tune", 600, False, BOOSTING, marks=MINIMUMS),
+    ("lightgbm", "train", 0, False, ["cv"]),
+]
+
+
+def run(folder, framework, runner, hold, fails, ways):
+    """Yields each way with its trial's `Result`, and the losses that it reported."""
+    if runner == "search" and len(ways) > 1:  # Each search has one trainer, and so one way.
+        for way in ways:
+            yield from run(folder, framework, runner, hold, fails, [way])
+        return
+    module, seen = import_module(f"support.ways.{framework}"), Seen()
+    config = {"folder": str(folder), "fails": fails, "trace": str(folder / "trace")}
+    metric = (
+        "loss"
+        if framework != "transformers"
+        else "objective"
+        if runner == "search"
+        else "eval_loss"
+    )
+    callbacks = [KeepBest(metric, "min", k=2, hold_seconds=hold), seen]
+    trainable = partial(with_a_retry, module.train)
+    if runner == "train":
+        from support import distributed
+
+        trainable = tune.with_resources(partial(distributed.train, loop=trainable), {"cpu": 0.25})
+    if runner == "search":
+        options = {"storage_path": str(folder), "max_failures": 1, "verbose": 0}
+        results = module.search(
+            {**config, "way": ways[0]}, name=ways[0], callbacks=callbacks, **options
+        )
+    else:
+        config["way"] = tune.grid_search(ways)
+        tuning = {"metric": metric, "mode": "min", "reuse_actors": runner == "tune"}
+        results = sweep(folder, None, *callbacks, trainable=trainable, config=config, tuning=tuning)
+    for result in results:
+        own = [one for one in seen.results if one["trial_id"] == result.metrics["trial_id"]]
+        yield result.config.get("way", ways[0]), result, [one[metric] for one in own]
+
+
+@pytest.mark.parametrize(
+    ("framework", "runner", "hold", "fails", "ways"), ROWS, ids=lambda v: str(v)[:30]
+)
+def test_the_best_scores_its_label(tmp_path, said, framework, runner, hold, fails, ways):
+    found = list(run(tmp_path, framework, runner, hold, fails, ways))
+    rescore = import_module(f"support.ways.{framework}").rescore
+    assert (sorted(way for way, *_ in found), said()) == (sorted(ways), [])
+    for way, result, losses in found:
+        assert result.error is None, way
+        kept = ranking(result.path)
+        assert kept[0].score == pytest.approx(min(losses)), way
+        if way == "stopped at its best":
+            assert kept[0].iteration == 2
+        elif way != "after training":
+            assert kept[0].score < max(losses[kept[0].iteration :]), (
+                f"{way} has its peak at its end"
+            )
+        if framework in ("lightning", "keras", "transformers") and way != "ema":
+            assert kept[0].score == abs(round(PEAK) - PEAK), way
+        for saved in kept:
+            assert rescore(saved) == pytest.approx(saved.score, rel=1e-4), way
+        if way in LAGGING:
+            assert losses[-1] == STEPS - LAG - PEAK, f"{way} resumed from other weights"
+
+
+@pytest.mark.parametrize(
+    ("framework", "way"),
+    [("lightning", "two sets"), ("lightning", "step loss, mean"), ("keras", "mean")],
+)
+def test_a_score_that_no_weights_earned_labels_none(tmp_path, said, framework, way):
+    [(_, result, _)] = run(tmp_path, framework, "tune", 0, False, [way])
+    assert result.error is None
+    assert len(on_disk(tmp_path / "sweep")) == STEPS
+    with pytest.raises(NoCheckpointError, match="no single set of weights earned it"):
+        best(tmp_path / "sweep")
+    assert "no single set of weights earned it" in said()[0]
+
+
+@pytest.mark.parametrize("framework", ["lightning", "keras", "transformers"])
+def test_where_nothing_swaps_an_evaluation_that_saves_nothing_copies_nothing(
+    tmp_path, monkeypatch, framework
+):
+    """Outside Tune nothing is saved."""
+    from accelerate.state import GradientState
+
+    from tune_policies.integrations import _torch_weights, keras
+
+    # Training leaves weak references in this, after which no trainer of the process can be pickled.
+    monkeypatch.setattr(GradientState, "_shared_state", {})
+    copied = []
+    for kind in (_torch_weights.TorchWeights, keras._KerasWeights):
+
+        def counting(self, names, real=kind.copy):
+            copied.extend(names := list(names))
+            return real(self, names)
+
+        monkeypatch.setattr(kind, "copy", counting)
+    module = import_module(f"support.ways.{framework}")
+    monkeypatch.setattr(module, "resuming", lambda: None)
+    module.train({"folder": str(tmp_path), "fails": False, "way": "plain"})
+    assert copied == []
+    module.train({"folder": str(tmp_path), "fails": False, "way": "callback before"})
+    assert len(copied) == STEPS
