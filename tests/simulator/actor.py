@@ -1,4 +1,4 @@
-"""A trial's process: it runs its calls in order, and holds with the package's own `Holder`."""
+"""A trial's process: it runs its calls in order, and holds with the package's own `WriteQueue`."""
 
 import errno
 import math
@@ -8,7 +8,7 @@ from tune_policies.core.messages import Notes, Order
 from tune_policies.core.records import layout
 from tune_policies.core.records.types import Saved
 from tune_policies.core.rules.gate import unless_no_quicker
-from tune_policies.worker.holder import Holder
+from tune_policies.worker.write_queue import WriteQueue
 
 from simulator.scenario import SIZE
 from simulator.system import EPOCH
@@ -147,7 +147,7 @@ class Actor:
         return Saved(path, dict(self.result))
 
     def hold(self, order):
-        self.holder = self.holder or Holder(lambda channel: self.tune.mailbox)
+        self.holder = self.holder or WriteQueue(lambda channel: self.tune.mailbox)
         return self.holder.hold(order, lambda: Held(self, self.result))
 
     def stop(self):

@@ -12,7 +12,7 @@ from tune_policies.core.trial import TrialRecord
 from tune_policies.experiment.restore import Remembered, Restore
 from tune_policies.experiment.writer import promotion
 from tune_policies.experiment.writer.writer import Writer
-from tune_policies.worker.holder import Holder, Unwritable
+from tune_policies.worker.write_queue import Unwritable, WriteQueue
 
 from simulator import scenario
 from simulator.run import Failure, simulate
@@ -109,19 +109,19 @@ def reuse_a_number_after_a_restore(patch):
 
 
 def drop_a_held_best_when_its_trial_ends(patch):
-    real = Holder.drain
+    real = WriteQueue.drain
 
     def drain(self, tokens=None):
         for held in self._held:
             held.dropped = True
         real(self)
 
-    patch.setattr(Holder, "drain", drain)
+    patch.setattr(WriteQueue, "drain", drain)
 
 
 def give_up_a_late_write_at_its_first_error(patch):
-    real = Holder._failed
-    patch.setattr(Holder, "_failed", lambda self, held, error: real(self, held, Unwritable()))
+    real = WriteQueue._failed
+    patch.setattr(WriteQueue, "_failed", lambda self, held, error: real(self, held, Unwritable()))
 
 
 def retry_a_trial_before_its_writes_have_landed(patch):

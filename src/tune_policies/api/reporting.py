@@ -14,7 +14,7 @@ from ray import tune
 from tune_policies.core.messages import NOTES, Notes
 from tune_policies.core.rules.plan import AT_ONCE
 from tune_policies.ray_compat import worker
-from tune_policies.worker import asking, end_save, holding
+from tune_policies.worker import asking, end_save, node_copies
 from tune_policies.worker.capture import Save, Snapshot, stage, take_snapshot
 from tune_policies.worker.staging import Staging
 
@@ -125,7 +125,7 @@ def send(
     elif within != AT_ONCE and gate is not None:
         notes = notes._replace(on_disk=snapshot is None)
         with end_save.available(write):  # A better checkpoint may yet displace the held one.
-            deliver(holding.hold_report(gate, within, capture, notes))
+            deliver(node_copies.hold_report(gate, within, capture, notes))
     else:
         end_save.forget()
         with tempfile.TemporaryDirectory(prefix="tune-policies-") as folder:

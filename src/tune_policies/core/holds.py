@@ -1,7 +1,7 @@
 """The core's view of the checkpoints that trials hold on their nodes.
 
 It follows each hold from the request until the trial says that it was written, dropped or lost.
-`driver/holds.py` carries the messages, and `worker/holder.py` has the copies.
+`driver/late_writes.py` carries the messages, and `worker/write_queue.py` has the copies.
 """
 
 from collections.abc import Callable, Iterable, Sequence
@@ -10,7 +10,7 @@ from dataclasses import dataclass, replace
 from tune_policies.core import commands
 from tune_policies.core.messages import HoldOutcome, HoldUpdates, Order
 from tune_policies.core.records.types import Entry, ranked
-from tune_policies.core.retention.held import Hold
+from tune_policies.core.retention.displacing import Hold
 from tune_policies.core.retention.index import CheckpointIndex
 from tune_policies.core.rules.gate import is_resume_point
 from tune_policies.text import Once, log

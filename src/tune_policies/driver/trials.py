@@ -15,7 +15,7 @@ from tune_policies.core.messages import UPDATES
 from tune_policies.core.records import layout
 from tune_policies.core.rules.scores import Result, merit
 from tune_policies.core.trial import Ending, TrialRecord
-from tune_policies.driver.holds import HoldRoutes
+from tune_policies.driver.late_writes import LateWrites
 from tune_policies.driver.saves_in_flight import SavesInFlight
 from tune_policies.driver.summary import Kind
 from tune_policies.experiment.restore import Remembered
@@ -44,7 +44,7 @@ class Trials:
         self.by_folder: dict[str, Trial] = {}
         self.in_flight, self.holds = (
             SavesInFlight(),
-            HoldRoutes(tune, core, mailbox, self.carry_out),
+            LateWrites(tune, core, mailbox, self.carry_out),
         )
         self._listeners = Listeners(tune, lambda trial: core.holds.has_any(folder_of(trial)))
         self._tune, self._core, self._mailbox = tune, core, mailbox

@@ -8,7 +8,7 @@ from typing import Any
 from tune_policies.core.messages import NOTES, Notes
 from tune_policies.core.rules.plan import AT_ONCE
 from tune_policies.ray_compat import worker
-from tune_policies.worker import asking, holding
+from tune_policies.worker import asking, node_copies
 from tune_policies.worker.capture import stage_copy
 
 
@@ -20,15 +20,15 @@ def intercept() -> None:
 def _report(real: worker.Report, metrics: Mapping[str, Any], checkpoint: Any) -> None:
     if checkpoint is None:
         # A trial that is paused here must find its newest checkpoint on storage when it resumes.
-        if holding.has_holds() and asking.may_pause(metrics):
-            holding.write_now()
+        if node_copies.has_holds() and asking.may_pause(metrics):
+            node_copies.write_now()
     # A result with notes comes from this package's `report`, which has already decided to write it.
     elif NOTES not in metrics and (gate := asking.received_gate()) is not None:
         within = asking.within(gate, metrics, own=True)
         if within is not None and within != AT_ONCE:
             # If the node's disk is full, Tune stores the checkpoint itself.
             with suppress(OSError):
-                notes = holding.hold_report(
+                notes = node_copies.hold_report(
                     gate, within, partial(stage_copy, checkpoint.path), Notes()
                 )
                 metrics, checkpoint = {**metrics, NOTES: tuple(notes)}, None

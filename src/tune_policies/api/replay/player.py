@@ -8,7 +8,7 @@ from tune_policies.core.core import Core
 from tune_policies.core.messages import HoldOutcome, Notes
 from tune_policies.core.records import layout
 from tune_policies.core.records.types import Entry, Run
-from tune_policies.core.retention.held import Hold
+from tune_policies.core.retention.displacing import Hold
 from tune_policies.core.retention.index import Change, CheckpointIndex
 from tune_policies.core.rules.plan import Plan
 from tune_policies.core.rules.scores import Objective, Result, iteration_of

@@ -10,7 +10,7 @@ from typing import Any
 from tune_policies.core.records import layout
 from tune_policies.core.records.plain import describes
 from tune_policies.core.records.types import Entry, Manifest, Top, oldest_first
-from tune_policies.core.retention.held import HeldBests
+from tune_policies.core.retention.displacing import HeldBests
 from tune_policies.core.retention.needs import Needs
 from tune_policies.core.retention.sizes import Reasons, SizeLimit
 from tune_policies.core.rules.identity import Identities

@@ -24,10 +24,10 @@ from tune_policies.core.rules.plan import AT_ONCE
 from tune_policies.ray_compat import actors, train, worker
 from tune_policies.ray_compat.mailbox import Mailbox
 from tune_policies.text import cause
-from tune_policies.worker import asking, holding
-from tune_policies.worker.holder import Unwritable
+from tune_policies.worker import asking, node_copies
 from tune_policies.worker.train import relay
 from tune_policies.worker.train.relay import Decision, Question
+from tune_policies.worker.write_queue import Unwritable
 
 _EXIT_S = 4.0
 
@@ -97,7 +97,7 @@ class Link:
         self._key = ""
         self._went_back = False  # Train has retried, and the gate still counts the lost steps.
         self._begin_round()
-        self._holder = holding.holder_of(self._trainable)
+        self._holder = node_copies.holder_of(self._trainable)
         worker.before_leaving(self._trainable, self._leave)
         runtime.start("report for Ray Train", self._serve)
 

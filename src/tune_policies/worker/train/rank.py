@@ -16,7 +16,7 @@ from tune_policies.core.messages import Notes
 from tune_policies.ray_compat import train, worker
 from tune_policies.runtime.threads import DaemonPool
 from tune_policies.worker.capture import Save, stage, stage_copy
-from tune_policies.worker.holding import NodeCopy
+from tune_policies.worker.node_copies import NodeCopy
 from tune_policies.worker.staging import Staging, remove_abandoned
 from tune_policies.worker.train import relay
 

@@ -37,7 +37,7 @@ class _Route:
         return actors.is_dead(self.actor)
 
 
-class HoldRoutes:
+class LateWrites:
     def __init__(
         self, tune: Tune, core: Core, mailbox: Mailbox, carry_out: Callable[[], None]
     ) -> None:
@@ -150,7 +150,7 @@ def _hold_or_save() -> Callable[..., Any]:
         try:
             try:
                 from tune_policies.core.messages import Order
-                from tune_policies.worker.holding import hold_class
+                from tune_policies.worker.node_copies import hold_class
 
                 path, problem = hold_class(trainable, Order(*order))
             except (ImportError, OSError) as error:  # The node lacks the package, or room.

@@ -1,6 +1,6 @@
 """The checkpoints that one worker process holds, and the writing of them in the background.
 
-`holding.py` supplies the copies. One thread writes them, one at a time. A second thread reads the
+`node_copies.py` supplies the copies. One thread writes them, one at a time. A second thread reads the
 driver's updates from the mailbox, deletes the copies that the driver drops, and posts the outcomes.
 So a write that is slow, or stuck, keeps neither the trial nor the clean-up waiting.
 """
@@ -72,7 +72,7 @@ class _Held:
             self.due, self.retry_at = min(self.due, now), -math.inf
 
 
-class Holder:
+class WriteQueue:
     """Keeps a process's holds.
 
     It outlasts a trial, since a reused actor starts the next trial while the last one's best is

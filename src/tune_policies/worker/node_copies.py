@@ -11,11 +11,11 @@ from tune_policies.ray_compat import worker
 from tune_policies.ray_compat.mailbox import Mailbox
 from tune_policies.text import cause
 from tune_policies.worker.capture import Save, stage, take_snapshot
-from tune_policies.worker.holder import Holder, Unwritable
 from tune_policies.worker.staging import Staging, remove_abandoned
+from tune_policies.worker.write_queue import Unwritable, WriteQueue
 
 _MOST_TRIES_OF_A_WRITER = 3
-_holders: list[Holder] = []  # This process's one holder, once it has held anything.
+_holders: list[WriteQueue] = []  # This process's one holder, once it has held anything.
 
 
 class NodeCopy:
@@ -52,10 +52,10 @@ class NodeCopy:
         self._taken = None
 
 
-def holder_of(trainable: Any) -> Holder:
+def holder_of(trainable: Any) -> WriteQueue:
     if not _holders:
         remove_abandoned()
-        _holders.append(Holder(Mailbox))
+        _holders.append(WriteQueue(Mailbox))
         worker.before_cleanup(trainable, _holders[0].drain)
     return _holders[0]
 
