@@ -5,7 +5,6 @@ import os
 import signal
 import stat
 import time
-from contextlib import suppress
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -15,7 +14,7 @@ from ray.tune.logger import LoggerCallback
 from ray.tune.schedulers import HyperBandScheduler, PopulationBasedTraining
 
 import tune_policies
-from tune_policies import GlobalThreshold, KeepBest, NoCheckpointError, best, ranking, winner
+from tune_policies import GlobalThreshold, KeepBest, best, ranking, winner
 from tune_policies.ray_compat.controller import find_controller
 from tune_policies.storage import disk
 
@@ -168,17 +167,6 @@ def test_a_write_that_fails_is_tried_again(tmp_path, link, said, trainable):
     assert "the link is down. Its copy stays" in said()[0]
 
 
-def test_a_checkpoint_that_cannot_be_stored_is_an_error(tmp_path, link, monkeypatch, said):
-    monkeypatch.setenv("TUNE_POLICIES_WAIT_SECONDS", "0")
-    sweep(
-        tmp_path, [[9]], KeepBest("score", "max"), trainable=replay_stock, **link.fail(999).options
-    )
-    first, last = said(logging.ERROR)
-    assert "iteration 1 could not be stored, and is lost: the link is down" in first
-    assert "1 checkpoint that the policy wanted could not be stored" in last
-    assert (iterations_on_disk(trial_folder(tmp_path)), held_folders()) == ([], set())
-
-
 @pytest.mark.parametrize("retries", [0, 1])
 @pytest.mark.any_ray
 def test_a_failed_trials_write_holds_up_no_other_and_is_never_cut_off(
@@ -296,33 +284,6 @@ def test_a_scheduler_finds_the_checkpoints_that_it_expects(tmp_path, link, train
         return saved.score, sorted((r["trial_id"][-5:], r["score"]) for r in seen.results)
 
     assert run(0) == run(None)
-
-
-def test_a_worker_that_is_killed_in_mid_upload_loses_only_that_upload(tmp_path, link, said):
-    stored = tmp_path / "stored"
-
-    def is_stored(trials):
-        with suppress(NoCheckpointError):
-            return best(tmp_path / "sweep")
-
-    def kill():
-        os.kill(seen.results[-1]["pid"], signal.SIGKILL)
-
-    seen, never = Seen(), str(tmp_path / "never")
-    curve = [5, {"score": 9, "await": str(stored)}, {"score": 0, "await": never}]
-    results = sweep(
-        tmp_path,
-        [curve],
-        KeepBest("score", "max"),
-        seen,
-        When(is_stored, lambda: (link.block(), stored.touch())),
-        When(lambda trials: reached(2)(trials) and 1 in link.begun, kill),
-        trainable=replay_stock,
-        **link.options,
-    )
-    assert (results.num_errors, best(tmp_path / "sweep").score) == (1, 5)
-    assert "at iteration 2 could not be stored" in said(logging.ERROR)[0]
-    assert (iterations_on_disk(trial_folder(tmp_path)), held_folders()) == ([1], set())
 
 
 @pytest.mark.slow

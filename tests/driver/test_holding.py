@@ -230,7 +230,7 @@ def test_a_stop_does_not_kill_a_slow_trial_that_holds_a_best(
 
 
 @every_way
-def test_a_killed_actor_loses_only_what_it_held(tmp_path, said, trainable):
+def test_a_killed_actor_loses_only_what_it_held_in_memory(tmp_path, said, trainable):
     stored, died = tmp_path / "stored", str(tmp_path / "died")
     curve = [1, 5, {"score": 9, "await": str(stored)}, {"score": 7, "die_once": died}]
     results = sweep(
@@ -240,8 +240,11 @@ def test_a_killed_actor_loses_only_what_it_held(tmp_path, said, trainable):
         Written(tmp_path / "sweep", 5, stored),
         trainable=trainable,
     )
-    assert best(results).score == 7  # It had only the stored 5 to beat.
-    assert "at iteration 3 could not be stored" in said()[0]
+    if trainable in (Replay, replay_gated):
+        assert (best(results).score, said()) == (9, [])
+    else:
+        assert best(results).score == 7  # It had only the stored 5 to beat.
+        assert "at iteration 3 could not be stored: it was a snapshot in the memory" in said()[0]
     assert_sound(results, errors=1)
     sweep(tmp_path, [[1]], holding(), name="next")
     until(lambda: not held_folders())
@@ -285,8 +288,9 @@ def test_a_failing_snapshot_says_so_and_loses_no_stored_best(tmp_path, monkeypat
     )
     expected = {"returns nothing": "return a function that writes", "disk full": "No space left"}
     assert expected.get(fault, "KeyError: 'weights'") in said()[0]
-    assert best(results).score == (9 if fault in ("raises", "returns nothing") else 5)
-    assert_sound(results)
+    is_stored = fault in ("raises", "returns nothing")
+    assert best(results).score == (9 if is_stored else 5)
+    assert_sound(results, errors=not is_stored)
 
 
 def test_a_held_folder_does_not_follow_a_link_to_a_live_file(tmp_path):

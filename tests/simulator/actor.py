@@ -8,7 +8,7 @@ from tune_policies.core.messages import Notes, Order
 from tune_policies.core.records import layout
 from tune_policies.core.records.types import Saved
 from tune_policies.core.rules.gate import unless_no_quicker
-from tune_policies.worker.write_queue import WriteQueue
+from tune_policies.worker.write_queue import Copy, Lost, WriteQueue
 
 from simulator.scenario import SIZE
 from simulator.system import EPOCH
@@ -25,22 +25,29 @@ class Mailbox(dict):
         return True
 
 
-class Held:
+class Held(Copy):
     """A copy on the node. Its write may stall, or fail with a part of the files written."""
 
-    def __init__(self, actor, result):
-        self.actor, self.result, self.path = actor, result, actor.next_path()
-        self.takes_room, self.is_retry = True, False
-        actor.copies.append(self)
-        actor.tune.oracle.check_copies(actor)
+    def __init__(self, actor, token, path, result):
+        super().__init__(token, path)
+        self.actor, self.result, self.is_retry = actor, result, False
+
+    def left_behind(self):
+        """The same copy, as the driver finds it once its process has died."""
+        left = Held(self.actor, self.token, self.path, self.result)
+        left.is_retry, left.problem = True, "its process died"
+        return left
 
     def write(self):
         actor, tune = self.actor, self.actor.tune
+        if not (actor.is_alive or tune.scenario.holds_folders):
+            raise Lost("it was in memory")
         if self.is_retry:
             tune.oracle.disk.top[actor.trial.folder].pop(layout.name_of(self.path), None)
         if actor.chance.random() < tune.scenario.stall_rate:
             actor.system.sleep(tune.scenario.step_s * 8 * actor.chance.random())
-        if actor.chance.random() < tune.scenario.late_failure_rate:
+        is_refused = tune.scenario.refuses and tune.trials[0] is actor.trial
+        if is_refused or actor.chance.random() < tune.scenario.late_failure_rate:
             self.is_retry = True
             tune.oracle.failing(self.path, self.result)
             tune.store.create(f"{self.path}/model", b"cut off")
@@ -56,7 +63,7 @@ class Held:
 class Actor:
     def __init__(self, tune, trial):
         self.tune, self.system, self.chance = tune, tune.system, tune.world.chance
-        self.trial, self.number, self.gate, self.holder = trial, trial.number, None, None
+        self.trial, self.number, self.gate, self.queue = trial, trial.number, None, None
         self.copies = []
         self.result = {"training_iteration": 0, "time_total_s": 0.0}
         self.calls, self.called, self.is_alive = deque(), self.system.condition(), True
@@ -105,7 +112,7 @@ class Actor:
         if chance.random() < scenario.death_rate:
             if chance.random() < 0.5:
                 return "raised"
-            self.tune.oracle.may_have_missed = True
+            self.tune.oracle.may_have_missed |= not scenario.holds_folders
             self.die()
         iteration = self.result["training_iteration"] + 1
         self.result = result = {
@@ -147,11 +154,16 @@ class Actor:
         return Saved(path, dict(self.result))
 
     def hold(self, order):
-        self.holder = self.holder or WriteQueue(lambda channel: self.tune.mailbox)
-        return self.holder.hold(order, lambda: Held(self, self.result))
+        self.queue = self.queue or WriteQueue(self.tune.mailbox, self.trial.id)
+        due = self.system.now() + order.within_s
+        self.queue.make_room(order.most)
+        self.copies.append(copy := Held(self, order.token, self.next_path(), self.result))
+        self.tune.oracle.check_copies(self)
+        self.queue.add(copy, due - self.system.now())
+        return copy.path
 
     def stop(self):
-        if self.holder is not None:
-            self.holder.drain()
+        if self.queue is not None:
+            self.queue.drain(is_ending=True)
         self.is_alive = False
         self.system.kill(self)

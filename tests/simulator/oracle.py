@@ -30,6 +30,7 @@ class Oracle:
         self.discarded = set()  # What a manifest has listed as dropped since it was written.
         self.may_have_missed = self.has_ended_early = False
         self.after_stop = False  # Whether a result has come after a stopper had fired.
+        self.heard = {}  # By folder: the newest checkpoint that callbacks have heard of.
         self.users_files = 0
         self.promotions = {}  # By id: each that has been seen in effect.
 
@@ -61,6 +62,20 @@ class Oracle:
         metrics = {"id": self.contents[saved.path], **saved.result}
         self.check_files(self.disk, saved.path, metrics, "a resume point")
 
+    def announced(self, trial, saved):
+        """Callbacks hear of a trial's checkpoints in their order, each with its own result."""
+        self.loading(saved)
+        heard = self.heard.get(trial.folder, "")
+        assert heard <= saved.path or self.scenario.scheduler == "pbt", "a checkpoint is late"
+        self.heard[trial.folder] = saved.path
+
+    def completing(self, trial):
+        """A trial ends only once its checkpoints are stored."""
+        own = [result for _, folder, result in self.this_life if folder == trial.folder]
+        if own and self.scenario.kind == "stock":
+            stored = {self.contents[path] for path in self.written - self.unfinished}
+            assert own[-1]["id"] in stored, "a trial ends before its checkpoint is stored"
+
     def resuming(self, trial):
         """After an exception or a pause, an unedited function goes on from its last result."""
         own = [result for _, folder, result in self.this_life if folder == trial.folder]
@@ -87,6 +102,7 @@ class Oracle:
         self.orphans |= {f"{f}/{name}" for f, m in manifests.items() for name in m["foreign"]}
         self.at_death = {path.partition("/")[0]: path for path in sorted(self.recorded())}
         self.this_life, self.has_ended_early, self.failed = [], True, set()
+        self.heard = {}
         self.check_log()
         self.check()
         for store in filter(None, (self.store, self.scenario.mirror and self.mirror)):
@@ -202,7 +218,12 @@ class Oracle:
     def check_delay(self):
         """A result is on record once its hold is over, and the writing has had its time."""
         scenario = self.scenario
-        is_slow = scenario.fault_rate or scenario.stall_rate or scenario.late_failure_rate
+        is_slow = (
+            scenario.fault_rate
+            or scenario.stall_rate
+            or scenario.late_failure_rate
+            or scenario.refuses
+        )
         if self.policy and not (self.may_have_missed or is_slow or "over" in self.policy):
             before = self.world.now - (self.policy["hold_seconds"] or 0) - 8
             owed = self.scores(result for when, _, result in self.this_life if when < before)
@@ -234,6 +255,7 @@ class Oracle:
         assert verify(self.store, lambda count: None).findings == []
         self.check_kept(tune, {p: e for p, e in recorded.items() if "score" in e["metrics"]})
         self.check_extension(tune)
+        self.check_cuts(tune)
         self.check_leader(tune)
         self.check_plateau(tune, recorded)
         best = self.disk.find("policies/best.json")
@@ -250,12 +272,19 @@ class Oracle:
             if trial.reopened and trial.reopened.is_chosen and trial.status == "TERMINATED":
                 assert trial.last["training_iteration"] == trial.steps, "not extended to its end"
 
+    def check_cuts(self, tune):
+        """Only a scheduler, or a stop that stands, ends a trial before its last step."""
+        if tune.reason is None and self.scenario.scheduler is None and not tune.extensions:
+            ended = [trial for trial in tune.trials if trial.status == "TERMINATED"]
+            lengths = {trial.last["training_iteration"] for trial in ended}
+            assert lengths <= {self.scenario.steps}, "a stop that was lost has cut a trial short"
+
     def check_leader(self, tune):
         """Tune's best result has the checkpoint of its metrics, although `report` skips saves."""
         scenario, lasts = self.scenario, [t.last.get("score", math.nan) for t in tune.trials]
         if scenario.kind != "report" or not self.policy or self.policy["max_bytes"]:
             return
-        if self.has_ended_early or scenario.death_rate or scenario.stopper:
+        if self.has_ended_early or scenario.death_rate or scenario.stopper or scenario.refuses:
             return  # These cut a trial off in the middle of a step.
         if scenario.scheduler != "pbt" and (scores := [s for s in lasts if not math.isnan(s)]):
             leader = tune.trials[lasts.index(max(scores))]

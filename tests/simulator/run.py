@@ -77,6 +77,7 @@ def simulate(seed, chooses=True):
         scenarios.add_choosing(scenario, random.Random(f"choosing {seed}"))
         scenarios.add_promoting(scenario, random.Random(f"promoting {seed}"))
     scenarios.add_extending(scenario, random.Random(f"extending {seed}"))
+    scenarios.add_node_trouble(scenario, random.Random(f"node trouble {seed}"))
     try:
         with _small(bugs := _Bugs(world)):
             crashes = _lives(world, scenario, bugs)

@@ -1,5 +1,6 @@
 """The features of one run, as its seed draws them."""
 
+import math
 from types import SimpleNamespace
 
 from tune_policies import Mirror
@@ -101,6 +102,12 @@ def add_extending(s, chance):
     """The ways in which the lives of an extension end, before its last."""
     if s.policies and s.scheduler != "pbt" and chance.random() < 0.25:
         s.extension = [chance.choice(["kill", "ctrl-c"]) for _ in range(chance.choice([0, 2, 6]))]
+
+
+def add_node_trouble(s, chance):
+    s.holds_folders = chance.random() < 0.6  # Snapshots die with their process, and folders do not.
+    s.refuses = chance.random() < 0.08  # Storage refuses the first trial's late writes for good.
+    s.patience_s = 2 if s.refuses else math.inf
 
 
 def resolve(scenario):

@@ -8,15 +8,18 @@ from tune_policies import TopK
 from tune_policies.core.core import Core
 from tune_policies.core.holds import Holds
 from tune_policies.core.records.types import Saved
+from tune_policies.core.rules.scores import Objective
+from tune_policies.core.rules.stop import Threshold
 from tune_policies.core.trial import TrialRecord
 from tune_policies.experiment.restore import Remembered, Restore
 from tune_policies.experiment.writer import promotion
 from tune_policies.experiment.writer.writer import Writer
-from tune_policies.worker.write_queue import Unwritable, WriteQueue
+from tune_policies.worker.write_queue import WriteQueue
 
 from simulator import scenario
 from simulator.run import Failure, simulate
 from simulator.store import SimulatedStore
+from simulator.tune import Tune
 from support.bare_run import BareRun
 
 SEEDS = 300
@@ -109,19 +112,31 @@ def reuse_a_number_after_a_restore(patch):
 
 
 def drop_a_held_best_when_its_trial_ends(patch):
-    real = WriteQueue.drain
+    def hurry(self, holds, *, is_ending):
+        self._drop(holds)
 
-    def drain(self, tokens=None):
-        for held in self._held:
-            held.dropped = True
-        real(self)
-
-    patch.setattr(WriteQueue, "drain", drain)
+    patch.setattr(Holds, "hurry", hurry)
 
 
 def give_up_a_late_write_at_its_first_error(patch):
-    real = WriteQueue._failed
-    patch.setattr(WriteQueue, "_failed", lambda self, held, error: real(self, held, Unwritable()))
+    patch.setattr(WriteQueue, "_failed", lambda self, copy, error: self._refuse(copy, "lost", "no"))
+
+
+def believe_a_stop_that_was_never_recorded(patch):
+    """Few seeds are killed just after a stop, so here all have a stopper and many kills."""
+    real_draw, real_result = scenario.draw, Core.result
+
+    def draw(chance):
+        drawn, goal = real_draw(chance), Objective("score", "max")
+        vars(drawn).update(stopper=Threshold(goal, 8, 1), scheduler=None, trials=4, slots=3)
+        vars(drawn).update(steps=6, step_s=0.05, endings=["kill"] * 20)
+        return drawn
+
+    def result(self, *arguments, is_stopped, **options):
+        real_result(self, *arguments, **options)
+
+    patch.setattr(scenario, "draw", draw)
+    patch.setattr(Core, "result", result)
 
 
 def retry_a_trial_before_its_writes_have_landed(patch):
@@ -134,7 +149,7 @@ def retry_a_trial_before_its_writes_have_landed(patch):
         return drawn
 
     patch.setattr(scenario, "draw", draw)
-    patch.setattr(Holds, "has_any", lambda self, folder: False)
+    patch.setattr(Tune, "on_failure", lambda self, actor, _: self.fail(actor.trial))
 
 
 def promote_whatever_the_score(patch):
@@ -155,6 +170,7 @@ def promote_without_the_conditional_write(patch):
         reuse_a_number_after_a_restore,
         drop_a_held_best_when_its_trial_ends,
         give_up_a_late_write_at_its_first_error,
+        believe_a_stop_that_was_never_recorded,
         retry_a_trial_before_its_writes_have_landed,
         promote_whatever_the_score,
         promote_without_the_conditional_write,

@@ -16,6 +16,7 @@ from tune_policies.experiment import start
 from tune_policies.experiment.reader.listing import read_listing
 from tune_policies.experiment.reader.lookup import Reader
 from tune_policies.experiment.restore import Remembered, Restore
+from tune_policies.worker.write_queue import WriteQueue
 
 from simulator import scenario as scenarios
 from simulator.actor import Actor, Mailbox
@@ -46,8 +47,9 @@ class Tune:
         self.store, self.mirror, self.oracle, self.snapshots = store, mirror, oracle, snapshots
         self.interrupt_after = interrupt_after
         self.events, self.posted, self.mailbox = deque(), self.system.condition(), Mailbox()
-        self.actors, self.all_actors, self.saving, self.holders, self.donor = {}, [], {}, {}, None
-        self.unreported, self.restore, self.reason, self.retries = [], None, None, []
+        self.actors, self.all_actors, self.saving, self.donor = {}, [], {}, None
+        self.unreported, self.restore, self.reason = [], None, None
+        self.kept_back = {}  # By trial: what Tune does next, once the trial's holds are written.
 
     def fit(self, is_restore, extension=0):
         """`extension` is the number of the extension to begin, unless a snapshot has it."""
@@ -69,7 +71,13 @@ class Tune:
             self.store, policies, stamp, resumed=bool(snapshot), asked_to_resume=is_restore
         )
         self.writer = start.make_writer(self.store, run, policies, restored=carries_on)
-        self.core = Core(run, [one.plan for one in policies], scenario.script, self.writer)
+        self.core = Core(
+            run,
+            [one.plan for one in policies],
+            scenario.script,
+            self.writer,
+            patience_s=scenario.patience_s,
+        )
         self.writer.recorder.write_run(run)
         for trial in self.trials:
             trial.status = "TERMINATED" if trial.status == "TERMINATED" else "PENDING"
@@ -123,10 +131,10 @@ class Tune:
     def step(self):
         if self.reason is None:
             self.start_trials()
-        self.take_event(0.1 if self.core.holds.expected() else 1.0)
+        self.take_event(0.1 if self.core.holds.expects_outcome() else 1.0)
         if self.reason is not None and not self.saving:
             self.stop_all()
-        if (
+        if self.reason is None and (
             self.world.now - (self.snapshots[-1][0] if self.snapshots else 0)
             > self.scenario.snapshot_s
         ):
@@ -141,6 +149,8 @@ class Tune:
             self.core.stopped(self.reason, "stopper")
 
     def end(self):
+        self.write_holds()
+        self.review()
         if self.is_finished():
             self.wait_for_actors()
             for trial in self.trials:
@@ -150,8 +160,6 @@ class Tune:
             self.carry_out()
             self.snapshot()
         else:
-            self.write_holds()
-            self.review()
             self.snapshot()
             for trial in list(self.actors):
                 self.release(trial, "INTERRUPTED")
@@ -186,7 +194,13 @@ class Tune:
         record, is_waiting = self.record(trial), trial.status == "PENDING"
         record.ending = None if is_waiting else self.ending(trial)
         return Remembered(
-            record, trial.registered, trial.latest, trial.number, is_waiting, trial.reopened
+            record,
+            trial.registered,
+            trial.latest,
+            trial.number,
+            is_waiting,
+            trial.reopened,
+            trial.last,
         )
 
     def by_folder(self, folder):
@@ -209,10 +223,7 @@ class Tune:
                     self.carry_out()
                 continue
             waiting = [
-                t
-                for status in ("PENDING", "PAUSED")
-                for t in self.trials
-                if t.status == status and t not in self.retries
+                t for status in ("PENDING", "PAUSED") for t in self.trials if t.status == status
             ]
             if not waiting:
                 return
@@ -228,6 +239,7 @@ class Tune:
         self.oracle.resuming(trial)
         if trial.latest is not None:
             actor.call("restore", trial.latest)
+            trial.last = trial.latest.result
         self.decide(trial, "continue", trial.latest.result if trial.latest else {})
 
     def before_step(self, trial):
@@ -238,15 +250,45 @@ class Tune:
         self.carry_out()
 
     def decide(self, trial, decision, result):
+        if trial in self.kept_back:
+            return
         if decision == "continue" and result.get("training_iteration", 0) < trial.steps:
             self.actors[trial].call("train", then=self.on_result)
         elif decision == "continue" and self.scenario.kind != "class" and self.returns(trial):
             self.saving[trial] = ["stop", False]
+        elif decision == "pause":
+            self.release(trial, "PAUSED")
         else:
-            self.release(trial, "PAUSED" if decision == "pause" else "TERMINATED")
+            self.keep_back(trial, "stop", partial(self.complete, trial))
+
+    def keep_back(self, trial, what, action):
+        self.kept_back.setdefault(trial, {}).setdefault(what, action)
+        self.go_on(trial)
+
+    def go_on(self, trial):
+        """Do what was kept back, unless the trial still has a checkpoint to write."""
+        kept, holds = self.kept_back[trial], self.core.holds.pending(trial.folder)
+        self.core.holds.hurry(
+            holds, is_ending=kept.keys() != {"save"} or bool(trial.last.get("done"))
+        )
+        self.carry_out()
+        if holds or (trial.status in ("PENDING", "PAUSED") and "failure" in kept):
+            return
+        if kept.keys() == {"save"}:
+            del self.kept_back[trial]
+        for what in filter(kept.__contains__, ("save", "failure", "stop")):
+            if trial.status == "RUNNING":
+                kept[what]()
+        if self.kept_back.get(trial) is kept:
+            del self.kept_back[trial]
+
+    def complete(self, trial):
+        self.oracle.completing(trial)
+        self.release(trial, "TERMINATED")
 
     def returns(self, trial):
         """Its function returns. Gives whether that has started a save."""
+        assert "score" in trial.last or trial.reopened, "Tune refuses a last result with no score"
         self.about_to_end(trial, trial.last, returned=True)
         return trial in self.saving
 
@@ -264,6 +306,7 @@ class Tune:
 
     def stop_all(self):
         self.write_holds()
+        self.review()
         for trial in self.trials:
             if trial.status not in ("TERMINATED", "ERROR"):
                 trial.cut_short = True
@@ -307,8 +350,6 @@ class Tune:
                 self.oracle.may_have_missed |= scenario.kind == "class"
         frequency = scenario.script.frequency
         is_due = is_donor or decision == "pause" or bool(frequency and iteration % frequency == 0)
-        if notes.token:
-            self.holders[notes.token] = actor
         self.oracle.reported(trial, result, is_late)
         self.core.result(
             trial.folder,
@@ -317,7 +358,10 @@ class Tune:
             tune_saves=is_due or trial not in self.actors,
             may_hold=self.reason is None,
             is_own_disk=scenario.own_disk,
+            is_stopped=self.reason is not None and trial.cut_short,
         )
+        if hold := self.core.holds.get(notes.token):
+            hold.actor = actor
         self.before_step(trial)
         trial.last = result
         if trial not in self.actors:
@@ -337,25 +381,30 @@ class Tune:
     def on_saved(self, actor, saved):
         trial = actor.trial
         is_class = self.scenario.kind == "class" or self.core.trials[trial.folder].end_label
-        if self.actors.get(trial) is not actor:
-            return self.core.saved(trial.folder, *saved) if is_class else None
+        is_running = self.actors.get(trial) is actor
+        if is_class:
+            self.core.saved(trial.folder, saved.path, trial.last if is_running else saved.result)
+            self.carry_out()
+        if is_running:
+            self.keep_back(trial, "save", partial(self.register, trial, saved.path))
+
+    def register(self, trial, path):
         decision, is_donor = self.saving.pop(trial)
-        saved = Saved(saved.path, trial.last)
+        self.oracle.announced(trial, saved := Saved(path, trial.last))
         trial.registered.append(saved)
         trial.latest, trial.number = saved, trial.number + 1
         self.donor = (trial, saved) if is_donor else self.donor
         self.core.index.dirty.add(trial.folder)
-        if is_class:
-            self.core.saved(trial.folder, *saved)
-            self.carry_out()
         return self.decide(trial, decision, trial.last)
 
     def on_failure(self, actor, _):
         if self.actors.get(trial := actor.trial) is actor:
-            trial.failures += 1
-            self.release(trial, "ERROR" if trial.failures > 1 else "PENDING")
-            self.retries.append(trial)
-            self.core.failed(trial.folder, trial.number)
+            self.keep_back(trial, "failure", partial(self.fail, trial))
+
+    def fail(self, trial):
+        trial.failures += 1
+        self.release(trial, "ERROR" if trial.failures > 1 else "PENDING")
+        self.core.failed(trial.folder, trial.number)
 
     # What the session does
 
@@ -367,12 +416,15 @@ class Tune:
                 case commands.Save() | commands.SaveAtEnd():
                     self.save(trial)
                 case commands.CopyState(_, order):
-                    self.holders[order.token] = actor
-                    actor.call("hold", order, then=partial(self.on_held, order.token))
+                    (hold := self.core.holds.get(order.token)).actor = actor
+                    actor.call("hold", order, then=partial(self.on_held, hold))
+                case commands.FailTrial():
+                    self.oracle.may_have_missed = True
+                    self.kept_back.setdefault(trial, {})["failure"] = partial(self.fail, trial)
                 case commands.UpdateHolds(trial_id, updates):
                     self.mailbox.put(UPDATES + trial_id, updates)
-                case commands.AnnounceSave(_, entry):
-                    self.oracle.loading(Saved(entry.path, entry.metrics))
+                case commands.AnnounceSave(_, entry, result):
+                    self.oracle.announced(trial, Saved(entry.path, result))
                 case commands.SendGate(_, gate):
                     actor.call("set", "gate", gate)
                 case commands.NumberFrom(_, number, starting):
@@ -395,10 +447,8 @@ class Tune:
                 case commands.EndTrial(_, result):
                     trial.status, trial.last = "TERMINATED", result
 
-    def on_held(self, token, actor, path):
-        if token in self.core.holds:
-            self.core.reserved(path)
-            self.core.holds.on_copy_made(token, path)
+    def on_held(self, hold, actor, path):
+        self.core.copy_made(hold, path)
 
     def poll_holds(self):
         holds = self.core.holds
@@ -407,25 +457,33 @@ class Tune:
             event[0](*event[1:])
         for name in [name for name in self.mailbox if name.startswith(OUTCOMES)]:
             for outcome in self.mailbox.pop(name):
-                holds.ended(HoldOutcome(*outcome))
-        for token, actor in self.holders.items():
-            if token in holds and not actor.is_alive:
-                holds.lost(token, "its trial's process died")
-            elif token in holds and self.actors.get(actor.trial) is not actor:
-                holds.make_due(token)
+                holds.take(HoldOutcome(*outcome))
+        for actor in dict.fromkeys(hold.actor for hold in holds.pending() if hold.actor):
+            own = [hold for hold in holds.pending() if hold.actor is actor]
+            if not actor.is_alive:
+                self.rescue(actor, own)
+            elif self.actors.get(actor.trial) is not actor:
+                holds.hurry(own, is_ending=False)
         self.carry_out()
 
+    def rescue(self, actor, holds):
+        queue, copies = WriteQueue(self.mailbox, actor.trial.id), {c.token: c for c in actor.copies}
+        for hold in holds:
+            queue.add(copies[hold.token].left_behind(), 0)
+            hold.actor = None
+        queue.close()
+
     def write_holds(self):
-        self.core.holds.write_all_now()
-        self.poll_holds()
-        while any(token in self.core.holds for token in self.holders):
-            self.system.sleep(0.1)
+        while holds := self.core.holds.pending():
+            self.core.holds.hurry(holds, is_ending=True)
             self.poll_holds()
+            self.system.sleep(0.1)
 
     def wait_for_actors(self):
         self.write_holds()
         while self.events or any(actor.is_alive for actor in self.all_actors):
             self.take_event(0.2)
+            self.poll_holds()
         self.poll_holds()
 
     def take_ending(self, trial):
@@ -448,4 +506,5 @@ class Tune:
             self.take_loans()
             self.core.reviews.review()
         self.carry_out()
-        self.retries = [t for t in self.retries if self.core.holds.has_any(t.folder)]
+        for trial in list(self.kept_back):
+            self.go_on(trial)

@@ -31,7 +31,8 @@ def score_of(config, iteration):
 
     def is_held():
         is_named = [config["number"], iteration] in read().get("hold", ())
-        return is_named and not Path(config["folder"], "release").exists()
+        releases = "release", f"release-{config['number']}"
+        return is_named and not any(Path(config["folder"], name).exists() for name in releases)
 
     settings = read()
     if [config["number"], iteration] in settings.get("hold", ()):
@@ -48,6 +49,10 @@ def score_of(config, iteration):
 
 
 def save(folder, config, trial_id, iteration, score):
+    settings = json.loads(Path(config["folder"], "settings.json").read_text())
+    if settings.get("peak_is_never_saved") and score == settings["peak_score"]:
+        Path(config["folder"], "saving the peak").touch()
+        time.sleep(200)
     write_model(folder, {"megabytes": 0.2}, trial_id, iteration, score=score)
     with Path(config["folder"], "saves").open("a") as file:
         print(time.time(), score, file=file)

@@ -40,6 +40,9 @@ class When(tune.Callback):
             self.has_run = True
             self.action()
 
+    def __reduce__(self):
+        return tune.Callback, ()  # A restore does not act again.
+
 
 def iteration_in(checkpoint):
     with checkpoint.as_directory() as folder:

@@ -181,7 +181,7 @@ def test_a_full_disk_and_other_storage_are_passed_on(tmp_path, said):
             raise OSError(errno.ENOSPC, "full")
 
         with pytest.MonkeyPatch.context() as patch:
-            patch.setattr("tune_policies.worker.own_checkpoints.stage_copy", full)
+            patch.setattr("tune_policies.worker.node_copies.stage_copy", full)
             replay_stock(config)
         write_model(tmp_path, {}, tune.get_context().get_trial_id(), 3)
         (tmp_path / "there").mkdir()

@@ -35,7 +35,7 @@ class SaveAtEnd(NamedTuple):
 class CopyState(NamedTuple):
     """Make a class Trainable copy its state before its next step.
 
-    The driver answers with `Holds.on_copy_made`.
+    The driver answers with `Core.copy_made`.
     """
 
     folder: str
@@ -54,6 +54,14 @@ class AnnounceSave(NamedTuple):
 
     folder: str
     entry: Entry
+    result: Result
+
+
+class FailTrial(NamedTuple):
+    """Fail a trial, because one of its wanted checkpoints could not be stored."""
+
+    folder: str
+    message: str
 
 
 class SendGate(NamedTuple):
@@ -96,6 +104,7 @@ Command: TypeAlias = (
     | CopyState
     | UpdateHolds
     | AnnounceSave
+    | FailTrial
     | SendGate
     | NumberFrom
     | ListCheckpoints

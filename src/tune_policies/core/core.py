@@ -6,25 +6,29 @@ session, a replay or the simulator, calls one method for each event and then car
 """
 
 import itertools
+import math
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
 from tune_policies import runtime
 from tune_policies.core import commands
-from tune_policies.core.holds import Holds
-from tune_policies.core.messages import Notes
+from tune_policies.core.holds import Hold, Holds
+from tune_policies.core.messages import NodeFolder, Notes
 from tune_policies.core.records import layout
+from tune_policies.core.records.plain import plain
 from tune_policies.core.records.types import Entry, Heartbeat, Run, Saved
 from tune_policies.core.retention.index import CheckpointIndex
 from tune_policies.core.reviews import Reviews, Storage
-from tune_policies.core.rules.gate import ALWAYS, Gate, Pause, unless_no_quicker
+from tune_policies.core.rules.gate import ALWAYS, Gate, Pause, is_resume_point, unless_no_quicker
 from tune_policies.core.rules.plan import AT_ONCE, Plan
 from tune_policies.core.rules.reasons import Why
 from tune_policies.core.rules.sample import Sample
 from tune_policies.core.rules.scores import (
     Objective,
     Result,
+    as_number,
+    find,
     iteration_of,
     seconds_of,
     without_scores,
@@ -59,7 +63,9 @@ class Core:
         storage: Storage,
         channel: str = "",
         now: Callable[[], float] = runtime.now,
+        patience_s: float = math.inf,
     ) -> None:
+        """`patience_s` is how long the end of a trial waits for a write that keeps failing."""
         self.run, self.index = run, CheckpointIndex(run.id, plans, script)
         self.trials: dict[str, TrialRecord] = {}
         self.results: int = run.counts.get("results", 0)
@@ -70,9 +76,11 @@ class Core:
         self.saves = Sample(_SAMPLED_SAVES)
         self._commands: list[commands.Command] = []
         self.send = send = self._commands.append
-        self.holds = Holds(self.index, send, self._written_late, storage.delete, now)
+        self.holds = Holds(self.index, send, self._written_late, storage.delete, now, patience_s)
         self.reviews = Reviews(self.index, storage, self.trials, self.holds, self.stops, send)
-        self._storage, self._channel = storage, channel
+        self.trials_per_node = 1  # So many trials may share a node's temporary directory.
+        self._storage, self._channel, self._now = storage, channel, now
+        self._unseen = [goal.metric for goal in self.index.objectives]  # No result has had these.
         self._script, self._tokens = script, itertools.count()
         # A framework's callback may explain why its metric can rank no checkpoint.
         self._why_unranked = ""
@@ -130,8 +138,8 @@ class Core:
         index.identify(folder, trial.config)
         number = max(self.first_free(folder), next_number)
         index.amend(folder, next_number=number, trial_id=trial.trial_id)
-        if index.manifests[folder].ended:
-            index.amend(folder, ended=False, last_result=None)
+        index.reopen(folder)
+        self._unseen = [goal.metric for goal in index.objectives if self._is_unseen(goal)]
         # If PBT has lent the trial another's checkpoint, its own earlier scores no longer apply.
         own = (
             index.entry(latest.path) if latest and layout.folder_of(latest.path) == folder else None
@@ -151,12 +159,14 @@ class Core:
         must: bool = False,
         may_hold: bool = True,
         is_own_disk: bool = False,
+        is_stopped: bool = False,
     ) -> None:
         """A trial has reported a result. Decide whether to save it, hold it or skip it.
 
         `tune_saves` means that Tune saves this result anyway, or has taken the trial's actor away,
         so the core must not ask for a save. `must` asks for a save whatever the rules say.
-        `is_own_disk` means that the storage is a disk of the trial's own node.
+        `is_own_disk` means that the storage is a disk of the trial's own node. `is_stopped` means
+        that the run's stop ends the trial at this result.
         """
         trial, iteration = self.trials[folder], iteration_of(result)
         self.results += 1
@@ -167,7 +177,10 @@ class Core:
         trial.iteration = iteration
         within = self._save_within(trial, result)
         self._take_scores(trial, result)
-        for name in self.stops.take_wins():
+        wins = self.stops.take_wins()
+        if is_stopped and not wins:  # A restore that finds a winner's checkpoint also stops.
+            self.index.amend(folder, stopped=True)
+        for name in wins:
             self.stops.awaited[name], must = (folder, iteration), True
         within = AT_ONCE if must else within
         if trial.is_function:
@@ -193,8 +206,10 @@ class Core:
         held = [h for h in self.holds.wanted(folder) if h.entry.iteration == trial.skipped_at]
         for hold in held:
             hold.is_resume_point = True
-            self.holds.make_due(hold.token)
+        self.holds.hurry(held, is_ending=True)
         if not held:
+            # That save may have no score, so a restore needs this result to end the trial with.
+            self.index.amend(folder, last_result=plain(result))
             # Unless the function is still inside that `report`, its state may have changed.
             is_same_state = not returned and trial.skipped_at == iteration_of(result)
             trial.end_label = result if is_same_state else without_scores(result)
@@ -213,17 +228,29 @@ class Core:
             trial.gate = gate
             self.send(commands.SendGate(folder, gate))
 
-    def saved(self, folder: str, path: str, result: Result) -> None:
-        """A checkpoint has reached storage, whether or not Tune has registered it."""
+    def saved(self, folder: str, path: str, result: Result, label: Entry | None = None) -> Entry:
+        """A checkpoint has reached storage. Every checkpoint enters the index here.
+
+        A function's checkpoint and a held one have had their `label` since their result.
+        """
         trial = self.trials[folder]
-        if trial.end_label is not None:
-            entry, trial.end_label = self._label(trial, path, trial.end_label), None
-            return self._enter(trial, replace(entry, at_end=True))
-        if requested := trial.requested == iteration_of(result):
-            trial.requested = None
-        elif (every := self._script.frequency) and iteration_of(result) % every == 0:
-            self.cost.periodic += 1
-        return self._enter(trial, self._label(trial, path, result, requested=requested))
+        entry = replace(label, path=path) if label else self._label_save(trial, path, result)
+        self.stops.arrived(entry)
+        if entry.iteration >= (trial.skipped_at or 0):
+            trial.skipped_at = None
+        self.index.dirty.add(folder)
+        if self.index.admit(entry):
+            self.written += 1
+            trial.saved_at_s = max(trial.saved_at_s, seconds_of(entry.metrics))
+            self.holds.stored(entry)
+            for goal in self.index.objectives[:1]:
+                self.saves.add(goal.point(entry.result))
+        return entry
+
+    def copy_made(self, hold: Hold, path: str, on_nodes: Sequence[NodeFolder] = ()) -> None:
+        """A trial has made the copy for a hold, and has set `path` aside for it."""
+        self.reserved(path)
+        self.holds.copy_made(hold, path, on_nodes)
 
     def reserved(self, path: str) -> None:
         """Never give out this checkpoint's number again: a hold has it, or Tune's snapshot lists
@@ -251,7 +278,7 @@ class Core:
         self.index.dirty.add(folder)
 
     def ended(self, folder: str, ending: Ending) -> None:
-        """A trial has ended. The next review records that, once the trial's holds are written."""
+        """A trial has ended. The next review records that."""
         trial = self.trials[folder]
         trial.ending, trial.gate = ending, None
         self._has_loaded(folder)
@@ -346,6 +373,10 @@ class Core:
             self._once.warn("list", "Could not list %s: %s.", trial.folder, cause(error))
             self.index.amend(trial.folder, next_number=_UNSEEN_HISTORY)
 
+    def _is_unseen(self, goal: Objective) -> bool:
+        """After a restore, a recorded best shows that results have had the metric."""
+        return goal.metric in self._unseen and self.index.best(goal) is None
+
     def _has_loaded(self, folder: str) -> None:
         """The trial no longer needs the checkpoint that it was loading."""
         if self.index.needs.restoring.pop(folder, None):
@@ -373,6 +404,8 @@ class Core:
             trial.saved_at_s,
             contexts=index.contexts(trial.folder, trial.windows),
             most_held=index.most_held,
+            trials_per_node=self.trials_per_node,
+            unseen=tuple(self._unseen),
         )
 
     def _save_within(self, trial: TrialRecord, result: Result) -> float | None:
@@ -391,7 +424,8 @@ class Core:
             entry = self._label(
                 trial, f"{trial.folder}/hold-{next(self._tokens)}", result, requested=True
             )
-            self.holds.request_copy(entry, within, self._channel)
+            hold = Hold(entry, self._now() + within, is_resume_point(within, own=False), result)
+            self.holds.request_copy(hold, self._channel, self.trials_per_node)
             self._count_hold(trial, result, within, on_disk=not trial.has_snapshot)
         elif trial.can_save:
             trial.requested = iteration_of(result)
@@ -406,6 +440,7 @@ class Core:
 
     def _take_scores(self, trial: TrialRecord, result: Result) -> None:
         iteration = iteration_of(result)
+        self._unseen = [key for key in self._unseen if as_number(find(result, key)) is None]
         for goal in self.index.objectives:
             score = goal.score(result, iteration)
             self.misses.scored(goal, trial.trial_id, result, score)
@@ -430,37 +465,48 @@ class Core:
         self._why_unranked = notes.why_unranked or self._why_unranked
         for warning in filter(None, (*notes.warnings, notes.why_unranked)):
             self._once.warn(warning, "%s", warning)
-        if notes.by_train:  # A checkpoint that was also copied to the trial is counted in `_enter`.
+        if notes.by_train:  # A checkpoint that was also copied to the trial is counted in `saved`.
             self.cost.by_train += 1
             self.written += not (name or notes.token)
         self.cost.by_trainer += trial.is_trainer and bool(name)
         if is_own := bool(name or notes.token) and not notes.asked:
             self.cost.own += 1
             self.cost.own_wanted += wanted
+        if not (name or notes.token):
+            return
+        entry = self._label(trial, layout.join(trial.folder, notes.token or str(name)), result)
         if notes.token:
-            self.reserved(notes.path)
-            entry = self._label(trial, layout.join(trial.folder, notes.token), result)
-            self.holds.on_reported_copy(entry, notes.path, notes.within_s, own=is_own)
+            is_newest = is_resume_point(notes.within_s, own=is_own)
+            hold = Hold(entry, self._now() + notes.within_s, is_newest, result)
+            self.holds.add_reported(hold)
+            self.copy_made(hold, notes.path, notes.on_nodes)
             self._count_hold(trial, result, notes.within_s, on_disk=notes.on_disk)
-        elif name:
-            entry = self._label(trial, layout.join(trial.folder, name), result)
+        else:
             if notes.forced and self.index.plans and self.index.needs.is_unscored(entry):
                 entry = replace(entry, reasons=(Why.FORCED(),))
-            self._enter(trial, entry)
+            self.saved(trial.folder, entry.path, result, entry)
 
-    def _written_late(self, entry: Entry) -> None:
-        """A held checkpoint has reached storage. Tune does not see such a write."""
-        folder, after = (
-            layout.folder_of(entry.path),
-            layout.number_after([layout.name_of(entry.path)]),
-        )
-        self.send(commands.NumberFrom(folder, after))
-        self._enter(trial := self.trials[folder], entry)
+    def _written_late(self, hold: Hold) -> None:
+        """A held checkpoint has reached storage. Tune does not see such a write, so tell it."""
+        folder, trial, result = hold.folder, self.trials[hold.folder], hold.result or {}
+        entry = self.saved(folder, hold.path or "", result, hold.entry)
+        self.send(commands.NumberFrom(folder, layout.number_after([layout.name_of(entry.path)])))
         is_newest = self.index.manifests[folder].entries[-1].path == entry.path
         if trial.is_function and is_newest and not trial.was_replaced:
             # The trial now resumes from this checkpoint, and no longer from one that it borrowed.
             self.reviews.relist(folder, ends_loan=True, dropped=())
-        self.send(commands.AnnounceSave(folder, entry))
+        self.send(commands.AnnounceSave(folder, entry, result))
+
+    def _label_save(self, trial: TrialRecord, path: str, result: Result) -> Entry:
+        """Label a save that Tune has carried out, for the core or for the script."""
+        if trial.end_label is not None:
+            entry, trial.end_label = self._label(trial, path, trial.end_label), None
+            return replace(entry, at_end=True)
+        if requested := trial.requested == iteration_of(result):
+            trial.requested = None
+        elif (every := self._script.frequency) and iteration_of(result) % every == 0:
+            self.cost.periodic += 1
+        return self._label(trial, path, result, requested=requested)
 
     def _label(
         self, trial: TrialRecord, path: str, result: Result, *, requested: bool = False
@@ -474,16 +520,3 @@ class Core:
         entry = self.index.label(path, trial.trial_id, result, requested=requested)
         windows = trial.earlier_windows.get(entry.iteration)
         return replace(entry, windows=windows) if windows else entry
-
-    def _enter(self, trial: TrialRecord, entry: Entry) -> None:
-        """Add a checkpoint that is on storage to the index."""
-        self.stops.arrived(entry)
-        if entry.iteration >= (trial.skipped_at or 0):
-            trial.skipped_at = None
-        self.index.dirty.add(trial.folder)
-        if self.index.admit(entry):
-            self.written += 1
-            trial.saved_at_s = max(trial.saved_at_s, seconds_of(entry.metrics))
-            self.holds.drop_displaced()
-            for goal in self.index.objectives[:1]:
-                self.saves.add(goal.point(entry.result))

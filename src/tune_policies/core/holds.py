@@ -1,70 +1,97 @@
-"""The core's view of the checkpoints that trials hold on their nodes.
+"""The driver's record of the checkpoints that trials hold on their nodes.
 
-It follows each hold from the request until the trial says that it was written, dropped or lost.
-`driver/late_writes.py` carries the messages, and `worker/write_queue.py` has the copies.
+It follows each hold from the request until the trial says what became of it, and decides when a
+write that keeps failing is given up. `driver/late_writes.py` carries the messages, and
+`worker/write_queue.py` has the copies.
 """
 
+from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
+from typing import Any
 
 from tune_policies.core import commands
-from tune_policies.core.messages import HoldOutcome, HoldUpdates, Order
-from tune_policies.core.records.types import Entry, ranked
-from tune_policies.core.retention.displacing import Hold
+from tune_policies.core.messages import HoldOutcome, HoldUpdates, NodeFolder, Order
+from tune_policies.core.records import layout
+from tune_policies.core.records.types import Entry
 from tune_policies.core.retention.index import CheckpointIndex
-from tune_policies.core.rules.gate import is_resume_point
+from tune_policies.core.rules.scores import Result
 from tune_policies.text import Once, log
+
+# Before its end, a trial rides out an outage this many times longer than at its end.
+_MID_TRIAL_FACTOR = 10
 
 
 @dataclass(eq=False)
-class _Sent:
-    """A hold that a trial has been asked for or has reported, and whose outcome has not come."""
+class Hold:
+    """A checkpoint that a trial has copied, or is to copy, and that is not on storage yet."""
 
-    hold: Hold
+    entry: Entry  # Until the hold is written, the entry's path is the trial's folder and a token.
+    due: float  # The time by which its write must begin.
+    is_resume_point: bool = False  # It stays as its trial's newest, whatever its score.
+    result: Result | None = None  # The result as Tune's callbacks saw it.
     path: str | None = None  # Where it is to be written. This is None until the copy is made.
-    # The holds that it displaces are kept until the trial has made this copy.
-    displaces: Sequence[Hold] = ()
-    wanted: bool = True
+    on_nodes: Sequence[NodeFolder] = ()  # Where the copy lies. A snapshot in memory has no folder.
+    displaces: Sequence["Hold"] = ()  # These are kept until the trial has made this copy.
+    is_wanted: bool = True
+    # The core never looks at these two. They are the actor that has the copy, and the call that
+    # asks a class for its copy, until that is answered.
+    actor: Any = None
+    call: Any = None
+
+    @property
+    def folder(self) -> str:
+        return layout.folder_of(self.entry.path)
+
+    @property
+    def token(self) -> str:
+        """The hold's name in messages, which is unique in the run."""
+        return layout.name_of(self.entry.path)
 
 
 class Holds:
-    """The holds of one run. Each is known by its token, a name that is unique in the run."""
+    """The holds of one run, oldest first."""
 
     def __init__(
         self,
         index: CheckpointIndex,
         send: Callable[[commands.Command], None],
-        written: Callable[[Entry], None],
+        written: Callable[[Hold], None],
         delete: Callable[[Iterable[str]], None],
         now: Callable[[], float],
+        patience_s: float,
     ) -> None:
         self.losses = 0  # How many wanted checkpoints could not be stored.
-        self._index, self._held = index, index.held
+        self._index, self._ranking = index, index.held
         self._send, self._written, self._delete, self._now = send, written, delete, now
-        self._sent: dict[str, _Sent] = {}  # By token.
+        self._patience_s = patience_s
+        self._holds: dict[str, Hold] = {}  # By token.
         # An outcome can arrive before the result or the answer that announces its hold.
         self._early: dict[str, HoldOutcome] = {}
-        self._is_awaited = False
+        self._ending: set[str] = set()  # The tokens of the holds that a trial's end waits for.
+        # Since when writes have been failing: those of each trial, by its id, and those of all.
+        self._failing_since: dict[str, float] = {}
+        self._outage_since: float | None = None
+        self._given_up: dict[str, list[str]] = defaultdict(list)  # Tokens, by their trial's id.
         self._once = Once()
 
     # Questions
 
-    def __contains__(self, token: str) -> bool:
-        return token in self._sent
+    def get(self, token: str) -> Hold | None:
+        return self._holds.get(token)
 
-    def has_any(self, folder: str) -> bool:
-        """Whether a checkpoint of this trial may still reach storage."""
-        return any(sent.hold.folder == folder for sent in self._sent.values())
+    def pending(self, folder: str | None = None) -> list[Hold]:
+        """The holds that may still reach storage, of one trial or of all."""
+        return [hold for hold in self._holds.values() if folder in (None, hold.folder)]
 
     def wanted(self, folder: str | None = None) -> list[Hold]:
         """The holds that nothing has displaced, of one trial or of all."""
-        found = (sent.hold for sent in self._sent.values() if sent.wanted)
-        return [hold for hold in found if folder in (None, hold.folder)]
+        return [hold for hold in self.pending(folder) if hold.is_wanted]
 
-    def expected(self) -> list[str]:
-        """The tokens of the holds that are due, so that their outcomes should come soon."""
+    def expects_outcome(self) -> bool:
+        """Whether a hold is due, so that its outcome should come soon."""
         now = self._now()
-        return [token for token, sent in self._sent.items() if sent.path and sent.hold.due <= now]
+        return any(hold.due <= now for hold in self._holds.values())
 
     def unclaimed(self) -> list[str]:
         """The paths that functions wrote for results that never reached Tune.
@@ -73,112 +100,137 @@ class Holds:
         """
         return [outcome.path for outcome in self._early.values() if outcome.path]
 
-    # From the core
+    @property
+    def outage_s(self) -> float:
+        """For how long every write of a checkpoint has been failing."""
+        return 0.0 if self._outage_since is None else self._now() - self._outage_since
 
-    def request_copy(self, entry: Entry, within_s: float, channel: str) -> None:
+    # New holds
+
+    def request_copy(self, hold: Hold, channel: str, trials_per_node: int) -> None:
         """Ask a class Trainable to copy its state, unless that copy would be displaced at once."""
         now = self._now()
-        hold = Hold(entry, now + within_s, is_resume_point(within_s, own=False))
-        if hold in (displaced := self._held.add(hold, now)):
-            return self._drop(displaced)
-        self._sent[hold.token] = _Sent(hold, displaces=displaced)
-        order = Order(channel, entry.trial_id, hold.token, hold.due - now, self._index.most_held)
+        hold.displaces = self._ranking.add(hold, now)
+        if hold in hold.displaces:
+            return self._drop(hold.displaces)
+        self._holds[hold.token] = hold
+        limits = self._index.most_held, trials_per_node
+        order = Order(channel, hold.entry.trial_id, hold.token, hold.due - now, *limits)
         return self._send(commands.CopyState(hold.folder, order))
 
-    def on_reported_copy(self, entry: Entry, path: str, within_s: float, *, own: bool) -> None:
-        """A function has reported a result whose checkpoint it has already copied."""
-        now = self._now()
-        hold = Hold(entry, now + within_s, is_resume_point(within_s, own=own))
-        self._sent[hold.token] = _Sent(hold, displaces=self._held.add(hold, now))
-        self.on_copy_made(hold.token, path)
+    def add_reported(self, hold: Hold) -> None:
+        """A function has reported a result with a copy. `copy_made` follows."""
+        hold.displaces = self._ranking.add(hold, self._now())
+        self._holds[hold.token] = hold
 
-    def drop_displaced(self) -> None:
-        """Tell the trials to drop the holds that a newly stored checkpoint has displaced."""
-        if self._sent:
-            self._drop(self._held.displaced(self._now()))
+    def copy_made(self, hold: Hold, path: str, on_nodes: Sequence[NodeFolder] = ()) -> None:
+        """The trial has its copy, so the holds which that displaces can go."""
+        displaced, hold.displaces = hold.displaces, ()
+        hold.path, hold.on_nodes = path, on_nodes
+        self._drop(displaced, also_tell=[hold])
+        if hold.token in self._early:
+            self.take(self._early.pop(hold.token))
+
+    def copy_failed(self, hold: Hold) -> None:
+        """A class could not make its copy. The holds that it was to displace count again."""
+        self._close(hold)
+        for other in hold.displaces:
+            if other.token in self._holds:
+                self._ranking.reinstate(other)
 
     # Events
 
-    def on_copy_made(self, token: str, path: str) -> None:
-        """The trial has its copy, so the holds which that displaces can go."""
-        sent = self._sent[token]
-        sent.path = path
-        self._drop(sent.displaces, also_tell=[sent.hold])
-        if token in self._early:
-            self.ended(self._early.pop(token))
+    def stored(self, entry: Entry) -> None:
+        """A checkpoint has reached storage. It ends an outage, and may displace holds."""
+        self._failing_since.pop(entry.trial_id, None)
+        self._outage_since = None
+        if self._holds:
+            self._drop(self._ranking.displaced(self._now()))
 
-    def make_due(self, token: str) -> None:
-        """The hold's trial has stopped or paused, so its write is delayed no longer."""
-        if (hold := self._sent[token].hold).due > (now := self._now()):
-            hold.due = now
-            self._tell([hold])
+    def hurry(self, holds: Iterable[Hold], *, is_ending: bool) -> bool:
+        """Have these holds written without delay. Returns whether that is news to their trials.
 
-    def write_all_now(self) -> None:
-        """Have every hold written without delay, because the run is stopping."""
-        self._is_awaited, holds = True, [sent.hold for sent in self._sent.values()]
+        `is_ending` means that the end of the trial, or of the run, waits for them.
+        """
+        now, late = self._now(), []
         for hold in holds:
-            hold.due = min(hold.due, self._now())
-        self._tell(holds)
+            if hold.due > now or (is_ending and hold.token not in self._ending):
+                hold.due = min(hold.due, now)
+                self._ending.update([hold.token] * is_ending)
+                late.append(hold)
+        self._tell(late)
+        return bool(late)
 
-    def ended(self, outcome: HoldOutcome) -> None:
+    def take(self, outcome: HoldOutcome) -> None:
         """A trial has said how a write went, or that it has dropped a hold."""
-        if not outcome.is_final:
-            self._once.warn(
-                "retry",
-                "A checkpoint did not reach storage: %s. Its copy stays on the trial's node, and "
-                "the write is tried again.",
-                outcome.problem,
-            )
-        elif (sent := self._sent.get(outcome.token)) is None or sent.path is None:
+        hold = self._holds.get(outcome.token)
+        if outcome.state == "failing":
+            self._write_failed(outcome)
+        elif hold is None or hold.path is None:
             self._early[outcome.token] = outcome
-        elif outcome.problem is not None:
-            self.lost(outcome.token, outcome.problem)
+        elif outcome.state == "written":
+            self._close(hold)
+            self._written(hold)
         else:
-            self._close(sent)
-            if outcome.path is not None:
-                self._written(replace(sent.hold.entry, path=outcome.path))
+            self._close(hold)
+            if outcome.problem is not None:
+                self._delete([hold.path])  # A part of it may have been written.
+            if hold.is_wanted:
+                self._report_loss(hold, outcome)
 
-    def lost(self, token: str, problem: str) -> None:
-        """A hold will never be written. The holds that it was about to displace count again."""
-        self._close(sent := self._sent[token])
-        if sent.path is not None:
-            self._delete([sent.path])  # A part of it may have been written.
-        for hold in () if sent.path else sent.displaces:
-            if hold.token in self._sent:
-                self._held.reinstate(hold)
-        if sent.wanted:
-            self.losses += 1
-            log.error(
-                "The checkpoint of trial %s at iteration %d could not be stored, and is lost: %s. "
-                "The stored checkpoints stay, and the score to beat falls back to theirs.",
-                sent.hold.entry.trial_id,
-                sent.hold.entry.iteration,
-                problem,
-            )
+    def _write_failed(self, notice: HoldOutcome) -> None:
+        """Give up a trial's writes once they have been failing for too long.
 
-    def _close(self, sent: _Sent) -> None:
-        del self._sent[sent.hold.token]
-        self._held.remove(sent.hold)
-        self._index.dirty.add(sent.hold.folder)
+        A trial that meets an outage late counts it from its start, so the waits do not add up.
+        """
+        self._once.warn(
+            "retry",
+            "A checkpoint did not reach storage: %s. Its copy stays on the trial's node, and the "
+            "write is tried again.",
+            notice.problem,
+        )
+        now, trial_id = self._now(), notice.trial_id
+        if self._outage_since is None:
+            self._outage_since = now
+        failing_s = now - self._failing_since.setdefault(trial_id, self._outage_since)
+        if failing_s > self._patience_s * (1 if notice.is_ending else _MID_TRIAL_FACTOR):
+            own = [hold.token for hold in self.wanted() if hold.entry.trial_id == trial_id]
+            self._given_up[trial_id] = list(dict.fromkeys([*own, notice.token]))
+            self._send_updates(trial_id)
+
+    def _report_loss(self, hold: Hold, outcome: HoldOutcome) -> None:
+        self.losses += 1
+        message = (
+            f"The checkpoint of trial {hold.entry.trial_id} at iteration {hold.entry.iteration} "
+            f"could not be stored: {outcome.problem}."
+        )
+        log.error("%s", message)
+        if outcome.state == "refused":
+            self._send(commands.FailTrial(hold.folder, message))
+
+    def _close(self, hold: Hold) -> None:
+        del self._holds[hold.token]
+        self._ending.discard(hold.token)
+        self._ranking.remove(hold)
+        self._index.dirty.add(hold.folder)
 
     def _drop(self, holds: Iterable[Hold], also_tell: Sequence[Hold] = ()) -> None:
-        dropped = [hold for hold in holds if hold.token in self._sent]
+        dropped = [hold for hold in holds if hold.token in self._holds]
         for hold in dropped:
-            self._sent[hold.token].wanted = False
+            hold.is_wanted = False
         self._tell([*dropped, *also_tell])
 
     def _tell(self, holds: Iterable[Hold]) -> None:
-        """Send the trials of these holds their updates. A trial writes its best before the rest."""
+        for trial_id in dict.fromkeys(hold.entry.trial_id for hold in holds):
+            self._send_updates(trial_id)
+
+    def _send_updates(self, trial_id: str) -> None:
+        own = [hold for hold in self._holds.values() if hold.entry.trial_id == trial_id]
         now = self._now()
-        for folder, trial_id in dict.fromkeys((h.folder, h.entry.trial_id) for h in holds):
-            own = [sent for sent in self._sent.values() if sent.hold.folder == folder]
-            wanted = [sent.hold for sent in own if sent.wanted]
-            entries = [hold.entry for hold in wanted]
-            bests = {e.path for goal in self._index.objectives for e in ranked(entries, goal)[:1]}
-            wanted.sort(key=lambda hold: hold.entry.path not in bests)
-            updates = HoldUpdates(
-                [sent.hold.token for sent in own if not sent.wanted],
-                {hold.token: max(hold.due - now, 0) for hold in wanted},
-                self._is_awaited,
-            )
-            self._send(commands.UpdateHolds(trial_id, updates))
+        updates = HoldUpdates(
+            drop=[hold.token for hold in own if not hold.is_wanted],
+            due_in_s={hold.token: max(hold.due - now, 0) for hold in own if hold.is_wanted},
+            ending=[hold.token for hold in own if hold.token in self._ending],
+            give_up=self._given_up.get(trial_id, []),
+        )
+        self._send(commands.UpdateHolds(trial_id, updates))

@@ -1,17 +1,26 @@
 """What a trial and the driver tell each other besides results."""
 
 from collections.abc import Mapping, MutableMapping, Sequence
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple, TypeAlias
 
 NOTES = "tune_policies_notes"  # The key in a function's result. The driver takes it out at once.
 
 # These are the names of messages in the mailbox, which `ray_compat/mailbox.py` describes.
 UPDATES = "updates/"  # A trial's id follows. The message is that trial's `HoldUpdates`.
-PATIENCE = "patience"  # For how many seconds a failing write is retried once it is waited for.
 SUSPENDING = "suspending"  # A function should save with its next result.
 OUTCOMES = "outcomes/"
+# A trial's id follows. A class posts its newest copy here too, since Ray may lose the answer of a
+# call if the actor dies just after it.
+NEWEST_COPY = "copy/"
 # A trial's id follows. The message has the placement groups of its Train workers.
 WORKERS = "workers/"
+
+
+class NodeFolder(NamedTuple):
+    """Where a held copy lies: Ray's id of the node, and a folder on that node's own disk."""
+
+    node: str
+    folder: str
 
 
 class Notes(NamedTuple):
@@ -30,6 +39,7 @@ class Notes(NamedTuple):
     by_train: bool = False  # Train's workers wrote a checkpoint into Train's own folder.
     warnings: tuple[str, ...] = ()
     skipped: bool = False  # The function could have saved, and nothing wanted the checkpoint.
+    on_nodes: Sequence[NodeFolder] = ()  # Where the held copy lies, unless it is in memory.
 
     def scored(self, result: Mapping[str, Any]) -> Mapping[str, Any]:
         """The part of the result that may label its checkpoint."""
@@ -49,20 +59,29 @@ class Order(NamedTuple):
     token: str
     within_s: float
     most: int  # The trial may hold this many checkpoints at a time.
+    trials_per_node: int = 1  # So many trials may share the node's temporary directory.
 
 
 class HoldUpdates(NamedTuple):
     """All that the driver wants of one trial's holds, which it names by their tokens."""
 
     drop: Sequence[str]
-    due_in_s: Mapping[str, float]  # The wanted holds, in the order in which to write them.
-    is_awaited: bool = False  # The run is ending, and waits for them.
+    due_in_s: Mapping[str, float]  # The wanted holds, each with the time left until its write.
+    ending: Sequence[str] = ()  # The end of the trial waits for these.
+    give_up: Sequence[str] = ()  # Storage has refused these for too long.
+
+
+# A hold is "failing" while its write is tried again, and every other state is final. It is
+# "refused" if it cannot be stored, which fails its trial, and "lost" if it died with its process.
+State: TypeAlias = Literal["written", "dropped", "failing", "refused", "lost"]
 
 
 class HoldOutcome(NamedTuple):
-    """How a hold ended: written to `path`, failed with `problem`, or else dropped."""
+    """What a trial tells the driver about one hold."""
 
+    trial_id: str
     token: str
-    path: str | None = None
-    problem: str | None = None
-    is_final: bool = True  # If this is False, the failed write is tried again.
+    state: State
+    path: str | None = None  # Where it was written.
+    problem: str | None = None  # Why a write of it has failed.
+    is_ending: bool = False  # Whether the end of its trial waits for it.

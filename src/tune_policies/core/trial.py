@@ -41,5 +41,4 @@ class TrialRecord:
     skipped_at: int | None = None
     # The result that labels the save that the function makes as it ends.
     end_label: Result | None = None
-    # The manifest records the ending once the trial's holds are written.
     ending: Ending | None = None

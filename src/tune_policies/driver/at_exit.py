@@ -1,8 +1,10 @@
 """Finishing a run's records and mirrors when the process exits in the middle of it."""
 
 import atexit
+import signal
 import time
 from collections.abc import Callable
+from contextlib import suppress
 
 import ray
 
@@ -20,6 +22,7 @@ def watch(experiment: str, close: Callable[[bool], None]) -> None:
     Its argument says whether Ray is still up.
     """
     _open[experiment] = close
+    _take_sigterm_from_ray()
     # Register again, since the last handler runs first and this must come before Ray's shutdown.
     atexit.unregister(_close_all)
     atexit.register(_close_all)
@@ -31,6 +34,17 @@ def forget(experiment: str) -> None:
 
 def note_step() -> None:
     _stepped_at[0] = time.monotonic()
+
+
+def _take_sigterm_from_ray() -> None:
+    """Let the process take as long to exit as its writes need.
+
+    Ray's native code puts a handler in front of Python's, which aborts the process three seconds
+    after SIGTERM. Setting Python's own handler again takes that one away.
+    """
+    if callable(handler := signal.getsignal(signal.SIGTERM)):
+        with suppress(ValueError):  # Only the main thread may set a handler.
+            signal.signal(signal.SIGTERM, handler)
 
 
 def _close_all() -> None:

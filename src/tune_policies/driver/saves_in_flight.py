@@ -10,7 +10,7 @@ from ray.tune.experiment import Trial
 
 from tune_policies.core.records.types import Saved
 from tune_policies.core.rules.scores import Result
-from tune_policies.ray_compat import checkpoint_lists, saves
+from tune_policies.ray_compat import saves
 from tune_policies.ray_compat.controller import last_result
 
 _RESULT_STAMP = ("trial_id", "training_iteration", "time_total_s")
@@ -55,14 +55,11 @@ class SavesInFlight:
         if save is not None:
             self._in_flight[trial] = save
 
-    def arrived(self, trial: Trial) -> None:
-        """Tune has registered a save.
-
-        If the trial had two under way, the other is still watched.
-        """
+    def arrived(self, trial: Trial, saved: Saved) -> None:
+        """A save has returned to Tune. If the trial had a second one, that is still watched."""
         if (save := self._in_flight.get(trial)) is not None:
-            landed, latest = saves.landed(save, 0), checkpoint_lists.latest(trial)
-            if isinstance(landed, tuple) and latest is not None and landed.path == latest.path:
+            landed = saves.landed(save, 0)
+            if isinstance(landed, tuple) and landed.path == saved.path:
                 del self._in_flight[trial]
 
     def newly_cancelled(self) -> list[Trial]:

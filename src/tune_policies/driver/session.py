@@ -4,7 +4,6 @@ The plugins that users write are plain settings, safe to pickle and to use again
 them that Tune calls adds a session to the run, and the others find it there.
 """
 
-import secrets
 from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
@@ -16,6 +15,7 @@ from ray.tune.experiment import Trial
 from tune_policies.core.core import Core
 from tune_policies.core.messages import WORKERS, take_notes
 from tune_policies.core.records import layout
+from tune_policies.core.records.types import Saved
 from tune_policies.core.rules.scores import Result, iteration_of, timestamp_of
 from tune_policies.driver import at_exit, checks
 from tune_policies.driver.extension import Extending
@@ -37,11 +37,12 @@ from tune_policies.ray_compat.controller import (
     last_result,
     stamp_of,
 )
+from tune_policies.ray_compat.endings import Endings
 from tune_policies.ray_compat.mailbox import Mailbox
 from tune_policies.ray_compat.schedulers import Scheduler
 from tune_policies.storage.arrow import from_arrow
 from tune_policies.text import log, show_log
-from tune_policies.worker.staging import remove_abandoned
+from tune_policies.worker import staging
 
 
 def session_of(controller: Any) -> "Session | None":
@@ -80,11 +81,16 @@ class Session(Callback):
             asked_to_resume=settings.asked_to_resume,
         )
         writer = start.make_writer(store, run, policies, restored=carries_on)
-        mailbox, plans = Mailbox(secrets.token_hex(8)), [policy.plan for policy in policies]
+        mailbox, plans = Mailbox(staging.new_channel()), [policy.plan for policy in policies]
 
         self._scheduler, self._writer, self._mailbox = scheduler, writer, mailbox
-        self.core = core = Core(run, plans, settings.script, writer, mailbox.channel)
-        self._trials = trials = Trials(tune, core, mailbox, self._ended_before_restore)
+        self.core = core = Core(
+            run, plans, settings.script, writer, mailbox.channel, patience_s=patience()
+        )
+        self._endings = Endings(tune, self)
+        self._trials = trials = Trials(
+            tune, core, mailbox, self._endings, self._ended_before_restore
+        )
         self.reporter = Reporter(core, writer, policies, settings.staging_path, trials.kind)
         self.suspension = Suspension(tune, store, core, mailbox)
         self._restore: Restore | None = None
@@ -92,7 +98,9 @@ class Session(Callback):
         # Tune calls `on_trial_complete` before it ends a trial, which may still save.
         self._completing: list[Trial] = []
         self._last_steps: list[tuple[str, int, stopping.Work]] = []
-        self._checkpointed = False
+        # Each trial's newest actor. A scheduler may take it away before a callback sees its result.
+        self._actors: dict[Trial, Any] = {}
+        self._is_set_up = False
 
         tune.stamp(run.id)
         with self._extending.beginning(store, run.id):
@@ -120,6 +128,7 @@ class Session(Callback):
             self.on_trial_start(0, [], trial)
         self._progress = LiveStatus(tune, core, writer, self.stopping, self.suspension)
         at_exit.watch(settings.path, self._on_exit)
+        self._is_set_up = True
         if settings.resumed and tune.is_finished():
             self._finish()
 
@@ -145,7 +154,7 @@ class Session(Callback):
             return
         restoring.forget_decision(self.tune, trial)
         record = self._trials.adopt(trial)
-        self._trials.holds.on_trial_start(trial)
+        self._actors[trial] = actor_of(trial)
         self._extending.on_trial_start(trial, is_function=record.is_function)
         self.core.started(record, checkpoint_lists.latest(trial), saves.next_number(trial))
         self._before_step(trial)
@@ -166,8 +175,6 @@ class Session(Callback):
         self._active.append(trial)
         self._extending.on_trial_result(trial)
         self._trials.holds.take_answers()
-        if stop.notes.token:
-            self._trials.holds.on_reported_copy(trial, stop.notes.token)
         is_replaced = actor_of(trial) is None
         core.result(
             folder,
@@ -177,37 +184,23 @@ class Session(Callback):
             must=self.suspension.active,
             may_hold=stop.reason is None,
             is_own_disk=self._own_disks_node == result.get("node_ip", ""),
+            is_stopped=stop.stopped_trials[-1:] == [trial.trial_id],
         )
+        if (hold := core.holds.get(stop.notes.token or "")) is not None:
+            hold.actor = self._actors[trial]
         # The scheduler has taken the trial's actor away. PBT's replay saves just before that, and
         # tells no callback.
         latest = checkpoint_lists.latest(trial) if is_replaced else None
         is_own = latest is not None and layout.folder_of(latest.path) == folder
         if latest and is_own and iteration_of(latest.result) == iteration_of(result):
             core.saved(folder, latest.path, scored)
-        if (gate := core.trials[folder].gate) is not None and gate.may_pause(scored):
-            self._trials.holds.poll(now=True)  # The function has just written its resume point.
         self._before_step(trial, scored)
         if result.get("done") and not is_replaced:
             self._trials.about_to_end(trial, result, scored, returned=False)
 
-    def on_checkpoint(
-        self, iteration: int, trials: list[Trial], trial: Trial, checkpoint: Any, **info: Any
-    ) -> None:
-        # on_trial_save follows the registration, but also comes when nothing was saved.
-        self._checkpointed = self.tune.owns(trial)
-
     def on_trial_save(self, iteration: int, trials: list[Trial], trial: Trial, **info: Any) -> None:
-        checkpointed, self._checkpointed = self._checkpointed, False
-        if checkpointed and (latest := checkpoint_lists.latest(trial)) is not None:
-            self._trials.in_flight.arrived(trial)
-            take_notes(latest.result)
-            record = self.core.trials[folder_of(trial)]
-            self.core.index.dirty.add(record.folder)
-            # A function's checkpoint came with its result, and may have been dropped since.
-            if not (record.is_function and latest.result.get("checkpoint_dir_name")):
-                self.core.saved(record.folder, latest.path, result_of(trial, latest.result))
-                self._trials.carry_out()
-        self._trials.holds.take_answers()
+        if self.tune.owns(trial):  # Tune has added to its list, which a review then corrects.
+            self.core.index.dirty.add(folder_of(trial))
         self._trials.save_ended(trial)
         self.suspension.saved(trial)
 
@@ -223,7 +216,6 @@ class Session(Callback):
         self, iteration: int, trials: list[Trial], trial: Trial, **info: Any
     ) -> None:
         if self._trials.by_folder.get(folder := folder_of(trial)) is trial:
-            self._trials.holds.on_trial_failure(trial)
             self.core.failed(folder, saves.next_number(trial))
             self._free_workers(f"{trial.trial_id}/")
 
@@ -238,33 +230,56 @@ class Session(Callback):
             self._record_stop()
         elif not self.tune.is_finished() and (due := self.suspension.due()):
             self._suspend(*due)
+        if self.tune.interrupted.is_set():
+            self._before_stop()
         if self.tune.is_finished():
             self._finish()
-        elif self.tune.interrupted.is_set():
-            self._before_stop()
-            self._review()
-
-    def get_state(self) -> None:
-        """Tune calls this for each snapshot.
-
-        After a Ctrl-C it is the last chance to write the holds.
-        """
-        if self.tune.interrupted.is_set():
-            self._trials.holds.wait()
 
     def on_experiment_end(self, trials: list[Trial], **info: Any) -> None:
         at_exit.forget(self.tune.settings.path)
         try:
-            self._trials.holds.wait()
             self._take_saves([])
             self._trials.holds.take_outcomes()
             self._free_workers("")
             self._mailbox.clear()
             self._close(self._unreported())
-            remove_abandoned()  # A killed trial on this node may have left its copies.
+            staging.remove_abandoned(self._mailbox.channel)  # A killed trial may have left some.
             self._trials.carry_out()
         finally:
             self.suspension.close()
+
+    # What `Endings` calls
+
+    def must_wait(self, trial: Trial, *, is_ending: bool) -> bool:
+        self._trials.holds.take_answers()
+        if self._trials.holds.must_wait(trial, is_ending=is_ending):
+            return True
+        # A checkpoint that has just been written may not be in Tune's list of the trial's yet.
+        if is_ending and self.core.trials.get(folder_of(trial)) and self.core.reviews.is_due:
+            self._review_checkpoints()
+        return False
+
+    def on_save_returned(self, trial: Trial, saved: Saved | None) -> None:
+        if saved is None or not self.tune.owns(trial):
+            return
+        self._trials.in_flight.arrived(trial, saved)
+        take_notes(saved.result)
+        record = self.core.trials[folder_of(trial)]
+        # A function's checkpoint came with its result, and may have been dropped since.
+        if not (record.is_function and saved.result.get("checkpoint_dir_name")):
+            self.core.saved(record.folder, saved.path, result_of(trial, saved.result))
+            self._trials.carry_out()
+
+    def before_snapshot(self, *, is_forced: bool) -> bool:
+        if not self._is_set_up:
+            return True
+        if self.tune.interrupted.is_set():
+            self._write_all()
+        # After a kill, the trials that a stop had ended would stay ended although the stop is lost.
+        return is_forced or not self.stopping.has_cut_trials
+
+    def before_cleanup(self) -> None:
+        self._trials.holds.wait()
 
     def _returned(self, trial: Trial) -> None:
         """A trial's function has returned, and Tune is about to end the trial."""
@@ -282,6 +297,7 @@ class Session(Callback):
             self.core.stops.trial_ended(trial.trial_id)
 
     def _before_step(self, trial: Trial, result: Result | None = None) -> None:
+        self.core.trials_per_node = self.tune.trials_per_node(trial)
         if self.core.trials[folder := folder_of(trial)].is_function:
             pause, may_suspend = self._scheduler.next_pause(trial), self.suspension.is_possible
             self.core.update_gate(folder, pause, may_suspend)
@@ -323,15 +339,24 @@ class Session(Callback):
         watches_all = self._scheduler.lends or self.suspension.active
         self._take_saves(list(self.tune.running) if watches_all else self._active)
         self._active.clear()
+        self._review_checkpoints()
+        if self._endings.release():
+            self._review_checkpoints()
+        self._progress.on_step()
+
+    def _review_checkpoints(self) -> None:
         self._take_endings(self._completing)
         change = None
         if self.core.reviews.is_due:
             self._take_loans()
             change = self.core.reviews.review()
         self._trials.carry_out()
-        self._trials.holds.allow_retries()
         self.reporter.on_step(change)
-        self._progress.on_step()
+
+    def _write_all(self) -> None:
+        """Wait for every held checkpoint, and let Tune do what it had kept back for them."""
+        self._trials.holds.wait()
+        self._review()
 
     def _take_loans(self) -> None:
         """Tell the core which checkpoints the scheduler is handing from one trial to another."""
@@ -344,7 +369,7 @@ class Session(Callback):
         Write the holds, and note each function's step in progress, which may store a checkpoint
         whose result never arrives.
         """
-        self._trials.holds.wait()
+        self._write_all()
         for trial in filter(self.tune.owns, self.tune.running):
             folder = folder_of(trial)
             if self.core.trials[folder].is_function:
@@ -376,10 +401,10 @@ class Session(Callback):
             self._trials.carry_out()
 
     def _suspend(self, reason: str, grace_s: float) -> None:
-        self.core.holds.write_all_now()
+        self.core.holds.hurry(self.core.holds.pending(), is_ending=True)
         self._trials.carry_out()
         late = self.suspension.wind_down(reason, grace_s, self._review)
-        self._trials.holds.wait()
+        self._write_all()
         if self.stopping.ask() or self.tune.is_finished():
             return  # The run has ended by itself in the meantime.
         stopping.kill_busy([stopping.work_of(self.tune, trial) for trial in late], 0)
@@ -405,7 +430,7 @@ class Session(Callback):
         if self.stopping.fired is not None:
             self.core.record(stopped_trials=tuple(self.stopping.stopped_trials))
         self.core.close(unreported, failed=self.tune.fails_fast, all_failed=self.tune.all_failed)
-        given_up = self._writer.close()
+        given_up = self._writer.close(self.core.holds.outage_s)
         self._progress.close(wait=not given_up)
         failed = [trial.trial_id for trial in self.tune.trials if trial.status == Trial.ERROR]
         picked = None

@@ -82,6 +82,11 @@ class Stopping:
         return trial.trial_id in self._at_their_end or stopping.has_met_criteria(trial)
 
     @property
+    def has_cut_trials(self) -> bool:
+        """Whether the run is stopping for good, so that it ends trials before their time."""
+        return self.reason is not None and not self.resumable
+
+    @property
     def own_stoppers(self) -> list[OwnStopper]:
         return [member for member in self._members if isinstance(member, OwnStopper)]
 
@@ -166,7 +171,7 @@ class Stopping:
         The answer waits for the saves in flight.
         """
         ends = self.ask()
-        if self.reason is not None and not self.resumable:
+        if self.has_cut_trials:
             stopping.drop_waiting(self._tune)
             if any(trial.is_saving for trial in self._tune.running) and not self._tune.fails_fast:
                 return False

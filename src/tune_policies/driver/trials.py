@@ -19,9 +19,16 @@ from tune_policies.driver.late_writes import LateWrites
 from tune_policies.driver.saves_in_flight import SavesInFlight
 from tune_policies.driver.summary import Kind
 from tune_policies.experiment.restore import Remembered
-from tune_policies.ray_compat import actors, checkpoint_lists, extending, restoring, saves
+from tune_policies.ray_compat import (
+    actors,
+    checkpoint_lists,
+    extending,
+    listeners,
+    restoring,
+    saves,
+)
 from tune_policies.ray_compat.controller import Tune, folder_of, last_result, last_score
-from tune_policies.ray_compat.listeners import Listeners
+from tune_policies.ray_compat.endings import Endings
 from tune_policies.ray_compat.mailbox import Mailbox
 from tune_policies.ray_compat.trainables import Trainables
 from tune_policies.text import log
@@ -34,19 +41,21 @@ _SaveCall = Callable[[Any], tuple[Any, Result]]
 
 class Trials:
     def __init__(
-        self, tune: Tune, core: Core, mailbox: Mailbox, on_ended: Callable[[Trial], None]
+        self,
+        tune: Tune,
+        core: Core,
+        mailbox: Mailbox,
+        endings: Endings,
+        on_ended: Callable[[Trial], None],
     ) -> None:
         """`on_ended` is called for each trial that a restore ends, since Tune then calls no
         callback.
         """
-        self._on_ended = on_ended
+        self._endings, self._on_ended = endings, on_ended
         self._end_saves: dict[Trial, Any] = {}
         self.by_folder: dict[str, Trial] = {}
-        self.in_flight, self.holds = (
-            SavesInFlight(),
-            LateWrites(tune, core, mailbox, self.carry_out),
-        )
-        self._listeners = Listeners(tune, lambda trial: core.holds.has_any(folder_of(trial)))
+        self.in_flight = SavesInFlight()
+        self.holds = LateWrites(tune, core, mailbox, endings, self.by_folder, self.carry_out)
         self._tune, self._core, self._mailbox = tune, core, mailbox
         self._trainables = Trainables()
         self._places: dict[Trial, int] = {}
@@ -77,6 +86,7 @@ class Trials:
             saves.next_number(trial),
             trial.status == Trial.PENDING,
             extending.reopened(trial),
+            last_result(trial),
         )
 
     def ending(self, trial: Trial, cut_short: bool) -> Ending:
@@ -137,14 +147,13 @@ class Trials:
                     self._end_saves[trial] = saves.in_flight(trial)
                     self.in_flight.watch(trial)
                 case commands.CopyState(folder, order):
-                    self.holds.request_copy(trial := self.by_folder[folder], order)
-                    # If the copy fails, no later step can raise the error, so a save does.
-                    if result and result.get("done"):
-                        saves.call_as_save(tune, trial, _raise_failed_save())
+                    self.holds.request_copy(self.by_folder[folder], order)
                 case commands.UpdateHolds(trial_id, updates):
                     self._mailbox.put(UPDATES + trial_id, updates)
-                case commands.AnnounceSave(folder, entry):
-                    self._listeners.announce(self.by_folder[folder], entry)
+                case commands.AnnounceSave(folder, entry, its_result):
+                    listeners.announce(tune, self.by_folder[folder], entry, its_result)
+                case commands.FailTrial(folder, message):
+                    self._endings.refuse(self.by_folder[folder], message)
                 case commands.SendGate(folder, gate):
                     actors.send_gate(self.by_folder[folder], gate)
                 case commands.NumberFrom(folder, number, starting):
@@ -156,7 +165,6 @@ class Trials:
                 case commands.EndTrial(folder, last):
                     restoring.finish(tune, self.by_folder[folder], last)
                     self._on_ended(self.by_folder[folder])
-        self._listeners.tell_endings()
 
     def _list(self, trial: Trial, command: commands.ListCheckpoints) -> None:
         if command.entries is None and trial.status == Trial.RUNNING:
@@ -184,17 +192,3 @@ def _save_at_end(label: Result) -> _SaveCall:
         return checkpoint, label if checkpoint else {_PROBLEM: problem}
 
     return save
-
-
-def _raise_failed_save() -> _SaveCall:
-    """A save that only raises the error of a failed copy.
-
-    It is pickled by value, so that it also runs in a worker that lacks the package.
-    """
-
-    def check(trainable: Any) -> tuple[None, Result]:
-        if hasattr(trainable, "failed_save"):
-            trainable.failed_save()
-        return None, {}
-
-    return check

@@ -127,6 +127,7 @@ def write_manifest(store: Store, manifest: Manifest) -> None:
             discarded=sorted(manifest.discarded),
             pages=[page.name for page in manifest.pages],
             ending=manifest.ending,
+            stopped=manifest.stopped,
             identity=_dump_identity(manifest.identity),
         ),
     }
@@ -164,6 +165,7 @@ def read_manifest(store: Store, folder: str, run: str) -> Manifest | None:
             discarded=frozenset(map(_checkpoint, document.get("discarded", ()))),
             ended=typed(document["ended"], bool),
             ending=document.get("ending"),
+            stopped=typed(document.get("stopped", False), bool),
             last_result=document["last_result"],
             identity=_identity(document),
         )

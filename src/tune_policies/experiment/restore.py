@@ -10,7 +10,7 @@ from typing import NamedTuple
 from tune_policies.core import commands
 from tune_policies.core.core import Core
 from tune_policies.core.records import layout
-from tune_policies.core.records.types import Entry, Reopened, Saved
+from tune_policies.core.records.types import Entry, Manifest, Reopened, Saved
 from tune_policies.core.rules.reasons import Why
 from tune_policies.core.rules.scores import Result, iteration_of, seconds_of, timestamp_of
 from tune_policies.core.trial import Ending, TrialRecord
@@ -30,6 +30,7 @@ class Remembered(NamedTuple):
     next_number: int = 0
     is_waiting: bool = True  # Whether Tune means to start it.
     reopened: Reopened | None = None
+    last_result: Result | None = None
 
 
 class Restore:
@@ -136,17 +137,11 @@ class Restore:
         manifest = self._index.manifests.get(folder)
         newest = manifest.entries[-1] if manifest and manifest.entries else None
         number = layout.checkpoint_number(layout.name_of(newest.path)) if newest else None
-        final, reopened = None, known.reopened or Reopened(0, 0, False)
+        final = None
         if manifest is not None and known.is_waiting:
-            # A trial that resumed from its final checkpoint would train past its end. An ending
-            # from before an extension does not count.
-            if manifest.ended and reopened.extension <= core.run.extensions:
-                final = manifest.last_result
-            if newest and newest.metrics.get("done") and (number or 0) >= reopened.first_checkpoint:
-                final = final or newest.metrics
-            if not final or self._resumes_finished:
-                final = None
-                self._index.amend(folder, ended=False, last_result=None)
+            final = None if self._resumes_finished else self._final_result(known, manifest)
+            if not final:
+                self._index.reopen(folder)
         is_borrowed = known.latest is not None and layout.folder_of(known.latest.path) != folder
         borrowed = self._index.entry(known.latest.path) if known.latest and is_borrowed else None
         if borrowed and (number is None or number < known.next_number):
@@ -156,3 +151,24 @@ class Restore:
         if final:
             trial.ending = Ending(final, self._index.needs.last_score(final), len(core.trials) - 1)
             core.send(commands.EndTrial(folder, final))
+
+    def _final_result(self, known: Remembered, manifest: Manifest) -> Result | None:
+        """The result with which a trial ended after Tune's snapshot, if it did.
+
+        A trial that resumed from its final checkpoint would train past its end. An ending from
+        before an extension does not count.
+        """
+        run, reopened = self._core.run, known.reopened or Reopened(0, 0, False)
+        if manifest.stopped and run.stop_reason is None:
+            return None  # The stop that cut it short was never recorded, so the run may go on.
+        if manifest.ended and manifest.last_result and reopened.extension <= run.extensions:
+            return manifest.last_result
+        for newest in manifest.entries[-1:]:
+            number = layout.checkpoint_number(layout.name_of(newest.path)) or 0
+            if number < reopened.first_checkpoint:
+                return None
+            if newest.metrics.get("done"):
+                return newest.metrics
+            if newest.at_end:  # Tune would refuse this save's metrics, which have no score.
+                return manifest.last_result or known.last_result
+        return None

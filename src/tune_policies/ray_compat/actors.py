@@ -53,9 +53,9 @@ def is_answered(handle: Any) -> bool:
 def answer(handle: Any) -> Any:
     """What the call returned.
 
-    If the function raised or the actor died, the error is returned and not raised.
+    If the function raised or the actor died, Ray's error is returned and not raised.
     """
     try:
         return ray.get(handle)
     except ray.exceptions.RayError as error:
-        return getattr(error, "cause", None) or error
+        return error

@@ -6,7 +6,7 @@ Paths here are relative to the experiment: "<trial folder>/checkpoint_000003".
 import copy
 import math
 import os
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any
 
@@ -87,15 +87,15 @@ def set_latest(tune: Tune, trial: Any, entry: Entry | None) -> None:
 
 
 @contextmanager
-def as_latest(tune: Tune, trial: Any, entry: Entry) -> Iterator[None]:
-    """Make `trial.checkpoint` give this entry for a moment, which is how a logger finds it."""
-    manager = _manager(trial)
-    latest = manager._latest_checkpoint_result
-    manager._latest_checkpoint_result = _registration(tune, trial, entry)
+def as_latest(tune: Tune, trial: Any, entry: Entry, result: Mapping[str, Any]) -> Iterator[None]:
+    """For a moment, make `trial.checkpoint` give this entry, and `trial.last_result` its result."""
+    manager, state = _manager(trial), trial.run_metadata
+    real = manager._latest_checkpoint_result, state.last_result
+    manager._latest_checkpoint_result, state.last_result = _registration(tune, trial, entry), result
     try:
         yield
     finally:
-        manager._latest_checkpoint_result = latest
+        manager._latest_checkpoint_result, state.last_result = real
 
 
 def _manager(trial: Any) -> Any:

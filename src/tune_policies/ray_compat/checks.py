@@ -25,7 +25,8 @@ _NEEDED = {
         _storage.current_checkpoint_index _storage.experiment_driver_staging_path
         _storage.experiment_fs_path _storage.storage_filesystem _storage.trial_dir_name
         _trial_checkpoint_config _trial_to_actor _wrapped checkpoint get_trials is_finished
-        resumed stop_trial _on_saving_result _schedule_trial_task _trial_task_failure""",
+        resumed stop_trial _on_saving_result _schedule_trial_task _trial_task_failure
+        _execute_action _maybe_cache_trial_actor cleanup""",
     "trial": """_Trial__unresolved_config invalidate_json_state relative_logdir
         run_metadata.invalidate_cache
         run_metadata.checkpoint_manager._checkpoint_config
@@ -47,7 +48,7 @@ _NEEDED = {
     "session": """_auto_fill_metrics _report_training_result error_queue pause_reporting
         training_thread get_next get_state last_report_time loaded_checkpoint metadata report
         set_state storage world_rank""",
-    "trainable": "_iteration _storage _time_total cleanup iteration",
+    "trainable": "_iteration _storage _time_total cleanup iteration reset_config",
     "function": "execute",
     "actor": "_get_local_state",
 }

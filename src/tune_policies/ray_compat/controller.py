@@ -3,11 +3,13 @@
 This runs in the driver.
 """
 
+import math
 import threading
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+import ray
 from ray.tune import Callback
 from ray.tune.experiment import Trial
 
@@ -100,6 +102,7 @@ class Tune:
         self.settings = _settings(controller, run)
         # Ctrl-C sets it. Tune then takes a last snapshot, from which a restore carries on.
         self.interrupted: threading.Event = run["experiment_interrupted_event"]
+        self._fit_on_a_node: dict[Any, float] = {}  # By the resources that a trial asks for.
 
     @property
     def trials(self) -> list[Trial]:
@@ -122,6 +125,20 @@ class Tune:
             trial.status == Trial.TERMINATED and iteration_of(last_result(trial))
             for trial in trials
         )
+
+    def trials_per_node(self, trial: Any) -> int:
+        """The most trials like this one that may soon run side by side on one node."""
+        needs = trial.placement_group_factory
+        if needs not in self._fit_on_a_node:
+            head = needs.bundles[0] if needs.bundles else {}
+            self._fit_on_a_node[needs] = max(
+                min(
+                    (node["Resources"].get(key, 0) // head[key] for key in head if head[key]),
+                    default=math.inf,
+                )
+                for node in ray.nodes()
+            )
+        return int(max(min(self._fit_on_a_node[needs], len(self.controller._live_trials)), 1))
 
     def owns(self, trial: Any) -> bool:
         """Whether the trial belongs to this run.

@@ -9,6 +9,7 @@ from tune_policies.core.records.types import Saved
 from tune_policies.ray_compat import checks
 from tune_policies.ray_compat.checkpoint_lists import as_saved
 from tune_policies.ray_compat.controller import Tune, actor_of
+from tune_policies.ray_compat.worker import Slot
 
 
 def is_due(trial: Any, result: Mapping[str, Any]) -> bool:
@@ -79,6 +80,10 @@ def landed(save: Any, timeout: float) -> Saved | bool:
 
 def next_number(trial: Any) -> int:
     return int(trial.storage.current_checkpoint_index) + 1
+
+
+def slot_of(trial: Any, number: int) -> Slot:
+    return Slot(trial.storage, number)
 
 
 def count_to(tune: Tune, trial: Any, number: int) -> None:

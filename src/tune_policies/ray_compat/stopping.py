@@ -127,21 +127,6 @@ def cancel_starts(tune: Tune) -> None:
         controller._set_trial_status(trial, Trial.PENDING)
 
 
-def withhold_retry(tune: Tune, trial: Trial) -> bool:
-    """Keep a failed trial out of Tune's queue, if Tune means to try it again. Returns whether so.
-
-    It counts as running, with no actor. So the run does not end, and a restore resumes it.
-    """
-    if is_retried := trial.status == Trial.PENDING:
-        tune.controller._set_trial_status(trial, Trial.RUNNING)
-    return bool(is_retried)
-
-
-def allow_retry(tune: Tune, trial: Trial) -> None:
-    if trial.status == Trial.RUNNING:  # Otherwise the run has stopped meanwhile.
-        tune.controller._set_trial_status(trial, Trial.PENDING)
-
-
 def put_off_kills(tune: Tune) -> None:
     """Restart the ten minutes after which Tune kills an actor that it has asked to stop."""
     stopping = tune.controller._stopping_actors

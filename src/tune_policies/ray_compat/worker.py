@@ -27,6 +27,7 @@ with checks.private_imports():
     from ray.tune.trainable import FunctionTrainable
 
 GATE = "tune_policies_gate"
+_BEFORE_LEAVING = "tune_policies_before_leaving"
 
 
 def check_names() -> None:
@@ -120,29 +121,27 @@ def save_into(trainable: Any, folder: Path) -> None:
         trainable._storage = storage
 
 
-def before_cleanup(trainable: Any, action: Callable[[], None]) -> None:
-    """Run `action` before this one trainable's `cleanup`, which Tune calls when it gives up the
-    actor, even after an error.
-    """
-    cleanup = trainable.cleanup
-
-    def both() -> None:
-        action()
-        cleanup()
-
-    trainable.cleanup = both
-
-
 def before_leaving(trainable: Any, action: Callable[[], None]) -> None:
-    """Like `before_cleanup`, and also run `action` before the actor is reused for another trial."""
-    before_cleanup(trainable, action)
-    reset = trainable.reset_config
+    """Run `action` once, before this actor ends or takes another trial.
 
-    def both(config: Any) -> Any:
-        action()
-        return reset(config)
+    Tune calls `cleanup` when it gives up an actor, even after an error, and `reset_config` to reuse
+    one. Only this one trainable's methods are wrapped.
+    """
+    is_first = not hasattr(trainable, _BEFORE_LEAVING)
+    actions = vars(trainable).setdefault(_BEFORE_LEAVING, [])
+    actions.append(action)
 
-    trainable.reset_config = both
+    def wrapped(real: Callable[..., Any]) -> Callable[..., Any]:
+        def leave(*arguments: Any) -> Any:
+            while actions:
+                actions.pop()()
+            return real(*arguments)
+
+        return leave
+
+    if is_first:
+        trainable.cleanup = wrapped(trainable.cleanup)
+        trainable.reset_config = wrapped(trainable.reset_config)
 
 
 def end_function_quietly(cause: Callable[[], None], timeout_s: float) -> None:
@@ -244,14 +243,19 @@ class HeldCheckpoint(Checkpoint):
         return Checkpoint, (self.path, self.filesystem)
 
 
+def next_slot(trainable: Any) -> "Slot":
+    """Set the trial's next checkpoint number aside."""
+    trainable._storage.current_checkpoint_index += 1
+    return Slot(trainable._storage, trainable._storage.current_checkpoint_index)
+
+
 class Slot:
-    """The trial's next checkpoint folder on storage, set aside now and filled later."""
+    """A checkpoint's folder on storage, which is set aside now and filled later."""
 
-    def __init__(self, trainable: Any) -> None:
-        trainable._storage.current_checkpoint_index += 1
-        self._storage = copy.copy(trainable._storage)
+    def __init__(self, storage: Any, number: int) -> None:
+        self._storage = copy.copy(storage)
+        self._storage.current_checkpoint_index = number
         self.path: str = f"{self._storage.trial_dir_name}/{self._storage.checkpoint_dir_name}"
-
         self.name: str = self._storage.checkpoint_dir_name
         self.place: tuple[str, Any] = (
             self._storage.checkpoint_fs_path,

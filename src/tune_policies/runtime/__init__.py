@@ -67,6 +67,11 @@ def sleep(seconds: float) -> None:
     _system.sleep(seconds)
 
 
+def back_off(failures: int, longest_s: float) -> float:
+    """The pause before the next try, which doubles with each failure in a row."""
+    return min(0.05 * 2.0 ** min(failures, 10), longest_s)
+
+
 def token(size: int) -> str:
     """So many random bytes, in hex."""
     return _system.token(size)

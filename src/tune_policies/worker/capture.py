@@ -2,8 +2,10 @@
 folder on the node.
 """
 
+import errno
 import os
 import shutil
+import tempfile
 from collections.abc import Callable
 from pathlib import Path
 from typing import TypeAlias
@@ -34,13 +36,16 @@ def stage(save: Save, *, may_link: bool = True) -> Staging:
         save(staging.folder)
         if may_link:
             staging.copy_links()
-    except BaseException:
+    except BaseException as error:
+        is_full = isinstance(error, RuntimeError) and staging.is_disk_full()
         staging.remove()
+        if is_full:
+            raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC), tempfile.gettempdir()) from error
         raise
     return staging
 
 
-def stage_copy(source: str) -> Staging:
+def stage_copy(source: Path) -> Staging:
     """Copy a folder that the script may write into again.
 
     pyarrow does it, as it does for Tune: with many small files, that is several times as fast as

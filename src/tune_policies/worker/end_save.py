@@ -27,7 +27,7 @@ class _SkippedSave:
     problem: str | None = None
 
     def run(self) -> None:
-        slot = worker.Slot(worker.own_trainable())
+        slot = worker.next_slot(worker.own_trainable())
         try:
             staging = stage(self.write)
             slot.fill(staging.folder, move=True)

@@ -1,15 +1,13 @@
 """Holding the checkpoints that an unedited function passes to `tune.report`."""
 
 from collections.abc import Mapping
-from contextlib import suppress
-from functools import partial
+from pathlib import Path
 from typing import Any
 
 from tune_policies.core.messages import NOTES, Notes
 from tune_policies.core.rules.plan import AT_ONCE
 from tune_policies.ray_compat import worker
 from tune_policies.worker import asking, node_copies
-from tune_policies.worker.capture import stage_copy
 
 
 def intercept() -> None:
@@ -26,10 +24,8 @@ def _report(real: worker.Report, metrics: Mapping[str, Any], checkpoint: Any) ->
     elif NOTES not in metrics and (gate := asking.received_gate()) is not None:
         within = asking.within(gate, metrics, own=True)
         if within is not None and within != AT_ONCE:
-            # If the node's disk is full, Tune stores the checkpoint itself.
-            with suppress(OSError):
-                notes = node_copies.hold_report(
-                    gate, within, partial(stage_copy, checkpoint.path), Notes()
-                )
-                metrics, checkpoint = {**metrics, NOTES: tuple(notes)}, None
+            notes = node_copies.hold_report(
+                gate, within, lambda: Path(checkpoint.path).absolute(), Notes()
+            )
+            metrics, checkpoint = {**metrics, NOTES: tuple(notes)}, None
     real(metrics, checkpoint)

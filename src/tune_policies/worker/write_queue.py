@@ -1,251 +1,253 @@
-"""The checkpoints that one worker process holds, and the writing of them in the background.
+"""The checkpoints that one trial holds, and the writing of them in the background.
 
-`node_copies.py` supplies the copies. One thread writes them, one at a time. A second thread reads the
-driver's updates from the mailbox, deletes the copies that the driver drops, and posts the outcomes.
-So a write that is slow, or stuck, keeps neither the trial nor the clean-up waiting.
+One thread writes the copies, oldest first, so that they reach storage in the same order as in Tune
+alone. A second thread reads the driver's updates from the mailbox, posts the outcomes, and deletes
+the copies that are done with. So a slow or stuck write holds up neither the trial nor the clean-up.
 """
 
 import math
-from collections.abc import Callable, Collection
-from dataclasses import dataclass
+from abc import ABC, abstractmethod
 from typing import Any, Protocol
 
 from tune_policies import runtime
-from tune_policies.core.messages import OUTCOMES, PATIENCE, UPDATES, HoldOutcome, HoldUpdates, Order
+from tune_policies.core.messages import OUTCOMES, UPDATES, HoldOutcome, HoldUpdates, State
 from tune_policies.text import cause
 
 _POLL_S = 0.25
-_LONGEST_PAUSE_S, _LONGEST_AWAITED_PAUSE_S = 15.0, 1.0  # Between two tries of a failing write.
+_LONGEST_PAUSE_S, _LONGEST_ENDING_PAUSE_S = 5.0, 1.0  # Between two tries of a failing write.
 
 
 class Unwritable(Exception):
-    """A write has failed for a reason that no further try can mend."""
+    """A write has failed for a reason that no further try can mend. That fails the trial."""
 
 
-class Content(Protocol):
-    """A checkpoint on the node, and the place on storage that is set aside for it."""
+class Lost(Unwritable):
+    """The copy has gone with its process or its node. Tune or Train deals with that death."""
 
-    path: str
 
+class Copy(ABC):
+    """A held checkpoint, and the path on storage that is set aside for it."""
+
+    def __init__(self, token: str, path: str) -> None:
+        self.token, self.path = token, path
+        self.disk_bytes = 0  # The room that it takes in the node's temporary directory.
+        self.takes_room = True  # Whether it still takes any memory or disk.
+        self.due = -math.inf
+        self.is_ending = False  # Whether the end of its trial waits for it.
+        self.verdict: State | None = None  # The driver has dropped it, or has given it up.
+        self.state: State | None = None  # This is set once the outcome is final.
+        self.problem: str | None = None  # Why its last write failed.
+
+    @abstractmethod
     def write(self) -> None:
-        """After a failure, this is called again."""
+        """Write the copy to storage. After a failure, this is called again."""
 
-    def discard(self) -> None: ...
+    @abstractmethod
+    def discard(self) -> None:
+        """Delete the copy from the node, unless `keep` was called."""
 
-    def free_memory(self) -> None:
+    def free_memory(self) -> None:  # noqa: B027
         """Free a dropped snapshot. This must be quick, so `discard` deletes any files."""
 
-    @property
-    def takes_room(self) -> bool: ...
+    def keep(self) -> str | None:
+        """Leave the copy on its node for good. Returns where it is, in words."""
+        return None
 
 
 class Post(Protocol):
-    """The mailbox, as the holder uses it."""
+    """The mailbox, as the queue uses it."""
 
     def put(self, name: str, value: object) -> bool: ...
 
     def get(self, name: str) -> Any: ...
 
 
-@dataclass(eq=False)
-class _Held:
-    order: Order
-    content: Content
-    due: float
-    place: float = math.inf  # Of a trial's holds that are due, the lowest is written first.
-    dropped: bool = False
-    writing: bool = False
-    awaited_since: float = math.inf  # From when on something has been waiting for its write.
-    failures: int = 0
-    failing_since: float = math.inf
-    problem: str | None = None  # Why its last write failed.
-    retry_at: float = -math.inf
-
-    @property
-    def next_try(self) -> float:
-        return math.inf if self.dropped else max(self.due, self.retry_at)
-
-    def hurry(self) -> None:
-        """Something now waits for this hold, so its write is not put off any more."""
-        if self.awaited_since == math.inf:
-            self.awaited_since = now = runtime.now()
-            self.due, self.retry_at = min(self.due, now), -math.inf
-
-
 class WriteQueue:
-    """Keeps a process's holds.
+    """The holds of one trial in one process. A reused actor has a new queue for each trial."""
 
-    It outlasts a trial, since a reused actor starts the next trial while the last one's best is
-    still being written.
-    """
-
-    def __init__(self, mailbox: Callable[[str], Post]) -> None:
-        self._mailbox, self._changed = mailbox, runtime.condition()
-        self._held: list[_Held] = []
-        self._untold: list[tuple[str, HoldOutcome]] = []  # Each with the channel of its run.
+    def __init__(self, mailbox: Post, trial_id: str) -> None:
+        self._mailbox, self._trial_id, self._changed = mailbox, trial_id, runtime.condition()
+        self._copies: list[Copy] = []  # Oldest first. Each stays until the driver has its outcome.
+        self._writing: Copy | None = None
+        self._failures, self._retry_at = 0, -math.inf
+        self._problem: str | None = None  # Why the newest write that failed did so.
+        self._notice: HoldOutcome | None = (
+            None  # A failed write that the driver has yet to hear of.
+        )
+        self._is_closed = False
         runtime.start("write the held checkpoints", self._write_in_turn)
         runtime.start("keep in touch with the driver", self._keep_in_touch)
 
     @property
     def is_empty(self) -> bool:
-        return not self._held
+        return not self._copies
 
-    def hold(self, order: Order, capture: Callable[[], Content]) -> str:
-        """Make a copy with `capture`, and hold it. Returns the path at which it will be stored."""
-        due = runtime.now() + order.within_s
-        self.make_room(order)
-        content = capture()
+    @property
+    def disk_bytes(self) -> int:
+        return sum(copy.disk_bytes for copy in list(self._copies))
+
+    def add(self, copy: Copy, within_s: float) -> None:
         with self._changed:
-            self._held.append(_Held(order, content, due))
+            copy.due = runtime.now() + within_s
+            self._copies.append(copy)
             self._changed.notify_all()
-        return content.path
 
-    def drain(self, tokens: Collection[str] | None = None) -> None:
-        """Write these holds, or all, and wait until the driver can know how that went."""
+    def make_room(self, most: int) -> None:
+        """Wait until the trial may take another copy.
 
-        def left() -> list[_Held]:
-            return [held for held in self._held if tokens is None or held.order.token in tokens]
-
-        self._read_updates()
-        with self._changed:
-            for held in left():
-                held.hurry()
-            self._changed.notify_all()
-            self._changed.wait_for(lambda: not left() and not self._untold)
-
-    def make_room(self, order: Order) -> None:
-        """Wait until this trial holds few enough copies to take another.
-
-        The trial may have `order.most` copies that wait, and one that is being written or deleted.
-        A reused actor may have as many again from its earlier trials.
+        It may have `most` copies that wait, and one that is being written or deleted.
         """
-        self._read_updates()
+        self.read_updates()
         with self._changed:
             while True:
-                live = [held for held in self._held if held.content.takes_room]
-                own = [held for held in live if held.order.trial_id == order.trial_id]
-                for some, most in ((own, order.most), (live, 2 * order.most + 1)):
-                    waiting = [held for held in some if not (held.dropped or held.writing)]
-                    if len(waiting) > most:
-                        min(waiting, key=lambda held: held.due).hurry()
+                waiting = [copy for copy in self._unwritten() if copy is not self._writing]
+                if len(waiting) > most:
+                    waiting[0].due = -math.inf
                 self._changed.notify_all()
-                if len(own) <= order.most + 1 and len(live) <= 2 * (order.most + 1):
+                if sum(copy.takes_room for copy in self._copies) <= most + 1:
                     return
                 self._changed.wait(_POLL_S)
 
-    # The driver's updates
-
-    def _read_updates(self) -> None:
+    def drain(self, *, is_ending: bool = False) -> None:
+        """Write every copy now, and wait until the driver can know how that went."""
+        self.read_updates()
         with self._changed:
-            orders = [held.order for held in self._held if not held.dropped]
-        for channel, trial_id in dict.fromkeys((one.channel, one.trial_id) for one in orders):
-            if (message := self._mailbox(channel).get(UPDATES + trial_id)) is not None:
-                self._apply(trial_id, HoldUpdates(*message))
+            copies = list(self._copies)
+            for copy in copies:
+                self._hurry(copy, 0, is_ending)
+            self._changed.notify_all()
+            self._changed.wait_for(lambda: not any(copy in self._copies for copy in copies))
 
-    def _apply(self, trial_id: str, updates: HoldUpdates) -> None:
+    def close(self) -> None:
+        """Let the threads end once the queue is empty."""
         with self._changed:
-            now, places = runtime.now(), list(updates.due_in_s)
-            own = [held for held in self._held if held.order.trial_id == trial_id]
-            for held in (held for held in own if not held.dropped):
-                if (token := held.order.token) in updates.drop:
-                    held.dropped = True
-                    if not held.writing:
-                        held.content.free_memory()
-                        if held.due <= now:  # The newest takes the turn that this one had.
-                            own[-1].due = min(own[-1].due, held.due)
-                elif token in places:
-                    held.place = places.index(token)
-                    held.due = min(held.due, now + updates.due_in_s[token])
-                    if updates.is_awaited:
-                        held.hurry()
+            self._is_closed = True
             self._changed.notify_all()
 
+    def _unwritten(self) -> list[Copy]:
+        return [copy for copy in self._copies if not (copy.state or copy.verdict)]
+
+    def _hurry(self, copy: Copy, within_s: float, is_ending: bool) -> None:
+        copy.due = min(copy.due, runtime.now() + within_s)
+        if is_ending and not copy.is_ending:
+            copy.is_ending, self._retry_at = True, -math.inf
+
+    # Talking to the driver
+
+    def read_updates(self) -> None:
+        message = self._mailbox.get(UPDATES + self._trial_id) if self._unwritten() else None
+        if message is None:
+            return
+        updates = HoldUpdates(*message)
+        with self._changed:
+            for copy in self._unwritten():
+                if copy.token in updates.drop:
+                    self._drop(copy)
+                elif copy.token in updates.give_up:
+                    copy.verdict = "refused"
+                elif copy.token in updates.due_in_s:
+                    self._hurry(copy, updates.due_in_s[copy.token], copy.token in updates.ending)
+            self._changed.notify_all()
+
+    def _drop(self, copy: Copy) -> None:
+        copy.verdict = "dropped"
+        if copy is not self._writing:
+            copy.free_memory()
+            if copy.due <= runtime.now():  # The newest takes the turn that this one had.
+                self._hurry(self._copies[-1], 0, False)
+
     def _keep_in_touch(self) -> None:
-        def dropped() -> list[_Held]:
-            return [held for held in self._held if held.dropped and not held.writing]
+        def finished() -> list[Copy]:
+            idle = (copy for copy in self._copies if copy is not self._writing)
+            return [copy for copy in idle if copy.state or copy.verdict]
 
         read_at = runtime.now()
         while True:
             with self._changed:
-                self._changed.wait_for(lambda: self._held or self._untold)
-                if not (self._untold or dropped()):
+                self._changed.wait_for(lambda: self._copies or self._is_closed)
+                if not self._copies:
+                    return
+                if not (self._notice or finished()):
                     self._changed.wait(max(read_at + _POLL_S - runtime.now(), 0))
-                finished = dropped()
-            self._tell()
-            for held in finished:
-                self._end(held, HoldOutcome(held.order.token, problem=held.problem))
+                copies, notice, self._notice = finished(), self._notice, None
+            self._finish(copies, notice)
             if runtime.now() >= read_at + _POLL_S:
                 read_at = runtime.now()
-                self._read_updates()
+                self.read_updates()
 
-    def _tell(self) -> None:
-        """Post the outcomes so far. Those that do not get through are sent with the next ones."""
-        untold = list(self._untold)
+    def _finish(self, copies: list[Copy], notice: HoldOutcome | None) -> None:
+        """Post the outcomes, and only then delete the copies.
+
+        So if the process is killed, each copy of which the driver has not heard is still there.
+        """
+        for copy in copies:
+            if copy.state is None and copy.verdict == "refused":
+                self._refuse(copy, "refused", self._problem)
+            copy.state = copy.state or "dropped"
+        outcomes = [
+            *filter(None, [notice]),
+            *(self._outcome(c, c.state) for c in copies if c.state),
+        ]
         # The driver reads the messages in the order of their names.
         name = f"{OUTCOMES}{runtime.now():020.6f}-{runtime.token(8)}"
-        sent = (
-            self._mailbox(channel).put(name, [one for its, one in untold if its == channel])
-            for channel in dict(untold)
-        )
-        if untold and all(sent):
-            with self._changed:
-                del self._untold[: len(untold)]
-                self._changed.notify_all()
+        if outcomes and self._mailbox.put(name, outcomes):
+            for copy in copies:
+                copy.discard()
+                with self._changed:
+                    self._copies.remove(copy)
+                    self._changed.notify_all()
+
+    def _outcome(self, copy: Copy, state: State) -> HoldOutcome:
+        path = copy.path if state == "written" else None
+        return HoldOutcome(self._trial_id, copy.token, state, path, copy.problem, copy.is_ending)
+
+    def _refuse(self, copy: Copy, state: State, problem: str | None) -> None:
+        kept = copy.keep() if state == "refused" else None
+        copy.problem = f"{problem}. Its files stay in {kept}" if kept else problem
+        copy.state = state
 
     # Writing
 
     def _write_in_turn(self) -> None:
-        while True:
-            held = self._next_due()
+        while (copy := self._next_due()) is not None:
             try:
-                held.content.write()
+                copy.write()
+            except Unwritable as error:
+                self._refuse(copy, "lost" if isinstance(error, Lost) else "refused", str(error))
             except BaseException as error:  # A user's writer may even call sys.exit.
-                self._failed(held, error)
+                self._failed(copy, error)
             else:
-                self._end(held, HoldOutcome(held.order.token, held.content.path))
+                copy.state, self._failures = "written", 0
+            with self._changed:
+                self._writing = None
+                self._changed.notify_all()
 
-    def _next_due(self) -> _Held:
-        """Wait for a hold that is due and, by the driver's latest word, still wanted."""
+    def _next_due(self) -> Copy | None:
+        """Wait until a copy is due, and take the oldest that the driver still wants."""
+
+        def wait_s() -> float:
+            due = min((copy.due for copy in self._unwritten()), default=math.inf)
+            return max(due, self._retry_at) - runtime.now()
+
         while True:
             with self._changed:
-                self._changed.wait_for(lambda: not all(held.dropped for held in self._held))
-                if (wait := min(held.next_try for held in self._held) - runtime.now()) > 0:
-                    self._changed.wait(wait)
+                self._changed.wait_for(lambda: self._unwritten() or self._is_closed)
+                if not self._unwritten():
+                    return None
+                if (seconds := wait_s()) > 0:
+                    self._changed.wait(seconds)
                     continue
-            self._read_updates()
+            self.read_updates()
             with self._changed:
-                if due := [held for held in self._held if held.next_try <= runtime.now()]:
-                    # An earlier trial of this actor goes first, since its end waits for that.
-                    own = [held for held in due if held.order.trial_id == due[0].order.trial_id]
-                    first = min(own, key=lambda held: held.place)
-                    first.writing = True
-                    return first
+                if wait_s() <= 0:
+                    self._writing = self._unwritten()[0]
+                    return self._writing
 
-    def _failed(self, held: _Held, error: BaseException) -> None:
-        """Try again for as long as nothing waits for the hold, and then for the run's patience."""
-        token, now = held.order.token, runtime.now()
-        if isinstance(error, Unwritable):
-            return self._end(held, HoldOutcome(token, problem=str(error)))
-        held.failures, held.problem = held.failures + 1, cause(error)
-        held.failing_since = min(held.failing_since, now)
-        patience = self._mailbox(held.order.channel).get(PATIENCE) or math.inf
-        if now - max(held.awaited_since, held.failing_since) > patience:
-            return self._end(held, HoldOutcome(token, problem=held.problem))
+    def _failed(self, copy: Copy, error: BaseException) -> None:
+        """Tell the driver, which decides when to give up, and try again after a pause."""
         with self._changed:
-            if held.failures == 1:
-                notice = HoldOutcome(token, problem=held.problem, is_final=False)
-                self._untold.append((held.order.channel, notice))
-            longest = (
-                _LONGEST_PAUSE_S if held.awaited_since == math.inf else _LONGEST_AWAITED_PAUSE_S
-            )
-            held.retry_at = now + min(0.05 * 2.0 ** min(held.failures, 10), longest)
-            held.writing = False
-            self._changed.notify_all()
-        return None
-
-    def _end(self, held: _Held, outcome: HoldOutcome) -> None:
-        held.content.discard()
-        with self._changed:
-            self._held.remove(held)
-            self._untold.append((held.order.channel, outcome))
-            self._changed.notify_all()
+            self._failures += 1
+            copy.problem = self._problem = cause(error)
+            self._notice = self._outcome(copy, "failing")
+            longest_s = _LONGEST_ENDING_PAUSE_S if copy.is_ending else _LONGEST_PAUSE_S
+            self._retry_at = runtime.now() + runtime.back_off(self._failures, longest_s)

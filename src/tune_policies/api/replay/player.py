@@ -5,10 +5,10 @@ from collections.abc import Callable, Iterable
 from tune_policies.api.replay.events import Event
 from tune_policies.core import commands
 from tune_policies.core.core import Core
+from tune_policies.core.holds import Hold
 from tune_policies.core.messages import HoldOutcome, Notes
 from tune_policies.core.records import layout
 from tune_policies.core.records.types import Entry, Run
-from tune_policies.core.retention.displacing import Hold
 from tune_policies.core.retention.index import Change, CheckpointIndex
 from tune_policies.core.rules.plan import Plan
 from tune_policies.core.rules.scores import Objective, Result, iteration_of
@@ -63,7 +63,7 @@ class Player:
         result: Result = event.result
         if self._paths:
             self._write_holds(lambda hold: hold.due <= event.time)
-            # Like the real holder, write the oldest holds to make room for the next.
+            # Like a real trial, write the oldest holds to make room for the next.
             most = core.index.most_held
             self._write_holds(lambda hold: hold in core.holds.wanted(folder)[:-most])
         trial_id, iteration = str(result.get("trial_id", folder)), iteration_of(result)
@@ -134,11 +134,11 @@ class Player:
                         self._stored(path)
                     case commands.CopyState(folder, order):
                         path = self._paths[order.token] = self._next_path(folder)
-                        core.holds.on_copy_made(order.token, path)
-                    case commands.UpdateHolds(_, updates):
+                        core.copy_made(core.holds.pending(folder)[-1], path)
+                    case commands.UpdateHolds(trial_id, updates):
                         for token in updates.drop:
                             if self._paths.pop(token, None):
-                                core.holds.ended(HoldOutcome(token))
+                                core.holds.take(HoldOutcome(trial_id, token, "dropped"))
 
     def _end(self, folder: str) -> None:
         self._write_holds(lambda hold: hold.folder == folder)
@@ -148,7 +148,8 @@ class Player:
     def _write_holds(self, is_due: Callable[[Hold], bool]) -> None:
         for hold in filter(is_due, self.core.holds.wanted()):
             if hold.token in self._paths:
-                self.core.holds.ended(HoldOutcome(hold.token, path := self._paths.pop(hold.token)))
+                path = self._paths.pop(hold.token)
+                self.core.holds.take(HoldOutcome(hold.entry.trial_id, hold.token, "written", path))
                 self._stored(path)
                 self._carry_out({})
 

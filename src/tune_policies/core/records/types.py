@@ -205,7 +205,10 @@ class Manifest:
     ended: bool = False
     # This is set if the trial did not end by itself.
     ending: Literal["cut short", "abandoned"] | None = None
-    last_result: Mapping[str, Any] | None = None  # This is set once the trial has ended.
+    # The run's stop has cut the trial short. That ends it only if a restore finds the stop too.
+    stopped: bool = False
+    # This is set once the trial has ended, or has begun the save that it makes as it ends.
+    last_result: Mapping[str, Any] | None = None
     identity: Identity | None = None  # The identity of the config that the trial started with.
 
     @property

@@ -3,32 +3,20 @@
 The caller passes in the time, so this module needs no clock.
 """
 
+from __future__ import annotations
+
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
+from typing import TYPE_CHECKING
 
-from tune_policies.core.records import layout
 from tune_policies.core.records.types import Entry
 from tune_policies.core.rules.keep import KeepRule, Latest, TopK
 from tune_policies.core.rules.plan import Plan
 from tune_policies.core.rules.standings import OnError, Standings
 
-
-@dataclass(eq=False)
-class Hold:
-    """A checkpoint that a trial holds, and the time at which it must be written."""
-
-    entry: Entry  # Until the hold is written, the entry's path is the trial's folder and a token.
-    due: float
-    is_resume_point: bool = False  # It stays as its trial's newest, whatever its score.
-
-    @property
-    def folder(self) -> str:
-        return layout.folder_of(self.entry.path)
-
-    @property
-    def token(self) -> str:
-        return layout.name_of(self.entry.path)
+if TYPE_CHECKING:
+    from tune_policies.core.holds import Hold
 
 
 class HeldBests:
@@ -61,7 +49,7 @@ class HeldBests:
         """Rank a new hold, and return the holds that it displaces.
 
         It takes over the earliest of their deadlines, so that a run of improvements cannot put off
-        the write for ever. A deadline that has passed is handed on by the trial's holder, which
+        the write for ever. A deadline that has passed is handed on by the trial's queue, which
         alone knows whether that write has begun.
         """
         if not self.standings:

@@ -155,6 +155,12 @@ class CheckpointIndex:
         if "ended" in changes and any(standings.groups for standings in self.standings):
             self._rank(self.manifests[folder])
 
+    def reopen(self, folder: str) -> None:
+        """The trial is to train on, so forget how it had ended."""
+        manifest = self.manifests[folder]
+        if manifest.ended or manifest.stopped or manifest.last_result:
+            self.amend(folder, ended=False, stopped=False, last_result=None)
+
     def put(self, manifest: Manifest) -> None:
         """Replace a trial's manifest, and ask the keep rules about its entries."""
         entries, had_scores = oldest_first(manifest.entries), self._has_scores()

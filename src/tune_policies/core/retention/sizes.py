@@ -42,6 +42,8 @@ class SizeLimit:
                 continue
             member = group if group and self.standings.is_placed(entry.path) else None
             fixed = entry.path in bests or (member is not None and not member.full)
+            # While nothing has a score, a trial's newest checkpoint stands for its best.
+            fixed |= entry is manifest.entries[-1] and Why.NO_SCORES() in why
             if fixed or any(reason.is_need for reason in why):
                 self._essential[entry.path] = size
                 self.essential_bytes += size

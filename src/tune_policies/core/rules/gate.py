@@ -55,6 +55,8 @@ class Gate(NamedTuple):
     may_suspend: bool = False
     contexts: tuple[Context, ...] = ()  # There is one context for each of the bars.
     most_held: int = 1  # How many checkpoints may wait on the trial's node.
+    trials_per_node: int = 1  # So many trials may share the node's temporary directory.
+    unseen: tuple[str, ...] = ()  # The policies' metrics that no result of the run has had yet.
 
     @property
     def hold_seconds(self) -> float:
@@ -98,6 +100,9 @@ class Gate(NamedTuple):
         ):
             return AT_ONCE
         answers = [within for _, within in self.wanted_by(result)]
+        # The metric may be misspelt, which must not cost the script its models.
+        if not own and any(as_number(find(result, metric)) is None for metric in self.unseen):
+            answers.append(min(self.hold_seconds, 0.0))
         return min([*answers, self.hold_seconds]) if own else min(answers, default=None)
 
 

@@ -30,7 +30,7 @@ class _Abandoned(Exception):
 
 
 def patience() -> float:
-    """How many seconds the end of a run waits for work that keeps failing."""
+    """How many seconds the end of a trial or of a run waits for work that keeps failing."""
     text = os.environ.get(_PATIENCE, _DEFAULT_PATIENCE_S)
     try:
         return max(arguments.number("", _PATIENCE, float(text), 0), _LEAST_PATIENCE_S)
@@ -53,6 +53,7 @@ class TaskGroup:
         self.changed = runtime.condition()
         self.tasks: list[Task] = []
         self.closing = False
+        self.waited_s = 0.0  # The trials have already waited this long for storage that is failing.
         patience()  # A wrong setting fails before training.
 
     def close(self) -> None:
@@ -182,6 +183,7 @@ class Task:
         is_lasting |= isinstance(error, NoMatchError)
         if self._fruitless <= _RETRIES_TO_CATCH_UP:  # A retry must first redo what had been sent.
             stalled_s = runtime.now() - max(self._moved, self._advanced)
+        is_lasting |= stalled_s + self._group.waited_s > patience()
         return (is_lasting and self._failures >= 2) or stalled_s > patience()
 
     def status(self) -> str:
@@ -230,8 +232,7 @@ class Task:
                 self.purpose,
                 cause(error),
             )
-        longest = 1.0 if self._group.closing else _LONGEST_PAUSE_S
-        return min(0.05 * 2.0 ** min(self._failures, 10), longest)
+        return runtime.back_off(self._failures, 1.0 if self._group.closing else _LONGEST_PAUSE_S)
 
     def _await_turn(self) -> bool:
         with self._group.changed:

@@ -119,9 +119,12 @@ class Writer:
         self._pending.suspect(top.best for top in list(self._pending.tops.values()))
         self.tasks.wait_for(self._records)
 
-    def close(self) -> list[Task]:
-        """Wait for the work in hand. Returns the tasks that had to be given up."""
-        self.tasks.closing = True
+    def close(self, outage_s: float = 0.0) -> list[Task]:
+        """Wait for the work in hand. Returns the tasks that had to be given up.
+
+        `outage_s` is how long storage has been refusing checkpoints, which shortens the wait.
+        """
+        self.tasks.closing, self.tasks.waited_s = True, outage_s
         for folder, manifest in list(self.recorder.manifests.items()):
             if manifest.discarded:
                 self._pending.touch(folder)

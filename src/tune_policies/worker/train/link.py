@@ -7,75 +7,102 @@ the same decision: skip, write or hold. Once every rank has answered "done", the
 Tune.
 """
 
-import secrets
 import threading
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 import ray
 from ray import tune
+from ray.exceptions import RayActorError, RayTaskError
 
 from tune_policies import runtime
-from tune_policies.core import messages
-from tune_policies.core.messages import NOTES, WORKERS, Notes
+from tune_policies.core.messages import NOTES, WORKERS, NodeFolder, Notes
 from tune_policies.core.rules.gate import is_resume_point
 from tune_policies.core.rules.plan import AT_ONCE
 from tune_policies.ray_compat import actors, train, worker
 from tune_policies.ray_compat.mailbox import Mailbox
 from tune_policies.text import cause
 from tune_policies.worker import asking, node_copies
+from tune_policies.worker.left_copies import LeftCopy
 from tune_policies.worker.train import relay
-from tune_policies.worker.train.relay import Decision, Question
-from tune_policies.worker.write_queue import Unwritable
+from tune_policies.worker.train.relay import Decision, Part, Question
+from tune_policies.worker.write_queue import Copy, Unwritable
 
 _EXIT_S = 4.0
 
 
-class _Parts:
+class _Parts(Copy):
     """A checkpoint that every rank holds a part of."""
 
-    takes_room = True
+    def __init__(
+        self, link: "Link", token: str, slot: worker.Slot, iteration: int, parts: Mapping[int, Part]
+    ) -> None:
+        """`parts` says, by rank, where each part lies."""
+        super().__init__(token, slot.path)
+        self._link, self._slot, self._iteration, self._parts = link, slot, iteration, parts
+        self._actors = link.workers.actors if link.workers else []
+        self._unwritten, self._drops = set(parts), dict[int, Any]()
 
-    def __init__(self, link: "Link", order: Decision, iteration: int) -> None:
-        self._link, self._order, self._iteration = link, order, iteration
-        self._actors, self.path = link.workers.actors if link.workers else [], order.slot.path
-        self._unwritten, self._drops = list(self._actors), list[Any]()
+    @property
+    def on_nodes(self) -> list[NodeFolder]:
+        """The folders of all the parts, unless one of them is only in memory."""
+        parts = self._parts.values()
+        return [] if None in parts else [place for part in parts for place in part or ()]
 
     def write(self) -> None:
         """Ask the ranks again and again, since each answers within a moment."""
         from tune_policies.worker.train.rank import write_held
 
         errors: list[BaseException] = []
-        writing = list(self._unwritten)
+        writing = set(self._unwritten)
         while writing:
-            calls = [(one, actors.call(one, write_held, self._order.token)) for one in writing]
-            for actor, call in calls:
-                if (answer := actors.answer(call)) is not False:
-                    writing.remove(actor)
-                if answer is True:
-                    self._unwritten.remove(actor)
-                elif isinstance(answer, BaseException):
-                    errors.append(answer)
-        for error in errors:
-            if isinstance(error, ray.exceptions.RayActorError):  # Its part has died with it.
-                raise Unwritable("a worker of Ray Train has died") from error
+            for rank, call in self._call(write_held, writing).items():
+                if (answer := actors.answer(call)) is False:
+                    continue
+                writing.remove(rank)
+                try:
+                    self._take_answer(rank, answer)
+                except Exception as error:
+                    errors.append(error)
         if errors:
-            raise errors[0]
-        self._link.stored(self._order.slot, self._iteration)
+            raise next((error for error in errors if isinstance(error, Unwritable)), errors[0])
+        self._link.stored(self._slot, self._iteration)
 
     def free_memory(self) -> None:
         from tune_policies.worker.train.rank import drop_held
 
         if self.takes_room:
-            self.takes_room = False
-            self._drops = [actors.call(one, drop_held, self._order.token) for one in self._actors]
+            self.takes_room, self._drops = False, self._call(drop_held, self._parts)
 
     def discard(self) -> None:
         """Wait until the ranks have deleted their parts, since Train may be about to kill them."""
         self.free_memory()
-        for call in self._drops:
-            actors.answer(call)
+        for rank, call in self._drops.items():
+            if isinstance(actors.answer(call), RayActorError) and self.state != "refused":
+                self._left_by(rank).discard()
+
+    def keep(self) -> str | None:
+        from tune_policies.worker.train.rank import keep_held
+
+        answers = {r: actors.answer(call) for r, call in self._call(keep_held, self._parts).items()}
+        kept = [
+            self._left_by(r).keep() if isinstance(a, Exception) else a for r, a in answers.items()
+        ]
+        return " and ".join(filter(None, kept)) or None
+
+    def _take_answer(self, rank: int, answer: Any) -> None:
+        if isinstance(answer, RayActorError) and self._parts[rank] != []:
+            self._left_by(rank).write()  # The worker has died, and its folder is still on its node.
+        elif isinstance(answer, RayTaskError):
+            raise answer.cause
+        self._unwritten.remove(rank)
+
+    def _left_by(self, rank: int) -> LeftCopy:
+        return LeftCopy(self.token, self._slot, self._parts[rank] or ())
+
+    def _call(self, function: Callable[..., Any], ranks: Iterable[int]) -> dict[int, Any]:
+        return {rank: actors.call(self._actors[rank], function, self.token) for rank in ranks}
 
 
 class Link:
@@ -97,7 +124,6 @@ class Link:
         self._key = ""
         self._went_back = False  # Train has retried, and the gate still counts the lost steps.
         self._begin_round()
-        self._holder = node_copies.holder_of(self._trainable)
         worker.before_leaving(self._trainable, self._leave)
         runtime.start("report for Ray Train", self._serve)
 
@@ -140,7 +166,7 @@ class Link:
         if self._has_left:
             return
         self._has_left = True
-        self._holder.drain()
+        node_copies.write_now(is_ending=True)
         if self.workers is not None and self._function.is_alive():
             controller = self.workers.controller
             worker.end_function_quietly(lambda: ray.kill(controller), _EXIT_S)
@@ -179,7 +205,7 @@ class Link:
 
         Write the held checkpoints while the others still have their parts.
         """
-        self._holder.drain()
+        node_copies.write_now(is_ending=True)
         self._answer([question.id])
 
     def _on_copy(self, question: Question) -> None:
@@ -208,7 +234,7 @@ class Link:
 
     def _on_write_now(self, question: Question) -> None:
         """A rank is about to read a held checkpoint."""
-        self._holder.drain([question.content])
+        node_copies.write_now()
         self._answer([question.id])
 
     def _on_should_save(self, question: Question) -> None:
@@ -250,13 +276,15 @@ class Link:
             tune.report(self._noted(metrics, notes._replace(skipped=offered)))
             self._answer(self._pending(), Decision("skip"))
             return self._begin_round()
-        token, self._hold = secrets.token_hex(8), None
+        hold = None
         if within != AT_ONCE and gate is not None:
-            self._hold = messages.Order(gate.channel, gate.trial_id, token, within, gate.most_held)
-            self._holder.make_room(self._hold)
-        slot = worker.Slot(self._trainable)
+            # Each rank's part takes room on its node, as a trial's checkpoint does.
+            sharing = gate._replace(trials_per_node=gate.trials_per_node * len(self._reports))
+            hold = node_copies.order_from(sharing, within)
+            node_copies.queue_of(self._trainable, hold).make_room(hold.most)
+        slot = worker.next_slot(self._trainable)
         is_newest = is_resume_point(within, own=not notes.asked)
-        self._order = Decision("hold" if self._hold else "write", slot, token, is_newest)
+        self._order = Decision("hold" if hold else "write", slot, hold, is_newest)
         self._unfinished.append(slot)
         return self._answer(self._pending(), self._order)
 
@@ -267,13 +295,16 @@ class Link:
         (metrics, notes, *_), order = self._reports[0].content, self._order
         iteration = worker.trial_progress()[0] + 1
         self._unfinished.remove(order.slot)
-        if self._hold is None:
+        if (hold := order.hold) is None:
             self.stored(order.slot, iteration)
             worker.report_stored(self._noted(metrics, notes), order.slot)
         else:
-            path = self._holder.hold(self._hold, lambda: _Parts(self, order, iteration))
-            notes = notes._replace(token=order.token, path=path, within_s=self._hold.within_s)
-            tune.report(self._noted(metrics, notes))
+            parts = {one.rank: one.content for one in self._done}
+            copy = _Parts(self, hold.token, order.slot, iteration, parts)
+            node_copies.queue_of(self._trainable, hold).add(copy, hold.within_s)
+            tune.report(
+                self._noted(metrics, node_copies.noting(notes, hold, copy.path, copy.on_nodes))
+            )
         self._answer(self._pending())
         self._begin_round()
 

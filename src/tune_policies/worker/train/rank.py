@@ -15,9 +15,9 @@ import ray.train
 from tune_policies.core.messages import Notes
 from tune_policies.ray_compat import train, worker
 from tune_policies.runtime.threads import DaemonPool
-from tune_policies.worker.capture import Save, stage, stage_copy
-from tune_policies.worker.node_copies import NodeCopy
-from tune_policies.worker.staging import Staging, remove_abandoned
+from tune_policies.worker.capture import Save, stage
+from tune_policies.worker.node_copies import Captured, NodeCopy
+from tune_policies.worker.staging import remove_abandoned
 from tune_policies.worker.train import relay
 
 _joined: list["Rank"] = []
@@ -58,6 +58,10 @@ def write_held(_: Any, token: str) -> bool:
     return True
 
 
+def keep_held(_: Any, token: str) -> str | None:
+    return part.keep() if (part := _joined[-1].held.get(token)) is not None else None
+
+
 def drop_held(_: Any, token: str) -> None:
     if (part := _joined[-1].held.pop(token, None)) is not None:
         part.discard()
@@ -85,7 +89,7 @@ class Rank:
         notes: Notes,
         now: bool,
         write: Save | Path | None,
-        capture: Callable[[], Save | Staging] | None,
+        capture: Callable[[], Captured] | None,
     ) -> None:
         """Report one result, which every rank must do.
 
@@ -99,17 +103,18 @@ class Rank:
         order = self.ask(
             "report", (None if self.number else dict(metrics), notes, now, bool(write))
         )
+        part: relay.Part = []
         if order.action == "hold" and write and capture:
-            self.held[order.token] = NodeCopy(capture(), order.slot)
+            part = self._hold(order, capture())
         elif order.action == "write" and write:
             _write(write, order.slot)
         if order.action != "skip":
-            self.ask("done")  # The checkpoint counts only once every rank has said this.
+            self.ask("done", part)  # The checkpoint counts only once every rank has said this.
         self.reports += 1
         if order.action == "write":
             train.set_checkpoint(ray.train.Checkpoint(*order.slot.place))
         elif order.is_resume_point:
-            write_now = partial(self.ask, "write_now", order.token)
+            write_now = partial(self.ask, "write_now")
             train.set_checkpoint(worker.HeldCheckpoint(*order.slot.place, write=write_now))
         # Train must hear of the result too, for the user's callbacks. This waits for Train's poll.
         if self.tell_train is not None:
@@ -118,7 +123,18 @@ class Rank:
     def report_own(self, metrics: Mapping[str, Any], checkpoint: Any) -> None:
         """Handle a call of `ray.train.report`."""
         folder = Path(checkpoint.path) if checkpoint else None
-        self.report(metrics, Notes(on_disk=True), False, folder, partial(stage_copy, str(folder)))
+        self.report(
+            metrics, Notes(on_disk=True), False, folder, lambda: Path(checkpoint.path).absolute()
+        )
+
+    def _hold(self, order: Any, captured: Captured) -> relay.Part:
+        held_bytes = sum(part.disk_bytes for part in list(self.held.values()))
+        copy = NodeCopy(order.hold, captured, order.slot, held_bytes)
+        if not copy.is_spare:
+            copy.write_at_once()
+            return []
+        self.held[copy.token] = copy
+        return copy.on_nodes or None
 
 
 def _write(source: Save | Path, slot: worker.Slot) -> None:

@@ -5,9 +5,15 @@ They cannot call the trial's own actor, which is busy in its step.
 
 import asyncio
 import itertools
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeAlias
 
 import ray
+
+from tune_policies.core.messages import NodeFolder, Order
+
+# Where a rank's part of a hold lies. It is None for a snapshot in memory, and empty if the rank has
+# no part, or has written it already.
+Part: TypeAlias = list[NodeFolder] | None
 
 
 class Question(NamedTuple):
@@ -22,7 +28,7 @@ class Decision(NamedTuple):
 
     action: str  # "skip", "write" or "hold".
     slot: Any = None
-    token: str = ""
+    hold: Order | None = None
     is_resume_point: bool = False  # `ray.train.get_checkpoint()` is to give this hold.
 
 
