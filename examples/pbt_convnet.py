@@ -29,8 +29,6 @@ class Convnet(tune.Trainable):
 
     def load_checkpoint(self, folder):
         self.state.load(folder)
-        # The checkpoint may be another trial's, and PBT has chosen new values to go on with.
-        self.optimizer.param_groups[0].update(self.config)
 
 
 def main():

@@ -74,6 +74,19 @@ def said(caplog):
     ]
 
 
+@pytest.fixture(
+    params=["cpu", *(pytest.param(name, marks=pytest.mark.gpu) for name in ("cuda", "mps"))]
+)
+def device(request):
+    """Each kind of device that the machine has. PyTorch makes new tensors on it meanwhile."""
+    import torch
+
+    if not getattr(torch, request.param).is_available():
+        pytest.skip(f"needs a {request.param} device")
+    with torch.device(request.param):
+        yield request.param
+
+
 @pytest.fixture
 def trace(tmp_path):
     return tmp_path / "trace"

@@ -82,7 +82,7 @@ CHANGES = {
 @pytest.mark.minimums
 @pytest.mark.parametrize("change", CHANGES)
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
-def test_a_fresh_model_gives_the_same_outputs(tmp_path, change, dtype):
+def test_a_fresh_model_gives_the_same_outputs(tmp_path, device, change, dtype):
     model, (alter, changed) = build(dtype=getattr(torch, dtype)), CHANGES[change]
     state = ours.State(model=ours.without_frozen(torch.compile(model)))
     step(model)
@@ -97,7 +97,7 @@ def test_a_fresh_model_gives_the_same_outputs(tmp_path, change, dtype):
 
 
 @pytest.mark.parametrize("dtype", ["float32", "float16", "uint8"])
-def test_the_checksum_for_a_gpu_sees_small_changes(dtype):
+def test_the_checksum_for_a_gpu_sees_small_changes(device, dtype):
     from tune_policies.integrations._frozen import _checksum
 
     values = (torch.rand(3_000_000) * 100).to(getattr(torch, dtype))
@@ -120,7 +120,7 @@ def test_the_checksum_for_a_gpu_sees_small_changes(dtype):
         ({"dtype": "half"}, "'0.weight' is float16"),
     ],
 )
-def test_another_base_is_refused_and_nothing_changes(tmp_path, other, message):
+def test_another_base_is_refused_and_nothing_changes(tmp_path, device, other, message):
     def state_of(model):
         optimizer = torch.optim.SGD(model[4].parameters(), 0.5)
         return ours.State(optimizer=optimizer, model=ours.without_frozen(model)), optimizer
@@ -270,10 +270,10 @@ def adapted(trained=False, **settings):
     return model
 
 
-def test_a_peft_adapter(tmp_path):
+def test_a_peft_adapter(tmp_path, device):
     model = adapted(trained=True)
     root = keep(tmp_path, model.save_pretrained)
-    ours.load_best(root, fresh := adapted())
+    ours.load_best(root, fresh := adapted(lora_dropout=0.1, init_lora_weights="gaussian"))
     assert torch.equal(logits(fresh), logits(model))
     assert all("lora" in key or "ln_f" in key for key in ours.average(ranking(root)))
     for other, error, message in (
@@ -284,6 +284,8 @@ def test_a_peft_adapter(tmp_path):
         ),
         (adapted(r=4), RuntimeError, r"is \(2, 8\) in the checkpoint, and \(4, 8\)"),
         (adapted(lora_alpha=32), ValueError, "lora_alpha=8, and the model has 32"),
+        (adapted(use_rslora=True), ValueError, "use_rslora=False, and the model has True"),
+        (adapted(init_lora_weights="pissa"), ValueError, "init_lora_weights=True, and the model"),
         (language_model(), ValueError, "is a peft adapter, and the model has none"),
     ):
         before = logits(other)
@@ -298,3 +300,88 @@ def test_pefts_unused_random_head_is_no_other_base(tmp_path):
     fresh.transformer.ln_f.original_module.weight.data += 1
     ours.load_best(root, fresh)
     assert torch.equal(logits(fresh), logits(model))
+
+
+def test_a_module_that_is_only_named_like_pefts_unused_head_is_compared(tmp_path):
+    def named_so(seed):
+        return torch.nn.ModuleDict({"original_module": build(seed)})
+
+    root = keep(tmp_path, ours.State(model=ours.without_frozen(named_so(0))).save)
+    with pytest.raises(ValueError, match=r"'original_module\.0\.weight' has other values"):
+        ours.load_best(root, named_so(1))
+
+
+def test_a_start_that_rewrites_the_base_loads_only_where_that_is_the_same(tmp_path):
+    exact, random = (adapted(True, init_lora_weights=how) for how in ("pissa", "pissa_niter_2"))
+    of_random, of_exact = ranking(keep(tmp_path, exact.save_pretrained, random.save_pretrained))
+    ours.load_best(of_exact, fresh := adapted(init_lora_weights="pissa"))
+    assert torch.equal(logits(fresh), logits(exact))
+    with pytest.raises(ValueError, match="init_lora_weights='pissa', and the model has True"):
+        ours.load_best(of_exact, adapted())
+    with pytest.raises(ValueError, match="no fingerprint of that base"):
+        ours.load_best(of_random, adapted(init_lora_weights="pissa_niter_2"))
+
+
+def test_a_bare_adapter_for_a_model_with_batch_norm_is_warned_of(tmp_path, said):
+    import peft
+
+    model = peft.get_peft_model(build(), peft.LoraConfig(r=1, target_modules=["3"]))
+    ours.load_best(keep(tmp_path, model.save_pretrained), model)
+    assert "lacks batch norm's statistics, such as '2.running_mean'" in said()[0]
+
+
+def test_a_layer_that_was_trained_since_is_named_as_such(tmp_path, device):
+    state = ours.State(model=ours.without_frozen(model := build()))
+    root = keep(tmp_path, state.save)
+    thaw_for_a_while(model)
+    for load in (lambda: state.load(best(root).path), lambda: ours.load_best(root, model)):
+        with pytest.raises(
+            ValueError, match=r"'3\.weight'.* trained or changed since.* freshly built"
+        ):
+            load()
+    ours.load_best(root, build())
+
+
+def test_a_frozen_parameter_of_one_element_with_a_stride(tmp_path, device):
+    model = torch.nn.ParameterDict({"scale": torch.nn.Parameter(torch.ones(4)[::4], False)})
+    (state := ours.State(model=ours.without_frozen(model))).save(tmp_path)
+    state.load(tmp_path)
+    assert list(torch.load(tmp_path / "model.pt")) == []
+
+
+@pytest.mark.parametrize("leaves_out", [False, True])
+@pytest.mark.parametrize("is_evaluated", [False, True])
+def test_a_4_bit_model_loads(tmp_path, device, leaves_out, is_evaluated):
+    import peft
+
+    bitsandbytes = pytest.importorskip("bitsandbytes")
+
+    def quantized(seed=0):
+        torch.manual_seed(seed)
+        with torch.device("cpu"):
+            layer = bitsandbytes.nn.Linear4bit(64, 64, quant_type="nf4", compress_statistics=False)
+        base = torch.nn.Sequential(layer).to(device)
+        base.is_loaded_in_4bit = True
+        return peft.get_peft_model(
+            base, peft.LoraConfig(target_modules=["0"], init_lora_weights=False)
+        )
+
+    @torch.no_grad()
+    def output(model):
+        return model.eval()(torch.ones(2, 64))
+
+    model, wrap = quantized(), ours.without_frozen if leaves_out else lambda model: model
+    state = ours.State(model=wrap(model))
+    model.base_model.model[0].lora_B["default"].weight.data += 1
+    if is_evaluated:  # On a CPU, that rounds the scales of the 4-bit weights.
+        output(model)
+    root = keep(tmp_path, state.save, state.snapshot())
+    for saved in ranking(root):
+        ours.State(model=wrap(resumed := quantized(seed=not leaves_out))).load(saved.path)
+        ours.load_best(saved, served := quantized(seed=not leaves_out))
+        assert torch.equal(output(resumed), output(model))
+        assert torch.equal(output(served), output(model))
+    if leaves_out:
+        assert is_evaluated or all("lora" in key for key in torch.load(f"{saved.path}/model.pt"))
+        with pytest.raises(ValueError, match="another base"):
+            ours.load_best(root, quantized(seed=1))

@@ -51,7 +51,7 @@ def make_model(fill=0.0, width=3):
 
 
 @pytest.mark.parametrize("fits,width", [(True, 4), (False, 3), (True, 1100)])
-def test_a_snapshot_is_what_a_save_would_have_been(tmp_path, monkeypatch, fits, width):
+def test_a_snapshot_is_what_a_save_would_have_been(tmp_path, monkeypatch, device, fits, width):
     if not fits:
         monkeypatch.setattr("tune_policies.integrations._buffers._SMALL", 0)
         monkeypatch.setattr("tune_policies.ray_compat.worker.free_memory", lambda: 0)
@@ -66,7 +66,7 @@ def test_a_snapshot_is_what_a_save_would_have_been(tmp_path, monkeypatch, fits, 
     later = state.snapshot()
     write(tmp_path)
     loaded = torch.load(tmp_path / "model.pt", weights_only=True)
-    torch.testing.assert_close(loaded, expected)
+    torch.testing.assert_close(loaded, expected, check_device=False)
     assert loaded["0.weight"].data_ptr() == loaded["1.weight"].data_ptr()
     assert loaded._metadata == model.state_dict()._metadata
     later(tmp_path)
@@ -74,7 +74,7 @@ def test_a_snapshot_is_what_a_save_would_have_been(tmp_path, monkeypatch, fits, 
     assert model[0].weight[0, 0] == 7
 
 
-def test_snapshots_use_their_memory_again():
+def test_snapshots_use_their_memory_again(device):
     from tune_policies.integrations._buffers import Copy
 
     weights, places = {"w": torch.zeros(100_000)}, set()
@@ -238,7 +238,7 @@ def test_a_snapshot_in_inference_mode_does_not_spoil_the_next(tmp_path):
     torch.testing.assert_close(torch.load(tmp_path / "model.pt"), model.state_dict())
 
 
-def test_a_compiled_part_leaves_no_trace_in_the_keys(tmp_path):
+def test_a_compiled_part_leaves_no_trace_in_the_keys(tmp_path, device):
     def compiled(fill):
         model = make_model(fill)
         model[2] = torch.compile(model[2], backend="eager")

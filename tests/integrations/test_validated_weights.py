@@ -5,6 +5,7 @@ A new framework needs a module in `support/ways`, and a row here.
 
 from functools import partial
 from importlib import import_module
+from pathlib import Path
 
 import pytest
 from ray import tune
@@ -19,7 +20,7 @@ MINIMUMS, RELEASE = pytest.mark.minimums, pytest.mark.release
 
 SWAPPING = ["callback before", "callback after"]
 IN_THE_MODULE = ["module", "module, at the epoch's end", "module, mid-epoch", "logged late"]
-OTHERWISE = ["in the step", "own evaluation"]
+OTHERWISE = ["in the step", "second layer", "own evaluation"]
 # These ways validate a weight that lags, so their last loss says where a retry resumed from.
 LAGGING = {
     *SWAPPING,
@@ -68,6 +69,9 @@ ROWS = [
         ["callback after", "subclass", "after training"],
         marks=RELEASE,
     ),
+    ("peft", "search", 0, True, ["batch norm", "thawed layer"]),
+    ("peft", "search", 600, False, ["adapter alone"]),
+    pytest.param("peft", "train", 0, True, ["batch norm"], marks=RELEASE),
     ("transformers", "train", 600, False, ["load the best at the end"]),
     pytest.param(
         "transformers", "train", 0, True, ["callback after", "after training"], marks=RELEASE
@@ -89,7 +93,7 @@ def run(folder, framework, runner, hold, fails, ways):
     config = {"folder": str(folder), "fails": fails, "trace": str(folder / "trace")}
     metric = (
         "loss"
-        if framework != "transformers"
+        if framework not in ("transformers", "peft")
         else "objective"
         if runner == "search"
         else "eval_loss"
@@ -120,7 +124,11 @@ def run(folder, framework, runner, hold, fails, ways):
 def test_the_best_scores_its_label(tmp_path, said, framework, runner, hold, fails, ways):
     found = list(run(tmp_path, framework, runner, hold, fails, ways))
     rescore = import_module(f"support.ways.{framework}").rescore
-    assert (sorted(way for way, *_ in found), said()) == (sorted(ways), [])
+    assert sorted(way for way, *_ in found) == sorted(ways)
+    beyond_the_adapter = [way for way in ways if way in ("batch norm", "thawed layer")]
+    assert ["peft's own loader does not" in one for one in said()] == [True] * len(
+        beyond_the_adapter
+    )
     for way, result, losses in found:
         assert result.error is None, way
         kept = ranking(result.path)
@@ -141,7 +149,12 @@ def test_the_best_scores_its_label(tmp_path, said, framework, runner, hold, fail
 
 @pytest.mark.parametrize(
     ("framework", "way"),
-    [("lightning", "two sets"), ("lightning", "step loss, mean"), ("keras", "mean")],
+    [
+        ("lightning", "two sets"),
+        ("lightning", "two sets, second layer"),
+        ("lightning", "step loss, mean"),
+        ("keras", "mean"),
+    ],
 )
 def test_a_score_that_no_weights_earned_labels_none(tmp_path, said, framework, way):
     [(_, result, _)] = run(tmp_path, framework, "tune", 0, False, [way])
@@ -177,3 +190,20 @@ def test_where_nothing_swaps_an_evaluation_that_saves_nothing_copies_nothing(
     assert copied == []
     module.train({"folder": str(tmp_path), "fails": False, "way": "callback before"})
     assert len(copied) == STEPS
+
+
+def test_a_frozen_layer_that_starts_at_random_is_another_base(tmp_path):
+    from tune_policies.integrations.torch import load_best
+
+    from support.ways import peft
+
+    [(_, result, _)] = run(tmp_path, "peft", "search", 0, False, ["adapter alone"])
+    with pytest.raises(
+        ValueError, match=r"another base: .*layer\.base_layer\.bias' has other values"
+    ):
+        load_best(result.path, peft.build("adapter alone", seed=1))
+    import peft as library
+
+    [folder] = Path(best(result.path).path).glob("checkpoint-*")
+    served = library.PeftModel.from_pretrained(peft.Net("adapter alone"), folder)
+    assert served.eval()(x=peft.INPUTS)["loss"].item() == pytest.approx(best(result.path).score)

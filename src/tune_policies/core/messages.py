@@ -37,7 +37,7 @@ class Notes(NamedTuple):
     asked: bool = False  # The function called this package's `report`, and not Tune's.
     on_disk: bool = False  # The held copy is a folder on the node, and not a snapshot in memory.
     by_train: bool = False  # Train's workers wrote a checkpoint into Train's own folder.
-    warnings: tuple[str, ...] = ()
+    warnings: Sequence[str] = ()
     skipped: bool = False  # The function could have saved, and nothing wanted the checkpoint.
     on_nodes: Sequence[NodeFolder] = ()  # Where the held copy lies, unless it is in memory.
 

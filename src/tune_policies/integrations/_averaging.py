@@ -50,7 +50,7 @@ def average(
             if model is not None:
                 state = _frozen.completed(state, model)
             else:
-                _require_same_base(base, left_out, f"{ordered[0].path} and {saved.path}")
+                _require_same_base(base, left_out, state, f"{ordered[0].path} and {saved.path}")
             base = {key: base[key] for key in base if key in left_out}
             means.add(saved, state)
     mean = means.result()
@@ -59,14 +59,16 @@ def average(
     return _frozen.with_left_out(mean, base) if base else mean
 
 
-def _require_same_base(one: Mapping[str, str], other: Mapping[str, str], pair: str) -> None:
+def _require_same_base(
+    one: Mapping[str, str], other: Mapping[str, str], state: Mapping[str, Any], pair: str
+) -> None:
     for key in (*one, *other):
         if key not in one or key not in other:
             raise ValueError(
                 f"average: only one of {pair} leaves {key!r} out as frozen. Pass the model that "
                 "has its values, as in average(checkpoints, model)."
             )
-        if one[key] != other[key] and _frozen.is_compared(key):
+        if one[key] != other[key] and not _frozen.is_unused_head(key, [*state, *other]):
             how = _frozen.difference(one[key], other[key])
             raise ValueError(f"average: {pair} have different bases: {key!r} {how}.")
 

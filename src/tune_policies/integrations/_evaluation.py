@@ -18,6 +18,8 @@ from tune_policies.worker.capture import Save, Snapshot
 # The name under which a checkpoint holds the weights to resume from, where they differ.
 TRAINING_WEIGHTS = "training_weights"
 
+_MOST_WHOLE_LOOKS = 4
+
 Fingerprints = Mapping[str, Hashable]  # By the names of the tensors.
 
 _UNEARNED = (
@@ -58,6 +60,8 @@ class Evaluation:
         self._seen: Fingerprints | None = None
         self._copies: dict[str, Any] = {}
         self._is_mixed = False
+        self._used: set[str] = set()  # The trained tensors whose layers have been called.
+        self._whole_looks = 0
 
     @property
     def has_seen(self) -> bool:
@@ -74,6 +78,29 @@ class Evaluation:
         self._seen = now
         if self.weights.can_copy:
             self._copies = self.weights.copy(_differing(now, self._trained or {}))
+
+    def see_layer(self, now: Fingerprints, *, by_itself: bool = False) -> None:
+        """Call with the trained tensors of a layer that the evaluation is using.
+
+        A script may swap weights into one layer after it has called another. `by_itself` means
+        that any difference from the last look is the layer's own work, as with max_norm.
+        """
+        if self._seen is None:
+            self.see()
+        if changed := _differing(now, self._seen or {}):
+            self._is_mixed |= bool(changed & self._used) and not by_itself
+            found = {name: now[name] for name in changed}
+            if not by_itself and self._whole_looks < _MOST_WHOLE_LOOKS:
+                # The swap may also cover buffers, and weights that no called layer owns.
+                self._whole_looks += 1
+                whole = self.weights.fingerprints()
+                swapped_in = _differing(whole, self._seen or {}) & _differing(
+                    whole, self._trained or {}
+                )
+                found |= {name: whole[name] for name in swapped_in - self._used}
+            self._seen = {**(self._seen or {}), **found}
+            self._copies |= self.weights.copy(found)
+        self._used |= now.keys()
 
     def keep_if_wanted(self, metrics: Mapping[str, Any]) -> None:
         """Call once these scores are known, if the script may change the weights before a save."""
@@ -138,6 +165,7 @@ def report_earned(
     repeated: Collection[str] = (),
     now: bool = False,
     agreed: Callable[[Any], Any] = lambda value: value,
+    warnings: Sequence[str] = (),
 ) -> None:
     """Report all the metrics to Tune, with a checkpoint that only its own metrics label.
 
@@ -148,6 +176,7 @@ def report_earned(
         repeated: The metrics that an earlier result has had already.
         now: Save whatever the driver wants.
         agreed: Turns this process's value into the one that all the ranks use.
+        warnings: For the driver to log, each once. A save may still add to this list.
     """
     ranked = (ranked_metrics() & metrics.keys()).difference(repeated)
     earning = [at for at, choice in enumerate(choices) if ranked.intersection(choice.names)]
@@ -157,6 +186,7 @@ def report_earned(
         stale=tuple(name for name in repeated if name in metrics),
         unearned=tuple(metrics.keys() - {*chosen.names, *repeated}),
         why_unranked=_UNEARNED.format(unearned) if unearned else "",
+        warnings=warnings,
     )
     # With no score to go by, every checkpoint is saved, as Ray's own callbacks do.
     send(

@@ -5,9 +5,10 @@ any state dict, has a fingerprint of each tensor that was left out.
 """
 
 from collections import OrderedDict
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from functools import cache
 from typing import Any
+from weakref import WeakKeyDictionary
 
 import torch
 
@@ -17,16 +18,20 @@ from tune_policies.integrations import _modules, _sharded, _torch_files
 _LEFT_OUT = "tune_policies_left_out"
 _CHUNK = 1 << 24  # So many bytes of a tensor on a GPU are handled at a time.
 
+# For each tensor: its fingerprint when it was wrapped, and by device type the checksum of that.
+_Base = dict[str, tuple[str, dict[str, list[int]]]]
+_as_built: WeakKeyDictionary[torch.nn.Module, _Base] = WeakKeyDictionary()
+
 
 class WithoutFrozen:
     """A model's `state_dict()` and `load_state_dict()`, less its frozen weights."""
 
     def __init__(self, model: torch.nn.Module) -> None:
         self.model = model
-        # For each parameter: its fingerprint now, and by device type the checksum of those values.
-        self._base: dict[str, tuple[str, dict[str, list[int]]]] = {}
+        self._base: _Base = {}
+        _as_built.setdefault(_modules.inner(model), self._base)
         state = _modules.state_of(model)
-        for key in self._parameters():
+        for key in self._parameters(state):
             if _can_be_read(tensor := state.get(key)):
                 sums = {} if tensor.is_cpu else {tensor.device.type: _checksum(tensor)}
                 self._base[key] = fingerprint(tensor), sums
@@ -38,7 +43,7 @@ class WithoutFrozen:
         state: Any = _modules.state_of(self.model)
         left_out = {
             key: self._base[key][0]
-            for key, parameter in self._parameters().items()
+            for key, parameter in self._parameters(state).items()
             if not parameter.requires_grad and self._is_unchanged(key, state.get(key))
         }
         for key in left_out:
@@ -48,7 +53,8 @@ class WithoutFrozen:
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         _modules.load_into(self.model, completed(state, self.model))
 
-    def _parameters(self) -> dict[str, torch.nn.Parameter]:
+    def _parameters(self, state: Mapping[str, Any]) -> dict[str, torch.nn.Parameter]:
+        """The parameter to which each key belongs. A 4-bit weight has several keys."""
         model = _modules.inner(self.model)
         _sharded.refuse_unhandled("without_frozen's model", model)
         named = dict(model.named_parameters(remove_duplicate=False))
@@ -57,7 +63,9 @@ class WithoutFrozen:
                 "without_frozen does not support FSDP2 (fully_shard), or any other model whose "
                 "weights are DTensors. Give State the model itself."
             )
-        return {_torch_files.plain_key(key): parameter for key, parameter in named.items()}
+        named = {_torch_files.plain_key(key): parameter for key, parameter in named.items()}
+        scales = _modules.quantization_keys(model, state)
+        return named | {key: named[weight] for key, weight in scales.items()}
 
     def _is_unchanged(self, key: str, tensor: Any) -> bool:
         """Compare by content, since a change through `.data` leaves no other trace."""
@@ -105,26 +113,43 @@ def completed(state: Any, model: Any) -> Any:
     """Add the model's own tensors for those that were left out, once all are known to be equal."""
     if not (left_out := left_out_of(state)):
         return state
-    own = _modules.state_of(model)
-    for key, expected in left_out.items():
-        found = fingerprint(own[key]) if _can_be_read(own.get(key)) else None
-        if found is None or (found != expected and is_compared(key)):
-            raise ValueError(
-                "The checkpoint leaves out its frozen weights, and this model has another base: "
-                f"{key!r} {difference(expected, found)}. Build the model from the same pretrained "
-                "weights, in the same dtype, and with the same seed if a frozen layer is random."
-            )
-    whole = with_left_out(state, {})
+    require_base(left_out, state, model)
+    own, whole = _modules.state_of(model), with_left_out(state, {})
     whole.update((key, own[key]) for key in left_out)
     return whole
 
 
-def is_compared(key: str) -> bool:
-    """False for the base's own head, which peft keeps unused beside the head that it trains.
+def require_base(left_out: Mapping[str, str], state: Mapping[str, Any], model: Any) -> None:
+    """Refuse a model that lacks the values which a checkpoint has left out."""
+    own, as_built = _modules.state_of(model), _as_built.get(_modules.inner(model), {})
+    for key, expected in left_out.items():
+        found = fingerprint(own[key]) if _can_be_read(own.get(key)) else None
+        if found == expected or (found is not None and is_unused_head(key, [*state, *left_out])):
+            continue
+        if key in as_built and as_built[key][0] == expected:
+            raise ValueError(
+                f"The checkpoint leaves out {key!r}, which was frozen when it was saved. That "
+                "layer has been trained or changed since, so this model no longer has the old "
+                "values. A freshly built model will load the checkpoint."
+            )
+        raise ValueError(
+            "The checkpoint leaves out its frozen weights, and this model has another base: "
+            f"{key!r} {difference(expected, found)}. Build the model from the same pretrained "
+            "weights, in the same dtype, and with the same seed if a frozen layer is random."
+        )
 
-    That head is drawn at random each time that the base is built.
+
+def is_unused_head(key: str, keys: Iterable[str]) -> bool:
+    """Whether this is the base's own head, which peft keeps unused beside the copy that it trains.
+
+    That head is drawn at random each time that the base is built. `keys` are the whole model's.
     """
-    return "original_module" not in key.split(".")
+    wrapper, found, _ = f".{key}".partition(".original_module.")
+    return bool(found) and any(f".{one}".startswith(f"{wrapper}.modules_to_save.") for one in keys)
+
+
+def fingerprints(state: Mapping[str, Any]) -> dict[str, str]:
+    return {key: fingerprint(value) for key, value in state.items() if _can_be_read(value)}
 
 
 def difference(expected: str, found: str | None) -> str:
@@ -172,7 +197,8 @@ def _weights(device: torch.device) -> torch.Tensor:
 
 
 def _chunks(tensor: torch.Tensor) -> list[torch.Tensor]:
-    flat = tensor.detach().resolve_conj().resolve_neg().contiguous().reshape(-1)
+    flat = tensor.detach().resolve_conj().resolve_neg().contiguous()
+    flat = flat.as_strided((flat.numel(),), (1,))  # One element is contiguous with any stride.
     return list(flat.view(torch.uint8).split(_CHUNK))
 
 

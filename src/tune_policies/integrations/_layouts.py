@@ -15,7 +15,13 @@ from tune_policies.integrations._evaluation import TRAINING_WEIGHTS
 _SUFFIXES = (".pt", ".pth", ".ckpt", ".bin", ".safetensors", _sharded.SUFFIX)
 _MOST_NESTED = 3
 # In Lightning's checkpoint, the last two are what training resumes from, and earned no score.
-_NOT_THE_MODEL = ("callbacks", "loops", "current_model_state", TRAINING_WEIGHTS)
+_NOT_THE_MODEL = (
+    "callbacks",
+    "loops",
+    "tune_policies_built",
+    "current_model_state",
+    TRAINING_WEIGHTS,
+)
 
 Choice = tuple[str, str | None, dict[str, Any]]  # The file, the key in it, and the weights.
 

@@ -5,7 +5,7 @@ import pickle
 import secrets
 import shutil
 import tempfile
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from importlib.util import find_spec
 from pathlib import Path
@@ -24,9 +24,14 @@ with needs_extra("lightning", "tune_policies.integrations.lightning"):
     import torch
 
     from tune_policies.integrations._buffers import Copy
+    from tune_policies.integrations._builds import Builds
+    from tune_policies.integrations._torch_files import storable
     from tune_policies.integrations._torch_weights import TorchWeights, fingerprint
 
 __all__ = ["CheckpointWriter", "pl", "resume_training"]
+
+_BUILT = "tune_policies_built"  # This key says how the optimizers and their schedules were built.
+_OPTIMIZERS_AND_SCHEDULES = "optimizer_states", "lr_schedulers"
 
 
 class CheckpointWriter:
@@ -35,6 +40,26 @@ class CheckpointWriter:
     def __init__(self, trainer: pl.Trainer, filename: str) -> None:
         self._trainer, self._filename = trainer, filename
         self.differences: Mapping[str, Any] | None = None  # Set while a checkpoint is being made.
+        self.resumes_from: dict[str, Any] | None = None  # The checkpoint that `fit` is loading.
+        self._builds = Builds({})
+
+    def note_optimizers(self) -> None:
+        """Call as `fit` starts. Lightning has built the optimizers, and is about to load them.
+
+        A rate or a schedule that the module has built differently is put into that checkpoint.
+        """
+        trainer, checkpoint, self.resumes_from = self._trainer, self.resumes_from or {}, None
+        schedules = [config.scheduler for config in trainer.lr_scheduler_configs]
+        self._builds = Builds(_named(trainer.optimizers, schedules))
+        optimizers, schedules = (checkpoint.get(key, []) for key in _OPTIMIZERS_AND_SCHEDULES)
+        saved = _named(optimizers, schedules)
+        if saved.keys() == _named(trainer.optimizers, trainer.lr_scheduler_configs).keys():
+            states = list(self._builds.resumed(checkpoint.get(_BUILT), saved).values())
+            optimizers[:], schedules[:] = states[: len(optimizers)], states[len(optimizers) :]
+
+    def put_in_builds(self, checkpoint: dict[str, Any]) -> None:
+        if self._builds and self._is_one_file and "optimizer_states" in checkpoint:
+            checkpoint[_BUILT] = storable(self._builds.describe())
 
     def save(self, differences: Mapping[str, Any], folder: Path) -> None:
         with self._making(differences):
@@ -116,6 +141,13 @@ def resume_training(trainer: pl.Trainer, checkpoint: dict[str, Any]) -> None:
     if TRAINING_WEIGHTS in checkpoint:
         checkpoint["state_dict"].update(checkpoint.pop(TRAINING_WEIGHTS))
         trainer.lightning_module.load_state_dict(checkpoint["state_dict"], strict=False)
+
+
+def _named(optimizers: Sequence[Any], schedules: Sequence[Any]) -> dict[str, Any]:
+    return {
+        **{f"optimizer {at}": one for at, one in enumerate(optimizers)},
+        **{f"lr_scheduler {at}": one for at, one in enumerate(schedules)},
+    }
 
 
 def _is_other(saved: object, tensor: torch.Tensor) -> bool:

@@ -1,5 +1,6 @@
 """A module's state under its plain keys, whatever wraps or compiles the module."""
 
+from collections import defaultdict
 from collections.abc import Mapping
 from typing import Any
 
@@ -30,10 +31,32 @@ def load_into(value: Any, state: Any) -> None:
     A module takes the weights whichever parts of it, or of the saved module, are compiled.
     """
     value = inner(value)
-    if isinstance(value, torch.nn.Module):
-        keys = [*dict(value.named_modules()), *value.state_dict()]
-        state = _torch_files.renamed(state, {_torch_files.plain_key(key): key for key in keys})
+    if not isinstance(value, torch.nn.Module):
+        value.load_state_dict(state)
+        return
+    keys = [*dict(value.named_modules()), *value.state_dict()]
+    state = _torch_files.renamed(state, {_torch_files.plain_key(key): key for key in keys})
+    # bitsandbytes saves how a 4-bit weight is scaled, but `load_state_dict` refuses those keys.
+    scales: dict[str, dict[str, Any]] = defaultdict(dict)
+    for key, name in quantization_keys(value, state).items():
+        scales[name][key.removeprefix(f"{name}.")] = state.pop(key)
     value.load_state_dict(state)
+    for name, saved in scales.items():
+        weight: Any = value.get_parameter(name)
+        weight.quant_state = type(weight.quant_state).from_dict(saved, device=weight.device)
+        value.get_submodule(name.rpartition(".")[0]).quant_state = weight.quant_state
+
+
+def quantization_keys(model: torch.nn.Module, state: Mapping[str, Any]) -> dict[str, str]:
+    """The keys that say how a 4-bit weight is scaled, each with the key of that weight."""
+    parameters = model.named_parameters(remove_duplicate=False)
+    weights = {name for name, one in parameters if getattr(one, "quant_state", None) is not None}
+    owners = (
+        {key: key.rpartition("weight.")[0] + "weight" for key in state if "weight." in key}
+        if weights
+        else {}
+    )
+    return {key: weight for key, weight in owners.items() if weight in weights}
 
 
 def memory_of(value: Any) -> object:

@@ -47,6 +47,11 @@ def read(folder: Path, name: str, *, mmap: bool = False) -> Any:
     return state
 
 
+def storable(state: Any) -> Any:
+    """The state with NumPy's numbers as Python's, and its arrays as tensors."""
+    return _without_numpy(state, (), {})
+
+
 def plain_key(key: Any) -> Any:
     """The key as it would be if no module were compiled."""
     if not isinstance(key, str):

@@ -1,8 +1,11 @@
 """A PyTorch module's tensors, as an `Evaluation` needs them. Lightning and Transformers use it."""
 
 import weakref
+from collections import Counter, defaultdict
 from collections.abc import Callable, Hashable, Iterable, Mapping
-from typing import Any
+from contextlib import ExitStack
+from functools import partial
+from typing import Any, NamedTuple
 
 import torch
 
@@ -10,8 +13,17 @@ from tune_policies.integrations._evaluation import Evaluation, Fingerprints, Rol
 from tune_policies.integrations._sharded import is_shard
 
 _INTEGERS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
-# The most looks in one batch, since a recurrent model calls the same layer at every token.
+# The most looks at one layer in one batch, since a recurrent model calls it at every token.
 _MOST_LOOKS = 4
+
+
+class _Place(NamedTuple):
+    """Where a trained weight is, so that a look also finds a tensor that has replaced it."""
+
+    owner: torch.nn.Module
+    attribute: str
+    names: list[str]
+    is_own: bool  # Whether it is the watched layer's own, and not a part's.
 
 
 class TorchWeights:
@@ -64,42 +76,67 @@ class TorchWeights:
         for name, value in values.items():
             tensors[name].data.copy_(value)
 
-    def trained_layers(self) -> set[int]:
-        """The ids of the modules that have trained weights of their own."""
+    def trained_layers(self) -> dict[int, list[_Place]]:
+        """By the id of each module that has trained weights of its own: where those are.
+
+        They include the weights of its parts, which it may use without calling them.
+        """
+        modules = dict(self._module.named_modules(remove_duplicate=False)) if self.can_copy else {}
+        names: dict[int, list[str]] = defaultdict(list)  # A tied weight has several.
+        for name, tensor in self.tensors().items():
+            names[id(tensor)] += [name] * tensor.requires_grad
         return {
-            id(layer)
-            for layer in (self._module.modules() if self.can_copy else ())
-            if any(weight.requires_grad for weight in layer.parameters(recurse=False))
+            id(layer): [
+                _Place(part, attribute, names[id(weight)], part is layer)
+                for part in layer.modules()
+                for attribute, weight in part.named_parameters(recurse=False)
+                if names[id(weight)]
+            ]
+            for layer in modules.values()
+            if any(names[id(weight)] for weight in layer.parameters(recurse=False))
         }
 
 
 class ForwardWatch:
-    """Shows an evaluation its weights from inside a forward pass, until `close` is called.
+    """Shows an evaluation each layer's weights as that layer runs, until `close` is called.
 
-    A script may swap weights in for no longer than one call, in a `with` block. The hook is
-    PyTorch's global one, so that the script can still copy or pickle its modules.
+    A script may swap weights in for no longer than one call, in a `with` block. The hooks are
+    PyTorch's global ones, so that the script can still copy or pickle its modules.
     """
 
     def __init__(
         self, weights: TorchWeights, evaluation: Evaluation, when: Callable[[], bool] = lambda: True
     ) -> None:
         """`when` says whether the pass in hand belongs to the evaluation."""
-        self.looks = 0
+        self.looks: Counter[int] = Counter()  # By the id of the layer.
         self._layers, self._evaluation, self._when = weights.trained_layers(), evaluation, when
         watch = weakref.ref(self)
 
-        def after_forward(layer: torch.nn.Module, *_: object) -> None:
+        def hook(is_after: bool, layer: torch.nn.Module, *_: object) -> None:
             if not torch.compiler.is_compiling() and (alive := watch()) is not None:
-                alive._after_forward(layer)
+                alive._look(id(layer), is_after)
 
-        hook = torch.nn.modules.module.register_module_forward_hook(after_forward)
-        self.close = weakref.finalize(self, hook.remove)
+        registry, hooks = torch.nn.modules.module, ExitStack()
+        hooks.enter_context(registry.register_module_forward_pre_hook(partial(hook, False)))
+        hooks.enter_context(registry.register_module_forward_hook(partial(hook, True)))
+        self.close = weakref.finalize(self, hooks.close)
 
-    def _after_forward(self, layer: torch.nn.Module) -> None:
-        if id(layer) in self._layers and self.looks < _MOST_LOOKS and self._when():
-            self._layers = {id(layer)}  # One look for each pass through the model is enough.
-            self.looks += 1
-            self._evaluation.see()
+    def _look(self, layer: int, is_after: bool) -> None:
+        """Look after each call, and also before a repeated one, so that a swap between two calls
+        is told from a change that the layer makes itself.
+        """
+        count = self.looks[layer]
+        if layer not in self._layers or count >= _MOST_LOOKS or not (is_after or count):
+            return
+        if self._when():
+            self.looks[layer] += is_after
+            # A part that has been called has had looks of its own.
+            places = [
+                one for one in self._layers[layer] if one.is_own or not self.looks[id(one.owner)]
+            ]
+            found = ((one, fingerprint(getattr(one.owner, one.attribute))) for one in places)
+            now = {name: value for place, value in found for name in place.names}
+            self._evaluation.see_layer(now, by_itself=is_after and count > 0)
 
 
 def fingerprint(tensor: torch.Tensor) -> Hashable:

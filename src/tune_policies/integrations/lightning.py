@@ -147,6 +147,9 @@ class _Run:
         scores, trainer = self._scores, self._trainer
         if hook == "load_checkpoint" and self._is_fit:
             resume_training(trainer, arguments[0])
+            self._writer.resumes_from = arguments[0]
+        if hook == "fit_start":
+            self._writer.note_optimizers()
         if trainer.sanity_checking or self._writer.differences is not None:
             return
         if hook in _SETTLED:
@@ -183,6 +186,7 @@ class _Run:
     def last(self, hook: str, arguments: Sequence[Any]) -> None:
         """Lightning has called the script's callbacks, and at an epoch's end the module too."""
         if hook == "save_checkpoint":
+            self._writer.put_in_builds(arguments[0])
             self._writer.put_in_weights(arguments[0])
         if self._trainer.sanity_checking or self._writer.differences is not None:
             return

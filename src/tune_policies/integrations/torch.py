@@ -19,9 +19,10 @@ with needs_extra("torch", "tune_policies.integrations.torch"):
     import numpy
     import torch
 
-    from tune_policies.integrations import _frozen, _huggingface, _sharded, _torch_files
+    from tune_policies.integrations import _adapters, _frozen, _huggingface, _sharded, _torch_files
     from tune_policies.integrations._averaging import average
     from tune_policies.integrations._buffers import Copy, require_room
+    from tune_policies.integrations._builds import Builds
     from tune_policies.integrations._frozen import without_frozen
     from tune_policies.integrations._layouts import find_weights
     from tune_policies.integrations._modules import inner, load_into, state_of
@@ -29,12 +30,14 @@ with needs_extra("torch", "tune_policies.integrations.torch"):
 __all__ = ["State", "average", "load_best", "without_frozen"]
 
 _RANDOM = "random"
+_BUILT = "built"  # This key of random.pt says how the optimizers and their schedules were built.
 
 
 class State:
     """Named objects with a `state_dict()`, and the random generators, as one checkpoint.
 
-    Each goes to `<name>.pt`, and all of it loads with `weights_only=True`.
+    Each goes to `<name>.pt`, and all of it loads with `weights_only=True`. Make the `State` as
+    soon as the objects are built, since it notes the rates and the schedules that they start with.
 
     Example:
         state = State(model=model, optimizer=optimizer)
@@ -59,7 +62,12 @@ class State:
                     "Pass a model, optimizer, scheduler, scaler or torch.Generator."
                 )
             _sharded.refuse_unhandled(name, value)
-        self._objects = objects
+        self._objects, self._builds = objects, Builds(objects)
+        if "ray" in sys.modules:
+            from tune_policies.ray_compat import worker
+
+            # A class may give its optimizer a new trial's rate in place, and keep this `State`.
+            worker.around_reset(self._builds.note_progress, self._builds.note_changes)
         if _rank() is not None:
             _reports_made()  # The count starts at the first call.
         self._offset = 0  # In a Train worker: the reports behind its state, less Train's count.
@@ -99,25 +107,23 @@ class State:
         return write
 
     def load(self, folder: str | os.PathLike[str]) -> None:
-        """Restore every object. An optimizer gets its saved learning rate back too."""
+        """Restore every object.
+
+        Where the script has built an optimizer or a schedule with other settings than the trial
+        that saved, the new settings are used, at the step that was reached.
+        """
         folder, rank = Path(folder), _rank() or 0
         objects = {name: _frozen.unwrapped(value) for name, value in self._objects.items()}
-        # A model with another base is refused before any object has changed.
-        modules = {
-            name: _frozen.completed(_read(folder, name, value), value)
-            for name, value in objects.items()
-            if isinstance(value, torch.nn.Module)
-        }
+        self._builds.note_changes()
+        # Another base, or a change that a schedule cannot take, is refused before any is loaded.
+        states = {name: _read(folder, name, value, rank) for name, value in objects.items()}
+        states = self._builds.resumed(_torch_files.read(folder, _RANDOM).get(_BUILT), states)
         for name, value in objects.items():
             if isinstance(value, torch.Generator):
-                own = _of_rank(name, rank)
-                value.set_state(
-                    _torch_files.read(folder, own if (folder / f"{own}.pt").exists() else name)
-                )
+                value.set_state(states.pop(name))
             else:
-                load_into(
-                    value, modules.pop(name) if name in modules else _read(folder, name, value)
-                )
+                load_into(value, states.pop(name))
+        self._builds.note_progress()
         # A rank that the saving run lacked keeps the random state that it has.
         if not rank or (folder / f"{_of_rank(_RANDOM, rank)}.pt").exists():
             _set_random_state(_torch_files.read(folder, _of_rank(_RANDOM, rank)))
@@ -129,6 +135,7 @@ class State:
 
         from tune_policies.ray_compat import train, worker
 
+        self._builds.note_changes()
         in_train = train.context() is not None
         source = ray.train if in_train else tune if worker.in_function_trainable() else None
         if source is None or (checkpoint := source.get_checkpoint()) is None:
@@ -162,12 +169,13 @@ class State:
 
     def _random(self) -> dict[str, Any]:
         if (rank := _rank()) is None:
-            return {_RANDOM: _random_state()}
+            return {_RANDOM: {**_random_state(), _BUILT: self._builds.describe()}}
         # Train does not say how many reports lie behind a checkpoint, so the count is saved here.
         # It includes the report that follows.
         return {
             _of_rank(_RANDOM, rank): {
                 **_random_state(),
+                _BUILT: self._builds.describe(),
                 "reports": self._offset + _reports_made() + 1,
             }
         }
@@ -199,16 +207,23 @@ def load_best(
         files, model = source.download(Path(folder, "files")), _frozen.unwrapped(model)
         path, state = find_weights(files, name, file, key, model)
         if _huggingface.is_adapter(path):
-            _huggingface.load_adapter(inner(model), path, state)
+            _adapters.load_adapter(inner(model), path, state)
         else:
             load_into(model, _frozen.completed(state, model))
     return source
 
 
-def _read(folder: Path, name: str, value: Any) -> Any:
-    if (home := folder / f"{name}{_sharded.SUFFIX}").exists():
-        return _sharded.read(home, _counterparts(value))
-    return _torch_files.read(folder, name)
+def _read(folder: Path, name: str, value: Any, rank: int) -> Any:
+    if isinstance(value, torch.Generator):
+        own = _of_rank(name, rank)
+        return _torch_files.read(folder, own if (folder / f"{own}.pt").exists() else name)
+    home = folder / f"{name}{_sharded.SUFFIX}"
+    state = (
+        _sharded.read(home, _counterparts(value))
+        if home.exists()
+        else _torch_files.read(folder, name)
+    )
+    return _frozen.completed(state, value) if isinstance(value, torch.nn.Module) else state
 
 
 def _write_all(

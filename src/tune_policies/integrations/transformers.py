@@ -26,11 +26,18 @@ with needs_extra("transformers", "tune_policies.integrations.transformers"):
     from transformers import Trainer, TrainerCallback, TrainerState, TrainingArguments
 
     import torch  # isort: skip
+    from tune_policies.integrations import _adapters, _modules, _torch_files
+    from tune_policies.integrations._builds import Builds
     from tune_policies.integrations._torch_weights import ForwardWatch, TorchWeights, from_rank_zero
 
 __all__ = ["RayTrainReportCallback", "TuneCheckpointCallback"]
 
 _COUNTERS = ("epoch", "step")  # These are true of any checkpoint of the step.
+_BUILT = "optimizer_built"  # This file says how the optimizer and its schedule were built.
+_BEYOND_THE_ADAPTER = (
+    "Training has changed more than the peft adapter, such as {!r}. The checkpoints have that too, "
+    "and load_best applies it. peft's own loader does not, and so gives another model."
+)
 
 
 class _EvaluationCallback(TrainerCallback):
@@ -43,10 +50,16 @@ class _EvaluationCallback(TrainerCallback):
         self._watch: ForwardWatch | None = None
         self._is_first_batch = True
         self._waiting: Callable[[], None] | None = None
+        self._base: _adapters.Base | None = None
+        self._builds: Builds | None = None
+        self._warnings: list[str] = []
 
     def __getstate__(self) -> dict[str, Any]:
         """A search sends the trainer to each trial, perhaps after the script has used it."""
-        return {**vars(self), "_evaluation": None, "_watch": None, "_waiting": None}
+        return {
+            **vars(self),
+            **dict.fromkeys(["_evaluation", "_watch", "_waiting", "_base", "_builds"]),
+        }
 
     def _folder_name(self) -> str:
         """Of the folder inside a checkpoint that holds the trainer's files."""
@@ -55,10 +68,32 @@ class _EvaluationCallback(TrainerCallback):
     def on_train_begin(self, args: TrainingArguments, *_: Any, **kwargs: Any) -> None:
         self._trainer = _from_callers("self", Trainer)
         resumed = _from_callers("resume_from_checkpoint", str | Path)
-        if resumed is not None and (file := Path(resumed, TRAINING_WEIGHTS)).exists():
-            trained = torch.load(file, map_location="cpu", weights_only=True)
-            self._trainer.model.load_state_dict(trained, strict=False)
+        self._note_base()
+        if resumed is not None:
+            self._resume(Path(resumed))
         self._expect_evaluation()
+
+    def _note_base(self) -> None:
+        """Sharded weights cannot be read here, and only rank 0 writes the model."""
+        model = _modules.inner(self._trainer.model)
+        if self._base is None or self._base.model is not model:
+            is_readable = _adapters.has_adapter(model) and TorchWeights(model).can_copy
+            self._base = _adapters.Base(model) if is_readable else None
+
+    def _resume(self, folder: Path) -> None:
+        """Finish what the trainer has just loaded from this folder."""
+        trainer = self._trainer
+        if (folder / _adapters.REST).exists():
+            _adapters.load_rest(trainer.model, folder)
+        if (file := folder / TRAINING_WEIGHTS).exists():
+            trained = torch.load(file, map_location="cpu", weights_only=True)
+            trainer.model.load_state_dict(trained, strict=False)
+        if self._builds and (folder / _BUILT).exists():
+            objects = _optimizer_and_schedule(trainer)
+            loaded = {name: one.state_dict() for name, one in objects.items()}
+            was = torch.load(folder / _BUILT, map_location="cpu", weights_only=True)
+            for name, state in self._builds.resumed(was, loaded).items():
+                objects[name].load_state_dict(state)
 
     def on_step_begin(self, args: TrainingArguments, *_: Any, **kwargs: Any) -> None:
         self._catch_up()
@@ -142,7 +177,14 @@ class _EvaluationCallback(TrainerCallback):
         choices = [Earned(_COUNTERS, partial(self._save, {}))]
         if evaluation is not None and (differences := evaluation.differences()) is not None:
             choices.insert(0, Earned([*earned, *_COUNTERS], partial(self._save, differences)))
-        report_earned(metrics, choices, repeated=repeated, now=now, agreed=from_rank_zero)
+        report_earned(
+            metrics,
+            choices,
+            repeated=repeated,
+            now=now,
+            agreed=from_rank_zero,
+            warnings=self._warnings,
+        )
 
     def _save(self, differences: Mapping[str, Any], folder: Path) -> None:
         """Every rank writes its own files, into its own folder."""
@@ -156,13 +198,19 @@ class _EvaluationCallback(TrainerCallback):
             "save_on_each_node": False,
             "save_only_model": trainer.args.save_only_model or is_untrained,
         }
+        written = folder / f"checkpoint-{trainer.state.global_step}"
+        self._note_base()
         with (
             in_place(TorchWeights(trainer.model), differences) as displaced,
             _changed(trainer.args, settings),
         ):
             trainer._save_checkpoint(trainer.model_wrapped, None)
-        written = folder / f"checkpoint-{trainer.state.global_step}"
+            changed = self._base.write_rest(written) if self._base and written.exists() else []
+        if changed and not self._warnings:
+            self._warnings.append(_BEYOND_THE_ADAPTER.format(changed[0]))
         if written.exists():
+            if self._builds is not None:
+                torch.save(_torch_files.storable(self._builds.describe()), written / _BUILT)
             if displaced:
                 torch.save(displaced, written / TRAINING_WEIGHTS)
             if (arguments := written / "training_args.bin").exists():
@@ -184,6 +232,15 @@ class TuneCheckpointCallback(_EvaluationCallback):
     def __init__(self, trainer: Trainer) -> None:
         super().__init__()
         self._trainer = trainer
+        # The trainer calls no callback between building its optimizer and loading a checkpoint.
+        trainer.create_scheduler = self._create_scheduler  # type: ignore[method-assign]
+
+    def _create_scheduler(self, *arguments: Any, **options: Any) -> Any:
+        """Note how the optimizer is built, so that a resume does not undo a change by PBT."""
+        trainer = self._trainer
+        schedule = type(trainer).create_scheduler(trainer, *arguments, **options)
+        self._builds = Builds(_optimizer_and_schedule(trainer))
+        return schedule
 
     def on_train_begin(self, args: TrainingArguments, *_: Any, **kwargs: Any) -> None:
         super().on_train_begin(args)
@@ -254,6 +311,12 @@ class RayTrainReportCallback(_EvaluationCallback):
         new = {name for entry in state.log_history[self._reported_logs :] for name in entry}
         self._reported_logs = len(state.log_history)
         return {**logs, "step": state.global_step}, logs.keys() - new - set(_COUNTERS)
+
+
+def _optimizer_and_schedule(trainer: Any) -> dict[str, Any]:
+    """The optimizer is taken from the schedule, since Accelerate wraps the trainer's."""
+    schedule = trainer.lr_scheduler
+    return {"optimizer": getattr(schedule, "optimizer", None), "lr_scheduler": schedule}
 
 
 def _may_evaluate_next(args: TrainingArguments, state: TrainerState) -> bool:

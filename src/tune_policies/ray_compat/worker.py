@@ -9,6 +9,7 @@ from contextlib import suppress
 from functools import lru_cache, partial
 from pathlib import Path
 from typing import Any
+from weakref import WeakMethod
 
 from pyarrow.fs import LocalFileSystem
 from ray import cloudpickle
@@ -27,6 +28,7 @@ with checks.private_imports():
     from ray.tune.trainable import FunctionTrainable
 
 GATE = "tune_policies_gate"
+_AROUND_RESET = "tune_policies_around_reset"
 _BEFORE_LEAVING = "tune_policies_before_leaving"
 
 
@@ -142,6 +144,32 @@ def before_leaving(trainable: Any, action: Callable[[], None]) -> None:
     if is_first:
         trainable.cleanup = wrapped(trainable.cleanup)
         trainable.reset_config = wrapped(trainable.reset_config)
+
+
+def around_reset(before: Callable[[], None], after: Callable[[], None]) -> None:
+    """In a class Trainable's actor, call these two methods around each `reset_config`.
+
+    They are held weakly, so they end with their object. Anywhere else this does nothing.
+    """
+    trainable = global_worker.actors.get(global_worker.actor_id) if global_worker.actors else None
+    if not isinstance(trainable, Trainable) or isinstance(trainable, FunctionTrainable):
+        return
+    if not hasattr(trainable, _AROUND_RESET):
+        real = trainable.reset_config
+
+        def reset_config(new_config: dict[str, Any]) -> bool:
+            pairs = [(one(), other()) for one, other in getattr(trainable, _AROUND_RESET)]
+            alive = [(one, other) for one, other in pairs if one and other]
+            setattr(trainable, _AROUND_RESET, [tuple(map(WeakMethod, pair)) for pair in alive])
+            for one, _ in alive:
+                one()
+            is_reset = real(new_config)
+            for _, other in alive:
+                other()
+            return is_reset
+
+        vars(trainable).update({"reset_config": reset_config, _AROUND_RESET: []})
+    getattr(trainable, _AROUND_RESET).append((WeakMethod(before), WeakMethod(after)))
 
 
 def end_function_quietly(cause: Callable[[], None], timeout_s: float) -> None:

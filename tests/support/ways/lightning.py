@@ -16,6 +16,7 @@ class Net(lightning.LightningModule):
         self.config, self.way = config, config["way"]
         self.layer = torch.nn.Linear(1, 1, bias=False)
         torch.nn.init.zeros_(self.layer.weight)
+        self.encoder = torch.nn.Linear(1, 1)  # Some ways call it before they swap the other layer.
 
     def loss(self):
         return (self.layer(torch.ones(1)).sum() - PEAK).abs()
@@ -37,9 +38,11 @@ class Net(lightning.LightningModule):
         return -self.layer(torch.ones(1)).sum()
 
     def validation_step(self, batch, index):
-        if self.way == "two sets":
+        if "second layer" in self.way:
+            self.encoder(torch.ones(1))
+        if self.way.startswith("two sets"):
             self.log("raw", self.loss(), batch_size=1)
-        with self.lagging("in the step", "two sets"):
+        with self.lagging("in the step", "second layer", "two sets", "two sets, second layer"):
             self.last = self.loss()
         if self.way != "logged late":
             self.log("loss", self.last, batch_size=1)
