@@ -6,7 +6,7 @@ that merely lacks an optional key needs nothing here, since the codec gives that
 """
 
 import re
-from collections.abc import Collection, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping
 from importlib import import_module
 from importlib.machinery import ModuleSpec
 from types import ModuleType
@@ -117,3 +117,26 @@ def reason(words: str) -> tuple[str, str]:
             return kind, "".join(found.groups())
     # `Latest` said "last", although the trial may have run on without saving.
     return "RULE", re.sub(r"^last(?=( \d+)? of the trial$)", "newest", words)
+
+
+def extension(
+    controller: Mapping[str, Any],
+    trials: Iterable[Mapping[str, Any]],
+    unpickle: Callable[[str], Any],
+) -> dict[str, Any]:
+    """The fields of an extension that release 0.4 spread over the attributes of Tune's objects.
+
+    It also kept each trial's changes to its config apart. The trial's own config has those too.
+    """
+    if not (number := controller.get("tune_policies_extensions")):
+        return {}
+    config, limits = unpickle(controller["tune_policies_new_trials"])
+    by_id = {trial["trial_id"]: trial for trial in trials}
+    reopened = {id: trial.get("tune_policies_reopened") for id, trial in by_id.items()}
+    return {
+        "number": number,
+        "trials": {id: how for id, how in reopened.items() if how},
+        "told": frozenset(id for id in by_id if "tune_policies_is_complete" in by_id[id]),
+        "config": config,
+        "limits": limits,
+    }

@@ -2,8 +2,8 @@
 
 import logging
 import shutil
-from collections import Counter
 from pathlib import Path
+from unittest import mock
 
 import numpy
 import pytest
@@ -14,7 +14,6 @@ from ray.tune.search import BasicVariantGenerator
 import tune_policies
 from tune_policies import (
     GlobalThreshold,
-    KeepBest,
     NoCheckpointError,
     TrialPatience,
     best,
@@ -27,53 +26,14 @@ from tune_policies import (
 )
 
 from support.bare_run import tree
+from support.extensions import hyperopt, iterations, optuna, steps
 from support.kills import configure, driver, restore
-from support.sweeps import When, assert_sound, sweep, traced
+from support.sweeps import When, assert_sound
 from support.trainables import Rising, rising
 from support.waiting import until
 
 pytestmark = pytest.mark.usefixtures("ray_cluster")
 SLOW = pytest.mark.slow
-
-
-@pytest.fixture
-def first(tmp_path, trace):
-    """Runs a sweep in which a trial's score is its rate times its epoch."""
-
-    def run(
-        trainable=rising,
-        rates=(1, 3, 2),
-        policy=None,
-        config=None,
-        tuning=None,
-        storage=tmp_path,
-        **run,
-    ):
-        space = {
-            "rate": tune.grid_search(rates),
-            "epochs": 2,
-            "trace": str(trace),
-            **(config or {}),
-        }
-        policies = [KeepBest("score", "max", **(policy or {}))] * (policy is not False)
-        tuning = {"metric": "score", "mode": "max", **(tuning or {})}
-        return sweep(
-            storage, None, *policies, trainable=trainable, config=space, tuning=tuning, **run
-        )
-
-    return run
-
-
-def steps(trace):
-    """How many steps each trial has trained, in the order of their starts."""
-    return list(Counter(traced(trace, "step")).values())
-
-
-def iterations(results):
-    return [
-        r.metrics["training_iteration"]
-        for r in sorted(results, key=lambda r: r.metrics["trial_id"])
-    ]
 
 
 @pytest.mark.any_ray
@@ -153,18 +113,6 @@ def test_an_extension_that_does_worse_changes_no_best(first, tmp_path, cli):
     assert_sound(results)
 
 
-def optuna():
-    from ray.tune.search.optuna import OptunaSearch
-
-    return OptunaSearch(seed=1)
-
-
-def hyperopt():
-    from ray.tune.search.hyperopt import HyperOptSearch
-
-    return HyperOptSearch(random_state_seed=1, n_initial_points=2)
-
-
 @pytest.mark.parametrize(
     "searcher",
     [
@@ -212,11 +160,12 @@ def test_a_function_of_the_search_space_is_not_drawn_again(first):
 def test_asha_does_not_judge_the_chosen_trials_again(first, trace):
     scheduler = ASHAScheduler(max_t=2, grace_period=1, reduction_factor=2)
     results = first(Rising, (3, 1, 2), config={"epochs": 99}, tuning={"scheduler": scheduler})
-    with pytest.raises(ValueError, match="AsyncHyperBandScheduler's max_t does not apply"):
-        extend(results, Rising, top=3)
+    for arguments in ({}, {"config": {"epochs": 5}}, {"stop": GlobalThreshold("score", 99)}):
+        with pytest.raises(ValueError, match="AsyncHyperBandScheduler's max_t does not apply"):
+            extend(results, Rising, top=3, **arguments)
     results = extend(results, Rising, top=3, samples=1, stop={"training_iteration": 5}).fit()
     assert steps(trace)[:3] == [5, 5, 5]
-    assert len(steps(trace)) == 6 and max(steps(trace)[3:]) == 2
+    assert steps(trace)[3:] == [2, 1, 1]
 
 
 @SLOW
@@ -233,6 +182,8 @@ def test_pbt_and_hyperband(first, trace):
     results = first(tuning={"scheduler": HyperBandScheduler(max_t=2), **together}, name="other")
     with pytest.raises(ValueError, match="state of HyperBandScheduler"):
         extend(results, rising, top=1, config={"epochs": 4})
+    more = {"top": 1, "config": {"epochs": 9}, "scheduler": ASHAScheduler(max_t=4)}
+    assert best(extend(results, rising, **more).fit()).iteration == 4
 
 
 def test_a_call_that_could_do_nothing_is_refused(first, tmp_path):
@@ -240,7 +191,8 @@ def test_a_call_that_could_do_nothing_is_refused(first, tmp_path):
     results = first(
         policy={"scope": "experiment", "k": 3}, rates=(9, 1, 1), config={"epochs": 9}, stop=stop
     )
-    plain = first(policy=False, rates=[1], name="plain", stop={"training_iteration": 1})
+    no_metric = {"metric": None, "mode": None}
+    plain = first(policy=False, rates=[1], name="plain", tuning=no_metric)
     before = tree(tmp_path)
     for source, arguments, message in (
         (results, {}, "Pass top= to train its best trials on"),
@@ -252,11 +204,26 @@ def test_a_call_that_could_do_nothing_is_refused(first, tmp_path):
         (results, {"top": results[1].metrics["trial_id"]}, "has no kept checkpoint"),
         (results, {"top": -1}, "top must be"),
         (results, {"samples": 1, "config": {"a": {"b": tune.uniform(0, 1)}}}, "no search space"),
+        (results, {"samples": -1}, "Pass time_budget_s="),
+        (results, {"samples": 1, "time_budget_s": 0}, "time_budget_s must be above 0"),
+        (results, {"samples": 1, "start": "best"}, "Pass top= too"),
+        (results, {"top": 1, "start": "last"}, "start must be 'newest' or 'best'"),
+        (results, {"samples": 1, "scheduler": HyperBandScheduler()}, "got a HyperBandScheduler"),
+        (results, {"samples": 1, "scheduler": ASHAScheduler(metric="a")}, "must be stated once"),
+        (results, {"samples": 1, "param_space": results[0].config}, "has been trained already"),
+        (results, {"resume_errored": True, "restart_errored": True}, "not both"),
         (plain, {"samples": 1}, "had no policy.*tune-policies run"),
         (tmp_path / "typo", {"samples": 1}, "has no tuner.pkl"),
     ):
         with pytest.raises(ValueError, match=message):
             extend(source, rising, **arguments)
+    with pytest.raises(TypeError, match=r"no argument 'num_samples'.* samples, .* resume_errored"):
+        extend(results, rising, num_samples=1)
+    with (
+        mock.patch("ray.util.client.ray.is_connected", lambda: True),
+        pytest.raises(ValueError, match="cannot run under Ray Client"),
+    ):
+        extend(results, rising, samples=1)
     assert tree(tmp_path) == before
 
 
@@ -291,15 +258,20 @@ def test_a_running_experiment_is_refused(first, tmp_path):
 
 
 @SLOW
-@pytest.mark.parametrize(("function", "at"), [(True, 21), (False, 21), (False, 24)])
-def test_a_restore_carries_a_killed_extension_on(tmp_path, function, at):
+@pytest.mark.parametrize(
+    ("function", "at", "number"),
+    [(True, 21, None), (False, 21, None), (False, 24, None), (True, 24, 4)],
+)
+def test_a_restore_carries_a_killed_extension_on(release, tmp_path, function, at, number):
+    """`number` is that of the release which ran the sweep and started the extension."""
+    source = number and release(number)
     settings = {"trials": 2, "slots": 1, "peak": [0, 3], "peak_score": 7, "function": function}
     with driver(
-        tmp_path, policy={"scope": "trial", "recovery_iterations": 1}, **settings
+        tmp_path, "auto", source, policy={"scope": "trial", "recovery_iterations": 1}, **settings
     ) as process:
         assert process.wait(120) == 0
     more = {"top": 1, "samples": 1, "config": {"steps": 25}}
-    with driver(tmp_path, 600, extend=more, hold=[[0, at]]):
+    with driver(tmp_path, 600, source, extend=more, hold=[[0, at]]):
         until((tmp_path / "held-0").exists)
         until(
             lambda: any(
@@ -316,7 +288,7 @@ def test_a_restore_carries_a_killed_extension_on(tmp_path, function, at):
 
 
 @SLOW
-@pytest.mark.parametrize("number", [1, 2, 3])
+@pytest.mark.parametrize("number", [1, 2, 3, 4])
 def test_a_run_of_an_earlier_release(release, tmp_path, number):
     settings = {"trials": 3, "slots": 1, "peak": [1, 3], "peak_score": 7, "threshold": 7}
     with driver(tmp_path, "auto", release(number), function=number == 2, **settings) as process:

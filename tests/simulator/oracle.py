@@ -80,6 +80,12 @@ class Oracle:
         """After an exception or a pause, an unedited function goes on from its last result."""
         own = [result for _, folder, result in self.this_life if folder == trial.folder]
         is_plain = self.scenario.kind == "stock" and self.scenario.scheduler != "pbt"
+        if (
+            (how := trial.reopened)
+            and how.start
+            and int(trial.latest.path[-6:]) < how.first_checkpoint
+        ):
+            assert trial.latest.path == how.start, "a trial does not go on from its best"
         if own and is_plain and not self.may_have_missed:
             assert trial.latest and trial.latest.result["id"] == own[-1]["id"], "a retry goes back"
 
@@ -90,6 +96,9 @@ class Oracle:
                 trial.status == "PENDING"
                 and trial.folder in newest
                 and self.scenario.scheduler != "pbt"
+                and not (
+                    trial.reopened and trial.latest and trial.latest.path == trial.reopened.start
+                )
             ):
                 assert trial.latest and trial.latest.path >= newest[trial.folder], (
                     f"{trial.id} goes back"

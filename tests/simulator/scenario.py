@@ -41,6 +41,7 @@ def draw(chance):
         mirror_on_bucket=one(False, True),
         people=0,
         extension=None,
+        from_best=False,
         own_disk=sometimes(0.3, True, False),
         stall_rate=sometimes(0.3, 0.5, 0),
         late_failure_rate=sometimes(0.3, 0.4, 0),
@@ -102,6 +103,7 @@ def add_extending(s, chance):
     """The ways in which the lives of an extension end, before its last."""
     if s.policies and s.scheduler != "pbt" and chance.random() < 0.25:
         s.extension = [chance.choice(["kill", "ctrl-c"]) for _ in range(chance.choice([0, 2, 6]))]
+        s.from_best = chance.random() < 0.3
 
 
 def add_node_trouble(s, chance):

@@ -104,7 +104,9 @@ class Tune:
             if trial.status == "TERMINATED" and (trial.folder in chosen or trial.cut_short):
                 kept = [e.path for e in listing.entries if layout.folder_of(e.path) == trial.folder]
                 first = layout.number_after(map(layout.name_of, kept))
-                trial.reopened = Reopened(extension, first, trial.folder in chosen)
+                is_chosen = trial.folder in chosen
+                start = listing.ranked()[0].path if is_chosen and self.scenario.from_best else None
+                trial.reopened = Reopened(extension, first, is_chosen, start)
                 trial.status, trial.cut_short, trial.steps = "PENDING", False, trial.steps + 2
         self.stopper, self.extensions = None, extension
         self.snapshot()

@@ -129,7 +129,14 @@ def run(folder):
         space["number"] = tune.randint(0, 1000)
     link = Link(folder / "link").options if settings.get("link") else {}
     if more := settings.get("extend"):
-        return tune_policies.extend(folder / "sweep", trainable, param_space=space, **more).fit()
+        more["param_space"] = (
+            {**space, "number": tune.grid_search(more.pop("numbers"))}
+            if "numbers" in more
+            else space
+        )
+        if "max_t" in more:
+            more["scheduler"] = ASHAScheduler(max_t=more["max_t"], grace_period=more.pop("max_t"))
+        return tune_policies.extend(folder / "sweep", trainable, **more).fit()
     if "restore" in settings:
         options = {"param_space": space, **link, **settings["restore"]}
         place, mark, query = storage.partition("?")

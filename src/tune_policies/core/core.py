@@ -173,7 +173,7 @@ class Core:
         self._has_loaded(folder)
         trial.was_replaced = tune_saves
         if trial.windows and iteration <= trial.iteration:
-            self._go_back(trial, iteration - 1)
+            self._roll_windows_back(trial, iteration - 1)
         trial.iteration = iteration
         within = self._save_within(trial, result)
         self._take_scores(trial, result)
@@ -236,6 +236,7 @@ class Core:
         trial = self.trials[folder]
         entry = replace(label, path=path) if label else self._label_save(trial, path, result)
         self.stops.arrived(entry)
+        self.go_back(folder, None)
         if entry.iteration >= (trial.skipped_at or 0):
             trial.skipped_at = None
         self.index.dirty.add(folder)
@@ -251,6 +252,13 @@ class Core:
         """A trial has made the copy for a hold, and has set `path` aside for it."""
         self.reserved(path)
         self.holds.copy_made(hold, path, on_nodes)
+
+    def go_back(self, folder: str, path: str | None) -> None:
+        """Have a trial resume from this checkpoint of its own, or with None from its newest."""
+        self.trials[folder].goes_back_to = path
+        self.index.needs.spared.pop(folder, None)
+        if path is not None:
+            self.index.needs.spared[folder] = [(path, Why.RESUME_POINT())]
 
     def reserved(self, path: str) -> None:
         """Never give out this checkpoint's number again: a hold has it, or Tune's snapshot lists
@@ -281,6 +289,7 @@ class Core:
         """A trial has ended. The next review records that."""
         trial = self.trials[folder]
         trial.ending, trial.gate = ending, None
+        self.go_back(folder, None)
         self._has_loaded(folder)
         self.index.dirty.add(folder)
 
@@ -382,7 +391,7 @@ class Core:
         if self.index.needs.restoring.pop(folder, None):
             self.index.dirty.add(folder)
 
-    def _go_back(self, trial: TrialRecord, iteration: int) -> None:
+    def _roll_windows_back(self, trial: TrialRecord, iteration: int) -> None:
         """Roll the smoothing windows back, since Ray Train has retried from this iteration's
         checkpoint.
         """

@@ -118,7 +118,9 @@ class Reviews:
         if not (manifest and manifest.pages and dropped is not None and not manifest.ended):
             entries = manifest.all_entries if manifest else ()
         gone = [path for path in dropped or () if layout.folder_of(path) == folder]
-        latest = latest or (self.latest(manifest) if manifest else None)
+        latest = (
+            latest or self._goes_back_to(folder) or (self.latest(manifest) if manifest else None)
+        )
         self._send(commands.ListCheckpoints(folder, entries, gone, latest, ends_loan))
 
     def latest(self, manifest: Manifest) -> Entry | None:
@@ -133,6 +135,10 @@ class Reviews:
         if not manifest.ended or newest.path in self._index.needs.winners.values():
             return newest
         return next((e for e in reversed(manifest.all_entries) if not e.requested), newest)
+
+    def _goes_back_to(self, folder: str) -> Entry | None:
+        path = self._trials[folder].goes_back_to if folder in self._trials else None
+        return self._index.entry(path) if path else None
 
     def _end_if_ready(self, trial: TrialRecord) -> None:
         index, folder = self._index, trial.folder

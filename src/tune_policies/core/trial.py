@@ -32,6 +32,7 @@ class TrialRecord:
     requested: int | None = None  # The iteration of the save that the core has asked for.
     reserved: int = 0  # The first checkpoint number after those of its holds and Tune's snapshot.
     borrowed: str | None = None  # Another trial's checkpoint, from which it is to resume.
+    goes_back_to: str | None = None  # It resumes from this older checkpoint until it saves again.
     windows: Windows = field(default_factory=dict)
     # The windows at its last few results, by iteration, for saves that are still to land.
     earlier_windows: dict[int, Windows] = field(default_factory=dict)

@@ -71,7 +71,7 @@ def goals_of(policy: ResolvedPolicy) -> list[tuple[str, Objective]]:
 def check_stop_rule(tune: Tune, script: Script) -> None:
     """Under `tune.run(resume=...)`, Tune ignores the script's stop rule for the one it stored."""
     # An extension's rule is meant to differ from the one that the script began with.
-    if extending.extensions_of(tune) or (rules := stopping.replaced_rule(tune)) is None:
+    if extending.extension_of(tune).number or (rules := stopping.replaced_rule(tune)) is None:
         return
     (stored, _), (typed, _) = rules
     was, now = (_describe(*rule) for rule in rules)

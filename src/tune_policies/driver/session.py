@@ -105,12 +105,12 @@ class Session(Callback):
         tune.stamp(run.id)
         with self._extending.beginning(store, run.id):
             writer.recorder.write_run(run)
-        if extensions := extending.extensions_of(tune):
-            extending.carry_on(tune)
+        self._extending.carry_on(store)
         # A class on another node may reach the same folder over the network.
         self._own_disks_node = ray.util.get_node_ip_address() if store.is_own_disk else None
         if carries_on:
             known = [trials.remembered(trial) for trial in tune.trials if folder_of(trial)]
+            extensions = extending.extension_of(tune).number
             self._restore = Restore(core, writer, known, settings.resumes_finished, extensions)
         stop_reason = core.run.stop_reason
         self.stopping = Stopping(
@@ -119,6 +119,7 @@ class Session(Callback):
         for stopper in self.stopping.own_stoppers:
             stopper._join(self)
         trials.carry_out()
+        self._extending.limit_concurrency()
         if stop_reason is not None:
             log.info("The experiment had already stopped: %s.", stop_reason)
             stopping.drop_waiting(tune)
@@ -156,7 +157,10 @@ class Session(Callback):
         record = self._trials.adopt(trial)
         self._actors[trial] = actor_of(trial)
         self._extending.on_trial_start(trial, is_function=record.is_function)
-        self.core.started(record, checkpoint_lists.latest(trial), saves.next_number(trial))
+        latest = checkpoint_lists.latest(trial)
+        self.core.started(record, latest, saves.next_number(trial))
+        if latest and (entry := self.core.index.entry(latest.path)) and entry.at_end:
+            restoring.resume_with_scores(trial)
         self._before_step(trial)
 
     def on_trial_result(

@@ -85,7 +85,7 @@ class Trials:
             checkpoint_lists.latest(trial),
             saves.next_number(trial),
             trial.status == Trial.PENDING,
-            extending.reopened(trial),
+            extending.extension_of(self._tune).trials.get(trial.trial_id),
             last_result(trial),
         )
 

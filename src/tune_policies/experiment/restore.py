@@ -142,6 +142,8 @@ class Restore:
             final = None if self._resumes_finished else self._final_result(known, manifest)
             if not final:
                 self._index.reopen(folder)
+            if not final and (how := known.reopened) and (number or 0) < how.first_checkpoint:
+                core.go_back(folder, how.start)
         is_borrowed = known.latest is not None and layout.folder_of(known.latest.path) != folder
         borrowed = self._index.entry(known.latest.path) if known.latest and is_borrowed else None
         if borrowed and (number is None or number < known.next_number):

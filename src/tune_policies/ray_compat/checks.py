@@ -26,23 +26,27 @@ _NEEDED = {
         _storage.experiment_fs_path _storage.storage_filesystem _storage.trial_dir_name
         _trial_checkpoint_config _trial_to_actor _wrapped checkpoint get_trials is_finished
         resumed stop_trial _on_saving_result _schedule_trial_task _trial_task_failure
-        _execute_action _maybe_cache_trial_actor cleanup""",
+        _placeholder_resolvers _execute_action _maybe_cache_trial_actor cleanup""",
     "trial": """_Trial__unresolved_config invalidate_json_state relative_logdir
         run_metadata.invalidate_cache
         run_metadata.checkpoint_manager._checkpoint_config
         run_metadata.checkpoint_manager._checkpoint_results
         run_metadata.checkpoint_manager._latest_checkpoint_result run_metadata.last_result
-        run_metadata.metric_analysis
+        run_metadata.metric_analysis run_metadata.error_filename run_metadata.num_failures
+        run_metadata.pickled_error_filename
         temporary_state.ray_actor temporary_state.saving_to""",
     "pbt": """_burn_in_period _next_perturbation_sync _perturbation_interval _synch _time_attr
         _trial_state""",
     "hyperband": "_hyperbands _max_t_attr _process_bracket _time_attr _trial_info",
     "bracket": "_cumul_r _halves",
-    "asha": "_max_t _time_attr",
+    "asha": "_max_t _stop_last_trials _time_attr",
     "combined stopper": "_stoppers",
     "tuner": "_local_tuner._run_config _local_tuner._tune_config",
     "variant generator": "_finished _iterators _total_samples",
-    "search generator": "_counter _finished _total_samples",
+    "variant iterator": """counter num_samples_left points_to_evaluate random_state unresolved_spec
+        variants""",
+    "search generator": "_counter _experiment _finished _total_samples",
+    "optuna": "_space",
     "worker": "actor_id actors",
     "storage": "_check_validation_file checkpoint_fs_path persist_current_checkpoint",
     "session": """_auto_fill_metrics _report_training_result error_queue pause_reporting

@@ -191,7 +191,12 @@ class Tune:
 def _settings(controller: Any, run: Mapping[str, Any]) -> Settings:
     config, storage = controller._trial_checkpoint_config, controller._storage
     return Settings(
-        script=Script.of(config, run["metric"], run["mode"], list(_parts(controller))),
+        script=Script.of(
+            config,
+            run["metric"],
+            run["mode"],
+            list(parts_of(controller._scheduler_alg, controller._search_alg)),
+        ),
         trainable_name=run["experiments"][0].run_identifier,
         experiments=len(run["experiments"]),
         resumed=controller.resumed,
@@ -203,13 +208,15 @@ def _settings(controller: Any, run: Mapping[str, Any]) -> Settings:
     )
 
 
-def _parts(controller: Any) -> Iterator[Part]:
-    """The scheduler's metric and mode, and the searcher's, which may have a list of each."""
-    scheduler = getattr(controller._scheduler_alg, "_base_scheduler", controller._scheduler_alg)
-    searcher = controller._search_alg
+def innermost(searcher: Any) -> Any:
     while hasattr(searcher, "searcher"):  # Tune wraps it, as do ConcurrencyLimiter and Repeater.
         searcher = searcher.searcher
-    for part in (scheduler, searcher):
+    return searcher
+
+
+def parts_of(scheduler: Any, searcher: Any) -> Iterator[Part]:
+    """The scheduler's metric and mode, and the searcher's, which may have a list of each."""
+    for part in (getattr(scheduler, "_base_scheduler", scheduler), innermost(searcher)):
         metric, mode = (getattr(part, name, None) for name in ("_metric", "_mode"))
         metrics, modes = (one if isinstance(one, list) else [one] for one in (metric, mode))
         yield from ((type(part).__name__, *pair) for pair in zip(metrics, modes, strict=False))

@@ -7,8 +7,7 @@ from typing import Any
 from ray.tune.experiment import Trial
 from ray.tune.utils import flatten_dict
 
-from tune_policies.ray_compat import extending
-from tune_policies.ray_compat.controller import Tune
+from tune_policies.ray_compat.controller import Tune, last_result
 
 
 def forget_decision(tune: Tune, trial: Trial) -> None:
@@ -27,8 +26,18 @@ def new_trials(tune: Tune) -> list[Trial]:
     for trial in tune.trials[count:]:
         # A restored searcher remembers where the experiment was, which may have moved.
         trial.storage = copy.copy(tune.controller._storage)
-        extending.prepare_new(tune, trial)
     return tune.trials[count:]
+
+
+def resume_with_scores(trial: Any) -> None:
+    """Call this if the trial resumes from the save that it made after its function had returned.
+
+    Tune takes that save's metrics as the trial's last result, and would fail on their lack of a
+    score if the function has nothing left to do.
+    """
+    manager = trial.run_metadata.checkpoint_manager
+    latest = manager._latest_checkpoint_result = copy.copy(manager._latest_checkpoint_result)
+    latest.metrics = {**last_result(trial), **latest.metrics}
 
 
 def assign_folder(trial: Any, folder: str) -> None:

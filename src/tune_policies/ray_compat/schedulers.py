@@ -19,7 +19,7 @@ from tune_policies.ray_compat.controller import Tune, last_result
 
 class Scheduler:
     def __init__(self, tune: Tune) -> None:
-        self._controller = tune.controller
+        self._tune, self._controller = tune, tune.controller
         outer = self._controller._scheduler_alg
         inner = getattr(outer, "_base_scheduler", outer)
         self._pbt: Any = inner if isinstance(inner, PopulationBasedTraining) else None
@@ -76,7 +76,7 @@ class Scheduler:
 
     def next_pause(self, trial: Any) -> Pause | None:
         """When the scheduler may next need this trial's checkpoint."""
-        if self._never_pauses or extending.is_chosen(trial):
+        if self._never_pauses or extending.extension_of(self._tune).is_chosen(trial):
             return None
         if self._has_milestones:
             bracket = self._hyperband._trial_info[trial][0]

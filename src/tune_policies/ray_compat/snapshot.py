@@ -103,10 +103,14 @@ def may_be_running(store: Store) -> bool:
 
     An old snapshot proves nothing, since a step can take hours.
     """
-    found = snapshots(store)
-    if not found or any(time.time() - (i.modified or time.time()) < _QUIET_S for i in found):
+    if not snapshots(store) or is_recent(store):
         return True
     return any(t.status not in ("TERMINATED", "ERROR") for t in read_all(store).values())
+
+
+def is_recent(store: Store) -> bool:
+    """Whether Tune has written a snapshot in the last five minutes."""
+    return any(time.time() - (item.modified or time.time()) < _QUIET_S for item in snapshots(store))
 
 
 def read_all(store: Store, run: str | None = None) -> dict[str, SnapshotTrial]:

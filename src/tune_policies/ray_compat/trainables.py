@@ -46,6 +46,12 @@ class Trainables:
         return self._classes[name]
 
 
+def is_function(trainable: Any) -> bool:
+    """Whether what a script gives to `Tuner` is a function, or a Trainer that Tune runs as one."""
+    kind = get_trainable_cls(trainable) if isinstance(trainable, str) else trainable
+    return not isinstance(kind, type) or issubclass(kind, FunctionTrainable)
+
+
 def stored_parameters(value: object) -> Mapping[str, Any] | None:
     """The values that `tune.with_parameters` has not yet sent to Ray, if `value` is its registry,
     and otherwise None.

@@ -159,11 +159,12 @@ class Saved(NamedTuple):
 
 
 class Reopened(NamedTuple):
-    """How an extension has reopened a trial. Tune's snapshot has this with the trial."""
+    """How an extension has reopened a trial. Tune's snapshot has this."""
 
     extension: int  # The first extension of a run has the number 1.
     first_checkpoint: int  # The checkpoints with lower numbers are from before the extension.
     is_chosen: bool  # It was chosen by `top`, so the scheduler no longer judges it.
+    start: str | None = None  # The checkpoint from which it goes on, if that is not its newest.
 
 
 def ranked(entries: Iterable[Entry], objective: Objective) -> list[Entry]:

@@ -100,6 +100,8 @@ def _scan(
         objectives=index.objectives,
         foreign=present,
     )
+    if index.objectives and not manifest.objectives:  # The run had a stopper and no policy.
+        manifest = replace(manifest, foreign=present)
     # The extra number is for a worker that has outlived its driver and is still saving.
     after = layout.number_after(present) + bool(present)
     manifest = replace(
