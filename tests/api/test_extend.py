@@ -165,7 +165,7 @@ def test_asha_does_not_judge_the_chosen_trials_again(first, trace):
             extend(results, Rising, top=3, **arguments)
     results = extend(results, Rising, top=3, samples=1, stop={"training_iteration": 5}).fit()
     assert steps(trace)[:3] == [5, 5, 5]
-    assert steps(trace)[3:] == [2, 1, 1]
+    assert steps(trace)[3:] == [2, 1, 2]
 
 
 @SLOW

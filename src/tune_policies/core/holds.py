@@ -150,10 +150,13 @@ class Holds:
     def hurry(self, holds: Iterable[Hold], *, is_ending: bool) -> bool:
         """Have these holds written without delay. Returns whether that is news to their trials.
 
-        `is_ending` means that the end of the trial, or of the run, waits for them.
+        `is_ending` means that the end of the trial, or of the run, waits for them. Call this again
+        for as long as it waits.
         """
         now, late = self._now(), []
-        for hold in holds:
+        # These trials are making a copy that displaces a hold, whose write would be wasted.
+        copying = {hold.folder for hold in self._holds.values() if hold.displaces}
+        for hold in (hold for hold in holds if hold.folder not in copying):
             if hold.due > now or (is_ending and hold.token not in self._ending):
                 hold.due = min(hold.due, now)
                 self._ending.update([hold.token] * is_ending)

@@ -104,8 +104,8 @@ class Extending:
                 if run.id != run_id or run.extensions >= request.extension.number:
                     raise ValueError("extend: the experiment has changed since. Call extend again.")
             yield
-        store.write(extending.TUNER_FILE, request.tuner_file)
-        extending.take_snapshot(self._tune)  # From here on, a restore carries the extension on.
+        # From here on, a restore carries the extension on.
+        extending.take_snapshot(self._tune, request.tuner_file)
         request.has_begun = True
         log.info("%s", request.summary)
 

@@ -8,6 +8,7 @@ import json
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import lru_cache
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import ray
@@ -24,7 +25,7 @@ from tune_policies.ray_compat.controller import Tune, last_result
 from tune_policies.storage.store import Store
 
 _STATE = "tune_policies_extension"  # This name is stored.
-TUNER_FILE = "tuner.pkl"
+_TUNER_FILE = "tuner.pkl"
 
 
 @dataclass(frozen=True)
@@ -80,7 +81,7 @@ def recast(tuner: Any, kind: Any) -> Any:
 
 def changed_tuner_file(store: Store, tuning: Mapping[str, Any], run: Mapping[str, Any]) -> bytes:
     """Tune's `tuner.pkl`, with these fields of its `TuneConfig` and `RunConfig` replaced."""
-    state = cloudpickle.loads(store.read(TUNER_FILE))
+    state = cloudpickle.loads(store.read(_TUNER_FILE))
     vars(state["_tune_config"]).update(tuning)
     vars(state["_run_config"]).update(run)
     state["__flattened_param_space_keys"] = None  # An extension's space may have other keys.
@@ -96,7 +97,9 @@ def store_in(tune: Tune, extension: Extension) -> None:
     setattr(tune.controller, _STATE, cloudpickle.dumps({**vars(extension), "trials": trials}).hex())
 
 
-def take_snapshot(tune: Tune) -> None:
+def take_snapshot(tune: Tune, tuner_file: bytes) -> None:
+    # A restored Tune uploads its local copy of this file with every snapshot.
+    Path(tune.settings.staging_path, _TUNER_FILE).write_bytes(tuner_file)
     tune.controller.checkpoint(force=True, wait=True)
 
 

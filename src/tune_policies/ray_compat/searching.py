@@ -104,6 +104,20 @@ def _ranges(space: dict[str, Any]) -> dict[str, Any]:
     return {repr(path): one for path, one in (*ranges, *grids)}
 
 
+def _fixed_values(space: Mapping[str, Any]) -> dict[str, Any]:
+    fixed = {}
+    for key, value in space.items():
+        if not _ranges({key: value}) and not extending.references_in({key: value}):
+            fixed[key] = copy.deepcopy(value)
+        elif (
+            isinstance(value, dict)
+            and "grid_search" not in value
+            and (inner := _fixed_values(value))
+        ):
+            fixed[key] = inner
+    return fixed
+
+
 def _injected(space: Mapping[str, Any]) -> tuple[dict[str, Any], Any]:
     """The space as Tune searches it, and the objects and functions that it has taken out."""
     resolvers = create_resolvers_map()
@@ -264,7 +278,9 @@ class _Search(_StandIn):
         while (trial := self._inner.next_trial()) is not None:
             if self._resolvers:
                 trial.resolve_config_placeholders(self._resolvers)
-            trial.set_config(merge_dicts(trial.config, dict(extension.config)))
+            # HyperOpt and its like go on suggesting the fixed values of the first space.
+            fixed = _fixed_values(extension.space or {}) if hasattr(self._inner, "searcher") else {}
+            trial.set_config(merge_dicts(merge_dicts(trial.config, fixed), dict(extension.config)))
             if extension.limits is not None:
                 trial.stopping_criterion = dict(extension.limits)
             if not extension.trained or _identity(trial.config) not in extension.trained:
