@@ -21,6 +21,11 @@ settings.load_profile("quick")
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
     for item in items:
+        for fixture, marker in (("ray_cluster", "ray"), ("s3_server", "s3")):
+            if fixture in item.fixturenames:
+                item.add_marker(marker)
+        if os.name == "nt" and (posix := item.get_closest_marker("posix")):
+            item.add_marker(pytest.mark.skip(f"needs {posix.args[0]}"))
         uses_bucket = "bucket" in item.fixturenames or "s3" in item.name.partition("[")[2]
         if uses_bucket and item.path.parent.name in ("storage", "experiment"):
             item.add_marker(pytest.mark.contract)

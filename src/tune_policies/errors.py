@@ -24,6 +24,10 @@ class NoMatchError(StorageError, ValueError):
     """The patterns of `files=` choose none of a checkpoint's files."""
 
 
+class SecretError(StorageError):
+    """A checkpoint's file contains a credential, and so must not leave the experiment."""
+
+
 class TrainableError(ValueError):
     """The trainable or its search space cannot run as it is."""
 

@@ -15,6 +15,8 @@ NAMES = ["notes.txt", "run-7/.hidden", "run-7/config.json", "run-7/optimizer.pt"
         ("run-7", "run-7", [1, 2, 3, 4]),
         ("*/*.json", "run-7", [2]),
         ("**/*.json", "run-7", [2, 4]),
+        ("**.json", "run-7", [2, 4]),
+        (["run-**", "!run-7/**.json"], "run-7", [1, 3]),
         ("**/b.json", "run-7/a", [4]),
         (["*.txt", "*/config.*"], "", [0, 2]),
         (["!**/*.pt", "!notes.txt", "!absent"], "run-7", [1, 2, 4]),
@@ -35,7 +37,7 @@ def test_patterns_that_match_nothing_list_the_files(given):
 
 
 @pytest.mark.parametrize(
-    "given", [[], "", "!", "/etc/*", "../*", [None], 3, ["a"] * 101, "a" * 1001]
+    "given", [[], "", "!", "/etc/*", "../*", "run**.json", [None], 3, ["a"] * 101, "a" * 1001]
 )
 def test_what_is_no_pattern_is_refused_at_once(given):
     with pytest.raises(ValueError, match=r"Mirror: (each of )?files must be"):

@@ -120,7 +120,7 @@ def test_through_a_fault_the_old_copy_reads_and_then_the_last_arrives(
     proxy.fault = fault
     run.save("a", 2)
     proxy.faulted.wait(60)
-    if fault != "hang":
+    if fault in ("gone", "503"):
         until(lambda: any(f.task.error for f in run.writer.deliveries.mirrors.values()))
     assert best(bucket.uri).score == (2 if fault == "half a delete" else 1)
     run.save("a", 3)

@@ -2,11 +2,14 @@
 
 import pytest
 
-from tune_policies import best, promote
+from tune_policies import StorageError, best, promote
 from tune_policies.core.records.plain import with_live_values
 from tune_policies.core.records.secrets import Secrets
 
 from support.bare_run import BareRun, tree
+
+RANDOM = "Vb83nQ1xK7mR4tZ0cW9e"
+HF_TOKEN = "hf_" + "MadeUpForATest" + "q" * 20
 
 SECRET_KEYS = """api_key apiKey APIKEY WANDB_API_KEY hf_token token auth_token accessToken password
     db_password PGPASSWORD db_pass client_secret aws_secret_access_key aws_access_key_id passphrase
@@ -36,6 +39,18 @@ def test_a_secret_is_known_by_its_key(key):
         ("code", "git+https://git.invalid/a/b.git@v1"),
         ("data", "abfss://models@account.dfs.core.windows.net/digits"),
         ("server", "http://host:8080/people/a@b"),
+        ("pooling_token", "cls"),
+        ("initializer_token", "toy"),
+        ("assistant_token", "ASSISTANT:"),
+        ("user_key", "user_id"),
+        ("num_secrets", 3),
+        ("columns", ["password", "label"]),
+        ("estimator", "sk-learn-random-forest-classifier"),
+        ("loader", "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_v2"),
+        ("token_model", "microsoft/DialoGPT-medium2"),
+        ("commit", "9fceb02d0ae598e95dc970b74767f19372d61af8"),
+        ("prompt", "Secret: the model must not say it\nAnswer: yes"),
+        ("env", [{"name": "HF_HOME", "value": "/cache"}]),
         ("flags", ["--pad-token", "x", "--key=year"]),
     ],
 )
@@ -108,3 +123,74 @@ def test_secrets_stay_in_the_experiment(cli, tmp_path, said):
         assert b"madeup" not in b"".join(tree(mirror).values())
     for words in (["best"], ["best", "--json"], ["ls", "--csv"]):
         assert "madeup" not in str(cli(*words, tmp_path / "run"))
+
+
+@pytest.mark.parametrize(
+    "config",
+    [
+        {"ANTHROPIC_API_KEY_STAGING": RANDOM},
+        {"hub_token_read": RANDOM},
+        {"token_prod": RANDOM},
+        {"neptune_token": RANDOM},
+        {"keys": {"weather": RANDOM}},
+        {"env": [{"Name": "DB_PASSWORD", "Value": RANDOM}]},
+        {"options": [["api_key", RANDOM], ["region", "eu"]]},
+        {"command": f"curl -H 'X-Api-Key: {RANDOM}' host"},
+        {"header": f"Authorization: Bearer {RANDOM}"},
+        {"settings": f"db:\n  user: a\n  password: {RANDOM}\n"},
+        {"x": f"sk-{RANDOM}"},
+        {"x": f"ghp_{RANDOM}{RANDOM}"},
+        {"x": f"-----BEGIN PRIVATE KEY-----\n{RANDOM}\n{RANDOM}\n-----END PRIVATE KEY-----"},
+    ],
+    ids=lambda config: next(iter(config)),
+)
+def test_a_secret_is_known_by_its_value_and_its_neighbours(config):
+    found = Secrets(config)
+    assert RANDOM not in str(found.config)
+    assert Secrets(found.config).config == found.config
+
+
+@pytest.mark.parametrize(
+    ("value", "sought"),
+    [
+        (HF_TOKEN, [HF_TOKEN]),
+        (f"mysql://app:{RANDOM}@db/x", [RANDOM]),
+        ("postgresql://postgres:postgres@db/x", [":postgres@"]),
+        ({"api_key": RANDOM}, [RANDOM]),
+        ("postgresql://app:${DB_PASSWORD}@db/x", []),
+        ("https://team@git.invalid/a.git", []),
+        ({"password": "model"}, []),
+        ({"cache_key": RANDOM}, []),
+    ],
+)
+def test_only_a_sure_credential_is_sought_in_files(value, sought):
+    assert list(Secrets({"x": value}).credentials) == sought
+
+
+def leaky_run(tmp_path, *mirrors, **settings):
+    """The token lies across the end of the first megabyte of a file."""
+    run = BareRun(tmp_path / "run", *mirrors, **settings)
+    files = {"model.ckpt": b"w" * (2**20 - 5) + HF_TOKEN.encode(), "model.onnx": b"w"}
+    path, trial, result = run.write("a", 1, files)
+    run.enter(path, trial, {**result, "config": {"hub": HF_TOKEN}})
+    return run.close()
+
+
+def test_a_file_with_a_credential_reaches_no_mirror(cli, tmp_path):
+    (given_up,) = leaky_run(tmp_path, tmp_path / "mirror")
+    assert "model.ckpt contains the credential that the config has under 'hub'" in str(
+        given_up.error
+    )
+    with pytest.raises(StorageError, match=r"model\.ckpt contains"):
+        promote(best(tmp_path / "run"), tmp_path / "mirror")
+    assert "model.ckpt contains" in cli("mirror", tmp_path / "run", tmp_path / "mirror", status=1)
+    assert not any(name.endswith((".ckpt", ".onnx")) for name in tree(tmp_path / "mirror"))
+
+
+def test_the_other_files_and_the_tags_go_without_the_credential(cli, tmp_path):
+    tags = {"command": f"train --token {HF_TOKEN}", "commit": "a1b2"}
+    assert leaky_run(tmp_path, tmp_path / "mirror", files=("*.onnx",), tags=tags) == []
+    served = best(tmp_path / "mirror")
+    assert served.tags == {"command": "train --token <hidden>", "commit": "a1b2"}
+    promote(served, tmp_path / "mirror", tags={"api_key": HF_TOKEN}, note=f"with {HF_TOKEN}")
+    assert HF_TOKEN.encode() not in b"".join(tree(tmp_path / "mirror").values())

@@ -193,7 +193,7 @@ def test_xgboost(tmp_path):
         xgboost.train({"eta": config["lr"]}, data, 9, evals=[(data, "val")], callbacks=callbacks)
 
     def rescore(saved):
-        booster = TuneReportCheckpointCallback.get_model(saved.checkpoint)
+        booster = TuneReportCheckpointCallback.get_model(saved.download(tmp_path / "model"))
         return np.sqrt(np.mean((booster.predict(xgboost.DMatrix(x)) - x[:, 0]) ** 2))
 
     assert_rescored(under_asha(tmp_path, train, "error"), "error", rescore)
@@ -283,7 +283,9 @@ def test_transformers(tmp_path):
 
 
 def test_rllib(tmp_path, said):
+    import torch
     from ray.rllib.algorithms.ppo import PPO, PPOConfig
+    from ray.rllib.core.rl_module import RLModule
 
     metric = "env_runners/episode_return_mean"
     config = PPOConfig().environment("CartPole-v1").env_runners(num_env_runners=0)
@@ -303,6 +305,9 @@ def test_rllib(tmp_path, said):
     algorithm = PPO.from_checkpoint(f"{results.experiment_path}/best")
     assert (algorithm.iteration, algorithm.config.seed) == (saved.iteration, saved.config["seed"])
     algorithm.stop()
+    policy = saved.download(tmp_path / "model") / "learner_group/learner/rl_module/default_policy"
+    served = RLModule.from_checkpoint(policy).forward_inference({"obs": torch.zeros(1, 4)})
+    assert served["action_dist_inputs"].shape == (1, 2)
 
 
 def train_with(make_run_config, storage):

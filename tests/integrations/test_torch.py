@@ -16,6 +16,7 @@ from hypothesis import strategies as st
 
 from tune_policies import TopK, ranking
 
+from support import faults
 from support.bare_run import BareRun
 
 pytestmark = [
@@ -320,3 +321,26 @@ def test_a_sharded_folder_gives_tensors_and_runs_nothing(tmp_path, trick):
     with pytest.raises(pickle.UnpicklingError) if trick else nullcontext():
         load_best(run.root, model)
     assert (model.weight.item() == 3, (tmp_path / "ran").exists()) == (not trick, False)
+
+
+@pytest.mark.parametrize("suffix", ["pt", "safetensors"])
+def test_no_file_is_deleted_while_it_is_mapped(tmp_path, suffix):
+    """Windows refuses that delete."""
+    from safetensors.torch import save_file
+
+    file, mapped = tmp_path / f"model.{suffix}", []
+    (torch.save if suffix == "pt" else save_file)(torch.nn.BatchNorm1d(4).state_dict(), file)
+    run = BareRun(tmp_path / "run")
+    run.save("a", 1, {file.name: file.read_bytes()})
+    run.close()
+
+    def look(event, paths):
+        if event == "shutil.rmtree":
+            mapped.append(f"{paths}/" in Path("/proc/self/maps").read_text())
+
+    with faults.injected(look):
+        kept = (
+            ours.load_best(tmp_path / "run", torch.nn.BatchNorm1d(4)),
+            ours.average(ranking(tmp_path / "run")),
+        )
+    assert kept and mapped and not any(mapped)

@@ -67,9 +67,9 @@ class BareRun:
             (self.root / path / name).write_bytes(data)
         return path, trial, {"score": score, "training_iteration": self._count}
 
-    def start(self, trial):
+    def start(self, trial, config=None):
         if trial not in self.core.trials:
-            self.core.started(TrialRecord(trial, trial, {}))
+            self.core.started(TrialRecord(trial, trial, config or {}))
 
     def enter(self, path, trial, result):
         self.start(trial)

@@ -12,7 +12,7 @@ KEY, SECRET = "local", "local-secret"
 def isolate():
     """Call before Ray or boto3 is imported. Child processes inherit the settings."""
     # Ray's socket paths must be short, which rules out pytest's own temporary folder.
-    home = tempfile.mkdtemp(prefix="tp", dir="/tmp")
+    home = tempfile.mkdtemp(prefix="tp", dir="/tmp" if os.name == "posix" else None)
     atexit.register(shutil.rmtree, home, ignore_errors=True)
     # Without this file Ray asks the cloud metadata addresses which cloud it is on.
     Path(home, "ray_bootstrap_config.yaml").write_text("provider: {type: local}\n")
@@ -24,6 +24,7 @@ def isolate():
             del os.environ[name]
     os.environ.update(
         HOME=home,
+        USERPROFILE=home,  # This is the home folder on Windows.
         TMPDIR=home,
         RAY_TMPDIR=home,
         RAY_USAGE_STATS_ENABLED="0",

@@ -5,6 +5,7 @@ from collections.abc import Mapping, Sequence
 from functools import partial
 from typing import Any, TypeAlias
 
+from tune_policies.core.records.secrets import Secrets
 from tune_policies.core.rules import arguments, selection
 from tune_policies.core.rules.promote import DEFAULT_PROMOTE, PROMOTE, Promote
 from tune_policies.experiment.writer.destination import Destination
@@ -62,9 +63,10 @@ class Mirror(Stored):
         self._files = selection.patterns("Mirror", files)
 
     def __repr__(self) -> str:
+        tags = Secrets(self._tags).config
         return (
             f"Mirror({redact(self._location)!r}, promote={self._promote!r}, k={self._k}, "
-            f"keep_runs={self._keep_runs}{f', tags={self._tags}' * bool(self._tags)}"
+            f"keep_runs={self._keep_runs}{f', tags={tags}' * bool(tags)}"
             f"{f', files={list(self._files)}' * bool(self._files)})"
         )
 

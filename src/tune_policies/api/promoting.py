@@ -2,12 +2,15 @@
 
 import os
 from collections.abc import Mapping
+from dataclasses import replace
+from typing import TypeVar
 
 from tune_policies.api.mirrors import Location, Mirror
 from tune_policies.api.results import Many, Options, Sources
 from tune_policies.core.records import layout
 from tune_policies.core.records.types import Best
 from tune_policies.core.rules import arguments
+from tune_policies.core.rules.identity import without
 from tune_policies.errors import NoCheckpointError
 from tune_policies.experiment import codec
 from tune_policies.experiment.envelope import unless_damaged
@@ -15,27 +18,30 @@ from tune_policies.experiment.reader import many, messages
 from tune_policies.experiment.reader.history import origin_in_history, read_history
 from tune_policies.experiment.reader.lookup import Reader
 from tune_policies.experiment.reader.origin import Origin
-from tune_policies.experiment.reader.saved import SavedCheckpoint
+from tune_policies.experiment.reader.saved import Group, SavedCheckpoint
 from tune_policies.experiment.writer.by_hand import promote_checkpoint
 from tune_policies.experiment.writer.destination import check_apart
 from tune_policies.experiment.writer.promotion import Hand
 from tune_policies.storage.store import no_progress
 
+_Promoted = TypeVar("_Promoted", SavedCheckpoint, Group)
+
 
 def promote(
-    saved: SavedCheckpoint,
+    saved: _Promoted,
     mirror: Mirror | Location,
     *,
-    replacing: SavedCheckpoint | None = None,
+    replacing: SavedCheckpoint | Group | None = None,
     pin: bool = False,
     note: str | None = None,
     tags: Mapping[str, str | float] | None = None,
     storage_options: Options = None,
-) -> SavedCheckpoint:
-    """Make a checkpoint the best of a mirror, whatever its score. Returns the mirror's copy.
+) -> _Promoted:
+    """Make a checkpoint or a group the best of a mirror, whatever its score. Returns its copy.
 
     Args:
-        saved: From `best()`, `ranking()` or `history()`. It is uploaded unless it is there.
+        saved: From `best()`, `ranking()`, `history()` or `groups()`. It is uploaded unless it is
+            there. A group is promoted whole, under its mean.
         mirror: A `Mirror`, whose `files` apply, or a path or URI.
         replacing: The mirror's best that `saved` was compared with.
         pin: No sweep replaces it, until the next promotion by hand.
@@ -47,21 +53,39 @@ def promote(
         StorageError: Something else has replaced `replacing`, or the files are not as recorded.
     """
     for name, given in (("saved", saved), ("replacing", saved if replacing is None else replacing)):
-        if not isinstance(given, SavedCheckpoint):
-            arguments.refuse("promote", name, "what best() or ranking() gives", type(given))
+        if not isinstance(given, SavedCheckpoint | Group):
+            expected = "a checkpoint from best() or ranking(), or a group from groups()"
+            arguments.refuse("promote", name, expected, type(given))
+    if isinstance(saved, Group) and not saved.full:
+        raise ValueError(
+            "promote: this group is not full, so its mean cannot be compared with other groups'. "
+            "Promote a full group, or one of its members alone."
+        )
     if not isinstance(mirror, Mirror | str | os.PathLike) or not str(mirror).strip():
         arguments.refuse("promote", "mirror", "a Mirror, or a path or URI", mirror)
     destination = (mirror if isinstance(mirror, Mirror) else Mirror(mirror))._destination(
         storage_options or {}
     )
     hand, tagged = Hand(arguments.note("promote", note), bool(pin)), arguments.tags("promote", tags)
-    store, origin = destination.open(), saved._locate()
-    if origin.store.url() != store.url():
-        check_apart(store, origin.store)
+    store, members = destination.open(), _members(saved)
+    if members[0].store.url() != store.url():
+        check_apart(store, members[0].store)
         tagged = {**destination.tags, **tagged}
-    replaced = replacing._locate() if replacing else None
-    best = promote_checkpoint(store, origin, hand, tagged, replaced, no_progress, destination.files)
-    return SavedCheckpoint(Origin.of(store, best, promoted=True))
+    replaced, is_group = _members(replacing)[0] if replacing else None, isinstance(saved, Group)
+    best = promote_checkpoint(
+        store, members, hand, tagged, replaced, no_progress, destination.files, is_group=is_group
+    )
+    served = Origin.of(store, best, promoted=True)
+    if isinstance(saved, SavedCheckpoint):
+        return SavedCheckpoint(served)
+    copies = [SavedCheckpoint(served._replace(entry=e)) for e in best.entries[: len(members)]]
+    return replace(
+        saved, members=copies, config=without(copies[0].config, best.objective.over or "")
+    )
+
+
+def _members(saved: SavedCheckpoint | Group) -> list[Origin]:
+    return [one._locate() for one in (saved.members if isinstance(saved, Group) else [saved])]
 
 
 def history(source: Sources, *, storage_options: Options = None) -> list[SavedCheckpoint]:

@@ -92,14 +92,10 @@ def groups(
     """The kept groups of a run with `over`, best first. Arguments and errors are `best`'s."""
     opened = Opened(source, storage_options)
     listing = opened.listing(metric, mode)
-    if (over := listing.objective.over) is None:
-        raise NoCheckpointError(
-            f"{listing.store.url()} has no groups. Give KeepBest over= and repeats= to make them."
-        )
-    entries, found = {entry.path: entry for entry in listing.entries}, []
-    for group in listing.groups():
-        members = [opened.saved(listing.origin(entries[member.id])) for member in group.members]
-        config = without(members[0].config, over)
+    found = []
+    for group in listing.require_groups():
+        members = list(map(opened.saved, listing.members(group)))
+        config = without(members[0].config, listing.objective.over or "")
         found.append(Group(config, group.mean, deviation(group.scores), members, group.full))
     return found
 

@@ -4,8 +4,6 @@ import re
 from collections.abc import Sequence
 from typing import Any
 
-from humanfriendly import InvalidSize, parse_size
-
 from tune_policies.core.rules import arguments
 from tune_policies.core.rules.arguments import Mode, Scope
 from tune_policies.core.rules.keep import KeepRule, Latest, ParetoFront, TopK
@@ -104,6 +102,8 @@ def byte_count(owner: str, name: str, value: object) -> int | None:
         value = int(value)
     if not isinstance(value, str):
         return arguments.whole(owner, name, value, 1)
+    from humanfriendly import InvalidSize, parse_size  # A server's light install lacks it.
+
     try:
         count = int(parse_size(value)) if _SIZE.fullmatch(value) else 0
     except InvalidSize:

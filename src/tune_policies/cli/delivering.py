@@ -1,6 +1,8 @@
 """The commands for mirrors: mirror, history and promote."""
 
 from argparse import Namespace
+from contextlib import suppress
+from dataclasses import replace
 from datetime import datetime, timezone
 
 from tune_policies.cli import views
@@ -21,6 +23,7 @@ from tune_policies.experiment.reader.history import (
 from tune_policies.experiment.reader.listing import find, read_listing
 from tune_policies.experiment.reader.lookup import Reader
 from tune_policies.experiment.reader.origin import Origin
+from tune_policies.experiment.reader.status import read_undelivered
 from tune_policies.experiment.writer.by_hand import promote_run
 from tune_policies.experiment.writer.destination import Destination, check_apart
 from tune_policies.experiment.writer.file_cache import FileCache
@@ -68,6 +71,7 @@ def mirror(args: Namespace) -> Answer:
             if (successor := origin.successor()) is None:
                 raise
             origin = successor  # The run has found a better one meanwhile.
+    _note_arrival(store, run, target.url())
     data = {
         **views.as_data(origin),
         "destination": target.url(),
@@ -76,6 +80,13 @@ def mirror(args: Namespace) -> Answer:
     }
     note = f", as run {run_id}. It was not promoted. Reason: {copy.refusal}." * bool(copy.refusal)
     return Answer(data, [f"Mirrored {views.brief(origin, patterns)} to {target.url()}{note}"])
+
+
+def _note_arrival(store: Store, run: Run, mirror: str) -> None:
+    """Correct the last status of a run that ended without its best in this mirror."""
+    if mirror in read_undelivered(store, run) and (beat := codec.read_heartbeat(store, run.id)):
+        with suppress(OSError):  # The user may be allowed only to read the experiment.
+            codec.write_heartbeat(store, replace(beat, mirror_lag={**beat.mirror_lag, mirror: 0}))
 
 
 def history(args: Namespace) -> Answer:

@@ -175,6 +175,9 @@ def _add_for_reading(commands: Any) -> None:
     fetch.add_argument("--run", help="a run from `history`, in place of the promoted one")
     fetch.add_argument("--rank", metavar="N", type=_positive, default=1, help="the Nth best")
     fetch.add_argument(
+        "--group", action="store_true", help="every member of the best group, for a run with over="
+    )
+    fetch.add_argument(
         "--atomic", action="store_true", help="make FOLDER a link that moves in one step"
     )
     fetch.add_argument(

@@ -27,6 +27,10 @@ def held(one: Named | None) -> list[str]:
     return [f"A better checkpoint is held, and not yet written: {one}."] if one else []
 
 
+def lacks_the_best(mirror: str) -> str:
+    return f"{mirror} lacks this run's best. `tune-policies mirror` sends it."
+
+
 def tags(given: Mapping[str, str]) -> str:
     return ", ".join(f"{name}={text}" for name, text in given.items())
 

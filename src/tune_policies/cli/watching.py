@@ -13,14 +13,14 @@ from tune_policies.cli.overview import overview, runs_named
 from tune_policies.cli.terminal import Answer, progress_bar, show, table
 from tune_policies.core.records import layout
 from tune_policies.core.rules import selection
-from tune_policies.errors import NoCheckpointError
+from tune_policies.errors import NoCheckpointError, StorageError
 from tune_policies.experiment import codec
 from tune_policies.experiment.reader import messages
-from tune_policies.experiment.reader.download import check_link, download, link, linked
+from tune_policies.experiment.reader.download import Parts, check_link, download, linked, of_group
 from tune_policies.experiment.reader.history import reader_of
-from tune_policies.experiment.reader.listing import find
+from tune_policies.experiment.reader.listing import find, find_group
 from tune_policies.experiment.reader.lookup import Reader
-from tune_policies.experiment.reader.status import Status, read_status
+from tune_policies.experiment.reader.status import Status, read_status, read_undelivered
 from tune_policies.ray_compat.snapshot import is_tunes
 from tune_policies.storage.locations import open_store
 from tune_policies.text import cause, log
@@ -33,12 +33,21 @@ def status(args: Namespace) -> Answer:
         if (runs := runs_named(args)) is None:
             answer = _status_of_one(Reader(open_store(args.sources[0])), args)
         else:
-            answer = overview(runs, args)
+            answer = _with_undelivered(overview(runs, args), runs)
         states = [row["state"] for row in ([answer.data] if runs is None else answer.data)]
         if not args.watch or "running" not in states:
             return answer
         show(answer._replace(lines=[*answer.lines, ""]), as_json=args.json)
         time.sleep(_WATCH_S)
+
+
+def _with_undelivered(answer: Answer, runs: list[Reader]) -> Answer:
+    lines = []
+    for reader in runs:
+        with suppress(StorageError):  # The overview has named a damaged experiment already.
+            for url in read_undelivered(reader.store, reader.run_record()):
+                lines.append(f"{reader.store.split()[1]}: the mirror {views.lacks_the_best(url)}")
+    return Answer(answer.data, [*answer.lines, *lines], ok=not lines)
 
 
 def _status_of_one(reader: Reader, args: Namespace) -> Answer:
@@ -51,10 +60,11 @@ def _status_of_one(reader: Reader, args: Namespace) -> Answer:
         "held": found.held and found.held._asdict(),
         **{k: v.isoformat() for k, v in vars(found).items() if isinstance(v, datetime)},
     }
-    return Answer(data, table(row for row in _rows(found) if row[1]))
+    lacking = read_undelivered(reader.store, reader.run_record())
+    return Answer(data, table(row for row in _rows(found, lacking) if row[1]), ok=not lacking)
 
 
-def _rows(found: Status) -> list[tuple[str, object]]:
+def _rows(found: Status, lacking: list[str]) -> list[tuple[str, object]]:
     def span(moment: datetime) -> timedelta:
         return timedelta(seconds=round(abs((datetime.now(timezone.utc) - moment).total_seconds())))
 
@@ -75,7 +85,9 @@ def _rows(found: Status) -> list[tuple[str, object]]:
         *(
             ("mirror", f"{url} is {f'{lag:.0f} s behind' if lag else 'up to date'}")
             for url, lag in found.mirror_lag.items()
+            if url not in lacking
         ),
+        *(("mirror", views.lacks_the_best(url)) for url in lacking),
         ("checkpoints", f"{found.written} written, {found.skipped} skipped"),
     ]
 
@@ -85,14 +97,14 @@ def fetch(args: Namespace) -> Answer:
 
     def once() -> Answer:
         reader = reader_of(open_store(args.source), args.run)
-        origin, _ = find(reader, args.metric, args.mode, args.rank)
-        with progress_bar("Fetching", origin.entry.part(patterns).size) as progress:
-            origin = (link if args.atomic else download)(origin, args.folder, progress, patterns)
-        folder = open_store(args.folder).url()
-        return Answer(
-            {**views.as_data(origin), "folder": folder},
-            [f"Fetched {views.brief(origin, patterns)} into {folder}"],
-        )
+        if args.group:
+            parts = of_group(find_group(reader, args.metric, args.mode, args.rank))
+        else:
+            parts = {"": find(reader, args.metric, args.mode, args.rank)[0]}
+        total = sum(origin.entry.part(patterns).size for origin in parts.values())
+        with progress_bar("Fetching", total) as progress:
+            parts = download(parts, args.folder, progress, patterns, atomic=args.atomic)
+        return _fetched(parts, open_store(args.folder).url(), patterns)
 
     if args.every is None:
         return once()
@@ -106,6 +118,21 @@ def fetch(args: Namespace) -> Answer:
         finally:
             signal.signal(signal.SIGTERM, before)
     return Answer({"stopped": True}, ["Stopped. The link stays."])
+
+
+def _fetched(parts: Parts, folder: str, patterns: tuple[str, ...]) -> Answer:
+    first = next(iter(parts.values()))
+    data = {**views.as_data(first), "folder": folder}
+    if "" in parts:
+        hint = ["It is one member of a group. --group fetches them all."] * bool(
+            first.objective.over
+        )
+        return Answer(data, [f"Fetched {views.brief(first, patterns)} into {folder}", *hint])
+    members = {name: views.as_data(origin) for name, origin in parts.items()}
+    mean = first.provenance.mean
+    what = "an unfinished group" if mean is None else f"the group with the mean {mean:.6g}"
+    lines = [f"  {name}: {views.brief(origin, patterns)}" for name, origin in parts.items()]
+    return Answer({**data, "members": members}, [f"Fetched {what} into {folder}", *lines])
 
 
 def _follow(once: Callable[[], Answer], args: Namespace) -> None:

@@ -66,7 +66,8 @@ class Core:
         patience_s: float = math.inf,
     ) -> None:
         """`patience_s` is how long the end of a trial waits for a write that keeps failing."""
-        self.run, self.index = run, CheckpointIndex(run.id, plans, script)
+        self.run = run
+        self.index = CheckpointIndex(run.id, plans, script, storage.copies_trial_bests)
         self.trials: dict[str, TrialRecord] = {}
         self.results: int = run.counts.get("results", 0)
         self.written: int = run.counts.get("written", 0)

@@ -40,12 +40,12 @@ class MetricWatch:
         self._owner, self._metric = owner, metric
         self._keys: set[str] = set()
         self._results = 0
-        self.appeared = self._said = False
+        self.appeared, self.said = False, ""
 
     def see(self, result: Result) -> None:
         value = find(result, self._metric)
         if value is MISSING or value is None:
-            if not self.appeared and not self._said:
+            if not self.appeared and not self.said:
                 self._results += 1
                 if len(self._keys) < _MAX_KEYS:
                     self._keys.update(keys(result))
@@ -53,7 +53,7 @@ class MetricWatch:
                     self.conclude()
             return
         self.appeared = True
-        if not self._said and as_number(value) is None:
+        if not self.said and as_number(value) is None:
             self._say(
                 f"{self._metric!r} is a {type(value).__name__} ({value!r:.60}), which is not a "
                 f"score. Report one number. {suggest(self._metric, keys(result))}"
@@ -61,15 +61,15 @@ class MetricWatch:
 
     def conclude(self) -> None:
         """Warn if the metric has not appeared. Call this when a trial or the run ends."""
-        if self._results and not self.appeared and not self._said:
+        if self._results and not self.appeared and not self.said:
             missing = "a value for " if self._metric in self._keys else ""
             self._say(
                 f"no result has {missing}{self._metric!r}. {suggest(self._metric, self._keys)}"
             )
 
     def _say(self, message: str) -> None:
-        self._said = True
-        log.warning("%s: %s", self._owner, message)
+        self.said = f"{self._owner}: {message}"
+        log.warning("%s", self.said)
 
 
 class GroupWatch:

@@ -4,6 +4,8 @@ best.
 
 import math
 from collections import Counter
+from collections.abc import Iterable
+from dataclasses import replace
 
 from tune_policies import runtime
 from tune_policies.core.core import Core
@@ -22,6 +24,7 @@ from tune_policies.driver.stopping import Stopping
 from tune_policies.driver.suspension import Suspension
 from tune_policies.experiment import codec
 from tune_policies.experiment.writer.heartbeat import HeartbeatWriter
+from tune_policies.experiment.writer.mirror import MirrorWriter
 from tune_policies.experiment.writer.writer import Writer
 from tune_policies.ray_compat.controller import Tune
 
@@ -34,7 +37,9 @@ class LiveStatus:
     ) -> None:
         self._tune, self._core, self._writer = tune, core, writer
         self._stopping, self._suspension = stopping, suspension
-        self._looked_at, self._logged_at = runtime.now(), -math.inf
+        self._started_at = self._looked_at = runtime.now()
+        self._logged_at = -math.inf
+        self._last_states: dict[str, int] = {}
         # The best score so far for each threshold's objective.
         self._nearest: dict[Objective, float] = {}
         for entry in core.index.entries():
@@ -90,9 +95,26 @@ class LiveStatus:
             self._logged, self._logged_at = leader, now
             summary.new_best(self._goal, leader, held=is_held)
 
-    def close(self, *, wait: bool) -> None:
-        self._heart.beat = self._beat()
-        self._heart.close(wait=wait)
+    def note_last_states(self) -> None:
+        """Call this before Tune ends its actors, after which it calls every trial terminated."""
+        self._last_states = self._last_states or self._states()
+
+    def close(self, lacking: Iterable[MirrorWriter]) -> None:
+        """Write the last heartbeat. `lacking` are the mirrors that do not have the best."""
+        self.note_last_states()
+        states = {
+            "interrupted" if state == "running" else state: count
+            for state, count in self._last_states.items()
+        }
+        mirrors = self._writer.deliveries.mirrors
+        lags = {mirror.url: 0.0 for mirror in mirrors}
+        for mirror in lacking:  # One that was never sent anything has been behind all along.
+            lags[mirror.url] = mirrors[mirror].lag_s or runtime.now() - self._started_at
+        self._heart.beat = replace(self._beat(), trials=states, mirror_lag=lags)
+        self._heart.close(wait=self._writer.can_record)
+
+    def _states(self) -> dict[str, int]:
+        return dict(Counter(trial.status.lower() for trial in self._tune.trials))
 
     @property
     def _goal(self) -> Objective:
@@ -117,7 +139,7 @@ class LiveStatus:
             run=core.run.id,
             time=runtime.unix_time(),
             counts=core.counts,
-            trials=dict(Counter(trial.status.lower() for trial in self._tune.trials)),
+            trials=self._states(),
             held=Named.of(core.run.id, self._goal, leader) if leader and is_held else None,
             last_result=self._last_result,
             last_best=timestamp_of(leader.metrics) if leader else None,

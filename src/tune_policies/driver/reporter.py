@@ -1,6 +1,6 @@
 """Gathering a run's figures in the driver, for the log, the warnings and TensorBoard."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 from tune_policies import runtime
@@ -14,8 +14,9 @@ from tune_policies.driver.tensorboard import TensorBoardRun
 from tune_policies.experiment.start import ResolvedPolicy
 from tune_policies.experiment.writer import best_dir
 from tune_policies.experiment.writer.background import Task
+from tune_policies.experiment.writer.mirror import MirrorWriter
 from tune_policies.experiment.writer.writer import Writer
-from tune_policies.text import Once, size
+from tune_policies.text import Once, log, size
 
 _REFRESH_S = 10.0
 
@@ -79,6 +80,12 @@ class Reporter:
             watch.conclude()
         self._core.misses.conclude()
 
+    def why_unscored(self, metric: str) -> str:
+        """What is known about why no checkpoint has a score for a policy's metric."""
+        (watch := self._watches[metric]).conclude()
+        said = watch.said if isinstance(watch, MetricWatch) else ""
+        return said or self._core.run.hints.get(metric, "")
+
     def on_step(self, change: Change | None) -> None:
         if runtime.now() - self._refreshed >= _REFRESH_S:
             self._refreshed = runtime.now()
@@ -92,6 +99,7 @@ class Reporter:
         self,
         why: str,
         given_up: Sequence[Task],
+        undelivered: Mapping[MirrorWriter, str],
         failed: Sequence[str],
         picked: Picked | None,
         unreached: Sequence[tuple[str, str, float | None]],
@@ -103,7 +111,7 @@ class Reporter:
         """
         core, index, store = self._core, self._index, self._writer.store
         self._plot(why)
-        self._board.close(None if given_up else store)
+        self._board.close(store if self._writer.can_record else None)
         self.conclude()
         for goal, standings in {
             p.objective: s for p, s in zip(index.plans, index.standings, strict=True)
@@ -116,7 +124,8 @@ class Reporter:
             summary.best(goal, entry, store.url(entry.path if entry else ""))
             summary.ties(goal, core.misses.ties(goal, entry))
         if index.plans and index.best(index.objectives[0]) is not None:
-            summary.how_to_load(store.url() if store.local or store.has_uri else None)
+            url = store.url() if store.local or store.has_uri else None
+            summary.how_to_load(url, is_group=index.objectives[0].over is not None)
         if index.plans and picked is not None:
             self._compare_with_tune(index.objectives[0], picked)
         if index.plans:
@@ -137,7 +146,7 @@ class Reporter:
         summary.lost(core.holds.losses)
         if index.plans:
             core.cost.advise(core.written - self._written_before)
-        self._report_deliveries(given_up)
+        self._report_deliveries(given_up, undelivered)
 
     def _compare_with_tune(self, goal: Objective, picked: Picked) -> None:
         """Say so if the last lines of a stock script would load another model than the best."""
@@ -152,23 +161,18 @@ class Reporter:
         if trial is not None and trial.skipped_at is not None and entry is not None:
             summary.lagging(entry.iteration, last)
 
-    def _report_deliveries(self, given_up: Sequence[Task]) -> None:
-        index, store = self._index, self._writer.store
-        mirrors = {each.task: mirror for mirror, each in self._writer.deliveries.mirrors.items()}
+    def _report_deliveries(
+        self, given_up: Sequence[Task], undelivered: Mapping[MirrorWriter, str]
+    ) -> None:
+        mirrors = self._writer.deliveries.mirrors
+        explained = [mirrors[mirror].task for mirror in undelivered]
         for task in given_up:
-            mirror = mirrors.pop(task, None)
-            entry = index.best(mirror.objective) if mirror else None
-            if not (mirror and entry) or any(e.path == entry.path for e in mirror.arrived):
-                summary.gave_up(task.purpose, task.error)
-                continue
-            options = mirror.destination.flags()
-            if mirror.objective != index.objectives[0]:
-                options += ["--metric", mirror.objective.metric]
-            summary.not_mirrored(
-                store.url(), store.url(entry.path), mirror.url, options, task.error
-            )
-        for mirror in mirrors.values():
-            if mirror.arrived:
+            if task not in explained:
+                summary.gave_up(task.purpose, task.error, is_clean_up=task.is_clean_up)
+        for mirror in mirrors:
+            if mirror in undelivered:
+                log.error("%s", undelivered[mirror])
+            elif mirror.arrived:
                 summary.promotion(mirror.url, self._core.run.id, mirror.refusal)
 
     def _plot(self, why: str | None = None) -> None:

@@ -25,6 +25,8 @@ from tune_policies.driver.saves_in_flight import result_of
 from tune_policies.driver.stopping import OwnStopper, Stopping
 from tune_policies.driver.suspension import Suspension
 from tune_policies.driver.trials import Trials
+from tune_policies.driver.undelivered import undelivered
+from tune_policies.errors import StorageError
 from tune_policies.experiment import start
 from tune_policies.experiment.restore import Restore
 from tune_policies.experiment.writer.background import patience
@@ -246,11 +248,14 @@ class Session(Callback):
             self._trials.holds.take_outcomes()
             self._free_workers("")
             self._mailbox.clear()
-            self._close(self._unreported())
+            problems = self._close(self._unreported())
             staging.remove_abandoned(self._mailbox.channel)  # A killed trial may have left some.
             self._trials.carry_out()
         finally:
             self.suspension.close()
+        # The session is Tune's last callback, so everything else has been stored and closed.
+        if problems and self.core.finished:
+            raise StorageError("\n".join(problems))
 
     # What `Endings` calls
 
@@ -284,6 +289,8 @@ class Session(Callback):
 
     def before_cleanup(self) -> None:
         self._trials.holds.wait()
+        if self._is_set_up:
+            self._progress.note_last_states()
 
     def _returned(self, trial: Trial) -> None:
         """A trial's function has returned, and Tune is about to end the trial."""
@@ -430,18 +437,21 @@ class Session(Callback):
             self._trials.holds.wait()
         self._close([])
 
-    def _close(self, unreported: list[str]) -> None:
+    def _close(self, unreported: list[str]) -> list[str]:
+        """Close the records and the log. Returns a message for each mirror that lacks the best."""
         if self.stopping.fired is not None:
             self.core.record(stopped_trials=tuple(self.stopping.stopped_trials))
         self.core.close(unreported, failed=self.tune.fails_fast, all_failed=self.tune.all_failed)
         given_up = self._writer.close(self.core.holds.outage_s)
-        self._progress.close(wait=not given_up)
+        lacking = undelivered(self.core, self._writer, self.reporter.why_unscored)
+        self._progress.close(lacking)
         failed = [trial.trial_id for trial in self.tune.trials if trial.status == Trial.ERROR]
         picked = None
         if self.core.finished and (pick := self._trials.tunes_pick()) is not None:
             picked = Picked(folder_of(pick), last_result(pick), checkpoint_lists.latest(pick))
         unreached = self._progress.unreached() if self.core.finished else []
-        self.reporter.close(self._why(), given_up, failed, picked, unreached)
+        self.reporter.close(self._why(), given_up, lacking, failed, picked, unreached)
+        return list(lacking.values())
 
     def _why(self) -> str:
         """Why the run ended, in the words of the closing log."""

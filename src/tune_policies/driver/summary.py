@@ -85,7 +85,8 @@ def best(goal: Objective, entry: Entry | None, url: str | None) -> None:
         log.info("No checkpoint has a score for %s.", goal.metric)
         return
     log.info(
-        "Best %s: %s, trial %s, iteration %d, in %s",
+        "Best %s%s: %s, trial %s, iteration %d, in %s",
+        "member of that group, by " * (goal.over is not None),
         goal.metric,
         score_of(goal, entry),
         entry.trial_id,
@@ -119,13 +120,19 @@ def groups(goal: Objective, kept: Sequence[Summary], finished: bool) -> None:
         )
 
 
-def how_to_load(url: str | None) -> None:
+def how_to_load(url: str | None, *, is_group: bool) -> None:
     """Log the line that loads the best.
 
     `url` is None if only Tune's own file system can reach the experiment.
     """
     source = "results" if url is None else repr(url)
-    log.info("To load it: tune_policies.best(%s).download('model')", source)
+    if not is_group:
+        log.info("To load it: tune_policies.best(%s).download('model')", source)
+        return
+    log.info("To load the whole group: tune_policies.groups(%s)[0].download('model')", source)
+    if url is not None:
+        command = ["tune-policies", "fetch", url, "model", "--group"]
+        log.info("Or from a shell: %s", shlex.join(command))
 
 
 def other_model(
@@ -238,25 +245,10 @@ def promotion(mirror: str, run: str, refusal: str | None) -> None:
         )
 
 
-def gave_up(purpose: str, error: BaseException | None) -> None:
-    log.error("Gave up trying to %s: %s. Restoring the run tries again.", purpose, _why(error))
-
-
-def not_mirrored(
-    experiment: str,
-    checkpoint: str,
-    mirror: str,
-    options: Sequence[str],
-    error: BaseException | None,
-) -> None:
-    log.error(
-        "THE BEST CHECKPOINT DID NOT REACH %s: %s. It is in %s. To send it later, run: %s",
-        mirror,
-        _why(error),
-        checkpoint,
-        shlex.join(["tune-policies", "mirror", experiment, mirror, *options]),
-    )
-
-
-def _why(error: BaseException | None) -> str:
-    return cause(error) if error else "it made no progress"
+def gave_up(purpose: str, error: BaseException | None, *, is_clean_up: bool) -> None:
+    why = cause(error) if error else "it made no progress"
+    if is_clean_up:
+        message = "Could not %s: %s. The best is not affected, and a restore tries again."
+        log.warning(message, purpose, why)
+    else:
+        log.error("Gave up trying to %s: %s. A restore tries again.", purpose, why)

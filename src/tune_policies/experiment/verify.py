@@ -10,6 +10,7 @@ from tune_policies.experiment import codec, envelope
 from tune_policies.experiment.checksums import is_hashed, mismatches
 from tune_policies.experiment.reader import messages
 from tune_policies.experiment.reader.lookup import Reader
+from tune_policies.experiment.reader.status import read_undelivered
 from tune_policies.storage.store import Progress, Store
 
 _ATTEMPTS = 5
@@ -47,6 +48,9 @@ def verify(store: Store, progress: Progress) -> Report:
         report.records += part.records
         report.checked.update(part.checked)
         report.findings += [found for found in part.findings if found not in report.findings]
+    report.findings += [
+        f"The mirror {url} lacks this run's best." for url in read_undelivered(store, run)
+    ]
     return report
 
 

@@ -1,9 +1,7 @@
 """The mean of several checkpoints' weights."""
 
 import copy
-import tempfile
 from collections.abc import Iterable, Mapping
-from pathlib import Path
 from typing import Any
 
 import numpy
@@ -12,6 +10,7 @@ import torch
 from tune_policies.core.rules.scores import merit
 from tune_policies.experiment.reader.saved import SavedCheckpoint
 from tune_policies.integrations import _frozen, _modules
+from tune_policies.integrations._checkpoints import as_folder
 from tune_policies.integrations._layouts import find_weights
 from tune_policies.text import cause, log
 
@@ -43,8 +42,8 @@ def average(
         )
     means, base, model = _Means(), dict[str, str](), _frozen.unwrapped(model)
     for saved in ordered:
-        with tempfile.TemporaryDirectory(prefix="tune-policies-") as folder:
-            _, state = find_weights(saved.download(Path(folder, "files")), name, file, key, model)
+        with as_folder(saved) as folder:
+            state = find_weights(folder, name, file, key, model)[1]
             left_out = _frozen.left_out_of(state)
             base = left_out if saved is ordered[0] else base
             if model is not None:
@@ -53,6 +52,7 @@ def average(
                 _require_same_base(base, left_out, state, f"{ordered[0].path} and {saved.path}")
             base = {key: base[key] for key in base if key in left_out}
             means.add(saved, state)
+            del state  # This unmaps the files.
     mean = means.result()
     for frozen in base:
         mean.pop(frozen, None)

@@ -15,9 +15,6 @@ from tune_policies.api.reporting import ranked_metrics, send, should_save
 from tune_policies.core.messages import Notes
 from tune_policies.worker.capture import Save, Snapshot
 
-# The name under which a checkpoint holds the weights to resume from, where they differ.
-TRAINING_WEIGHTS = "training_weights"
-
 _MOST_WHOLE_LOOKS = 4
 
 Fingerprints = Mapping[str, Hashable]  # By the names of the tensors.

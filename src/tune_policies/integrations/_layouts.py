@@ -10,7 +10,7 @@ import torch
 
 from tune_policies.errors import needs_extra
 from tune_policies.integrations import _frozen, _huggingface, _modules, _sharded, _torch_files
-from tune_policies.integrations._evaluation import TRAINING_WEIGHTS
+from tune_policies.integrations._checkpoints import TRAINING_WEIGHTS
 
 _SUFFIXES = (".pt", ".pth", ".ckpt", ".bin", ".safetensors", _sharded.SUFFIX)
 _MOST_NESTED = 3

@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from tune_policies.errors import needs_extra
-from tune_policies.integrations._evaluation import TRAINING_WEIGHTS
+from tune_policies.integrations._checkpoints import TRAINING_WEIGHTS
 from tune_policies.worker.capture import Save, spill
 
 with needs_extra("lightning", "tune_policies.integrations.lightning"):

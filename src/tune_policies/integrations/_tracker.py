@@ -1,7 +1,6 @@
 """What the experiment trackers share. They are pickled with the policy, as a stored format."""
 
 import copy
-import tempfile
 from abc import ABC, abstractmethod
 from pathlib import Path
 from typing import Any
@@ -9,7 +8,10 @@ from typing import Any
 from tune_policies.core.records.plain import plain
 from tune_policies.core.records.secrets import Secrets
 from tune_policies.experiment.reader.saved import SavedCheckpoint
+from tune_policies.experiment.writer.credentials import refuse_credentials
+from tune_policies.integrations._checkpoints import as_folder
 from tune_policies.pickles import Stored
+from tune_policies.storage.local import LocalStore
 from tune_policies.storage.locations import without_secrets
 from tune_policies.text import redact
 
@@ -28,9 +30,9 @@ class Tracker(Stored, ABC):
 
     def __call__(self, saved: SavedCheckpoint, final: bool) -> None:
         if (final or self._every_best) and saved.path != self._uploaded:
-            with tempfile.TemporaryDirectory(prefix="tune-policies-") as folder:
-                files = saved.download(Path(folder, "files"))
-                self._upload(_without_secrets(saved), files)
+            with as_folder(saved) as folder:
+                refuse_credentials(LocalStore(folder), saved._locate().entry)
+                self._upload(_without_secrets(saved), folder)
             self._uploaded = saved.path
 
     @abstractmethod

@@ -12,8 +12,8 @@ from ray import tune
 from ray.tune import Checkpoint
 
 from tune_policies.errors import needs_extra
+from tune_policies.integrations._checkpoints import TRAINING_WEIGHTS, ModelSource, as_folder
 from tune_policies.integrations._evaluation import (
-    TRAINING_WEIGHTS,
     Earned,
     Evaluation,
     Fingerprints,
@@ -68,9 +68,12 @@ class TuneReportCheckpointCallback(keras.callbacks.Callback):  # type: ignore[mi
         self._waiting: Callable[[], None] | None = None
 
     @staticmethod
-    def get_model(checkpoint: Checkpoint, **options: Any) -> Any:
-        """The model in a checkpoint. `options` go to `keras.saving.load_model`."""
-        with checkpoint.as_directory() as folder:
+    def get_model(checkpoint: ModelSource, **options: Any) -> Any:
+        """The model in `best(results)`, in a downloaded folder, or in a `Checkpoint` of Ray's.
+
+        `options` go to `keras.saving.load_model`.
+        """
+        with as_folder(checkpoint) as folder:
             return keras.saving.load_model(f"{folder}/{_MODEL}", **options)
 
     def _handle(self, hook: str, number: int, logs: Mapping[str, Any]) -> None:

@@ -2,10 +2,9 @@
 
 from pathlib import Path
 
-from ray.tune import Checkpoint
-
 from tune_policies.errors import needs_extra
 from tune_policies.integrations._boosting import BoostingCallback
+from tune_policies.integrations._checkpoints import ModelSource, as_folder
 from tune_policies.integrations._metrics import Names, Postprocess
 
 with needs_extra("lightgbm", "tune_policies.integrations.lightgbm"):
@@ -59,12 +58,12 @@ class TuneReportCheckpointCallback(BoostingCallback):
 
     @classmethod
     def get_model(
-        cls, checkpoint: Checkpoint, filename: str = CHECKPOINT_NAME
+        cls, checkpoint: ModelSource, filename: str = CHECKPOINT_NAME
     ) -> Booster | CVBooster:
-        """The model in a checkpoint: `best(results).checkpoint`, or `tune.get_checkpoint()`.
+        """The model in `best(results)`, in a downloaded folder, or in a `Checkpoint` of Ray's.
 
         For a trial that ran `lightgbm.cv` it is a `CVBooster`, whose `boosters` are the folds'.
         """
-        with checkpoint.as_directory() as folder:
+        with as_folder(checkpoint) as folder:
             text = Path(folder, filename).read_text("utf-8")
         return CVBooster().model_from_string(text) if text[0] == "{" else Booster(model_str=text)

@@ -1,10 +1,10 @@
 """Saving, resuming and loading PyTorch objects, for classes and functions alike."""
 
+import copy
 import os
 import pickle
 import random
 import sys
-import tempfile
 from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
 from typing import Any
@@ -13,7 +13,7 @@ from tune_policies.api.results import Source, best
 from tune_policies.core.rules.arguments import Mode
 from tune_policies.errors import needs_extra
 from tune_policies.experiment.reader.saved import SavedCheckpoint
-from tune_policies.worker.capture import spill
+from tune_policies.integrations._checkpoints import as_folder
 
 with needs_extra("torch", "tune_policies.integrations.torch"):
     import numpy
@@ -25,7 +25,7 @@ with needs_extra("torch", "tune_policies.integrations.torch"):
     from tune_policies.integrations._builds import Builds
     from tune_policies.integrations._frozen import without_frozen
     from tune_policies.integrations._layouts import find_weights
-    from tune_policies.integrations._modules import inner, load_into, state_of
+    from tune_policies.integrations._modules import inner, load_into, quantization_keys, state_of
 
 __all__ = ["State", "average", "load_best", "without_frozen"]
 
@@ -89,12 +89,14 @@ class State:
         """
         plain, sharded = self._parts()
         try:
-            copy = Copy(plain)
+            copied = Copy(plain)
             require_room(
                 sum(t.to_local().nbytes for some in sharded.values() for t in some.values())
             )
         # It is too large, or cannot be pickled, as a defaultdict with a lambda cannot.
         except (MemoryError, AttributeError, pickle.PicklingError):
+            from tune_policies.worker.capture import spill  # It needs pyarrow, unlike load_best.
+
             return spill(self.save)
         writes = [_sharded.serialize(name, shards) for name, shards in sharded.items()]
         places, chance = {name: list(shards) for name, shards in sharded.items()}, self._random()
@@ -102,7 +104,7 @@ class State:
         def write(folder: Any) -> None:
             for one in writes:
                 one(Path(folder))
-            _write_all(copy.state, places, chance, Path(folder))
+            _write_all(copied.state, places, chance, Path(folder))
 
         return write
 
@@ -203,14 +205,22 @@ def load_best(
     """
     if not isinstance(source, SavedCheckpoint):
         source = best(source, metric=metric, mode=mode, storage_options=storage_options)
-    with tempfile.TemporaryDirectory(prefix="tune-policies-") as folder:
-        files, model = source.download(Path(folder, "files")), _frozen.unwrapped(model)
-        path, state = find_weights(files, name, file, key, model)
-        if _huggingface.is_adapter(path):
-            _adapters.load_adapter(inner(model), path, state)
-        else:
-            load_into(model, _frozen.completed(state, model))
+    with as_folder(source) as folder:
+        _load_weights(_frozen.unwrapped(model), folder, name, file, key)
     return source
+
+
+def _load_weights(model: Any, folder: Path, name: str, file: str | None, key: Any) -> None:
+    """The files are mapped into memory only until this returns."""
+    path, state = find_weights(folder, name, file, key, model)
+    # A module copies its weights out of the state, but may keep these as they are given.
+    extra = [one for one in state if one.endswith("_extra_state")]
+    for other in (*quantization_keys(inner(model), state), *extra):
+        state[other] = copy.deepcopy(state[other])
+    if _huggingface.is_adapter(path):
+        _adapters.load_adapter(inner(model), path, state)
+    else:
+        load_into(model, _frozen.completed(state, model))
 
 
 def _read(folder: Path, name: str, value: Any, rank: int) -> Any:

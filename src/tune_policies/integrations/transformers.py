@@ -13,8 +13,8 @@ from pathlib import Path
 from typing import Any
 
 from tune_policies.errors import needs_extra
+from tune_policies.integrations._checkpoints import TRAINING_WEIGHTS
 from tune_policies.integrations._evaluation import (
-    TRAINING_WEIGHTS,
     Earned,
     Evaluation,
     in_place,

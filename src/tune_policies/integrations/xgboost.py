@@ -5,10 +5,9 @@ from itertools import count, takewhile
 from pathlib import Path
 from typing import Any
 
-from ray.tune import Checkpoint
-
 from tune_policies.errors import needs_extra
 from tune_policies.integrations._boosting import BoostingCallback
+from tune_policies.integrations._checkpoints import ModelSource, as_folder
 from tune_policies.integrations._metrics import Names, Postprocess
 
 with needs_extra("xgboost", "tune_policies.integrations.xgboost"):
@@ -71,13 +70,13 @@ class TuneReportCheckpointCallback(BoostingCallback, TrainingCallback):
 
     @classmethod
     def get_model(
-        cls, checkpoint: Checkpoint, filename: str = CHECKPOINT_NAME
+        cls, checkpoint: ModelSource, filename: str = CHECKPOINT_NAME
     ) -> Booster | list[Booster]:
-        """The model in a checkpoint: `best(results).checkpoint`, or `tune.get_checkpoint()`.
+        """The model in `best(results)`, in a downloaded folder, or in a `Checkpoint` of Ray's.
 
         For a trial that ran `xgboost.cv` it is a list, with the booster of each fold.
         """
-        with checkpoint.as_directory() as folder:
+        with as_folder(checkpoint) as folder:
             paths = (Path(folder, _FOLD.format(fold, filename)) for fold in count())
             folds = [Booster(model_file=path) for path in takewhile(Path.exists, paths)]
             return folds or Booster(model_file=Path(folder, filename))

@@ -58,4 +58,4 @@ def train(config):
 
 
 def rescore(saved):
-    return TuneReportCheckpointCallback.get_model(saved.checkpoint).evaluate(*VALIDATION, verbose=0)
+    return TuneReportCheckpointCallback.get_model(saved.path).evaluate(*VALIDATION, verbose=0)

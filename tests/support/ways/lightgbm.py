@@ -32,7 +32,7 @@ def rmse(booster, rows, labels):
 
 
 def rescore(saved):
-    model = TuneReportCheckpointCallback.get_model(saved.checkpoint)
+    model = TuneReportCheckpointCallback.get_model(saved)
     if saved.config["way"] == "cv":
         pairs = zip(model.boosters, FOLDS, strict=True)
         return numpy.mean([rmse(one, rows, NOISY) for one, (_, rows) in pairs])

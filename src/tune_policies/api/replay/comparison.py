@@ -2,6 +2,7 @@
 
 from collections import Counter
 from dataclasses import dataclass, replace
+from functools import partial
 
 from tune_policies.api.replay.curves import Curves
 from tune_policies.api.replay.events import read_events, read_tensors
@@ -65,9 +66,10 @@ def compare(
 
     script = snapshot.read_script(store)
     on_write = curves.saved if curves else _ignore
-    run = Player(
-        plan, stop_at, size or 0, on_write, script, saves_own=_saves_own(listing), patience=patience
+    make_player = partial(
+        Player, plan, stop_at, size or 0, patience=patience, is_on_disk=store.local is not None
     )
+    run = make_player(on_write, script, saves_own=_saves_own(listing))
     edited, edit = None, ""
     results, seen, best_score, first, last = 0, set[str](), None, 0.0, 0.0
     reported: Counter[str] = Counter()  # A function's checkpoints, by folder.
@@ -86,14 +88,7 @@ def compare(
         if curves is not None:
             curves.add(event.folder, result, after_stop=run.stop is not None)
         if results == 1 and (edit := _edit(result, script, _saves_own(listing))):
-            edited = Player(
-                plan,
-                stop_at,
-                size or 0,
-                _ignore,
-                replace(script, frequency=0, at_end=False),
-                patience=patience,
-            )
+            edited = make_player(_ignore, replace(script, frequency=0, at_end=False))
         for player in filter(None, (run, edited)):
             player.take(event)
     if not results:

@@ -36,10 +36,12 @@ class Player:
         *,
         saves_own: bool = False,
         patience: int | None = None,
+        is_on_disk: bool = False,
     ) -> None:
         """With `saves_own`, a function does not use `report`, and has a checkpoint wherever the log
         has one.
         """
+        self.copies_trial_bests = plan.ranks_trials and is_on_disk
         self.core = Core(Run(id="replay"), [plan], script, self, now=lambda: self._time)
         self._script, self._saves_own = script, saves_own
         self.most_kept = self._kept = 0

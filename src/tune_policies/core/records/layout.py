@@ -21,6 +21,7 @@ RUNS = f"{RECORDS}/runs"
 LOCK = f"{RECORDS}/lock"
 STATUS = f"{RECORDS}/status.json"
 PROMOTIONS = f"{RECORDS}/promotions"
+LEFTOVERS = f"{RECORDS}/leftovers"
 STOP_REQUEST = f"{RECORDS}/stop.json"
 USER_FILES = "user-files"
 

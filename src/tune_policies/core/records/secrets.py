@@ -1,72 +1,35 @@
 """Hiding the secrets in a config, for whatever leaves the experiment: mirrors, trackers, screens.
 
-The experiment's own records keep each config as it was given, as Tune's own files do. A secret is
-known by its key, or by its place in a connection string. All other values stay as they are.
+The experiment's own records keep each config as it was given, as Tune's own files do.
+`credentials.py` says what counts as a secret. All other values stay as they are.
 """
 
 import re
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from typing import Any
 
+from tune_policies.core.records import credentials
+from tune_policies.core.records.credentials import Span, is_secret, looks_random
 from tune_policies.core.records.types import Entry
-from tune_policies.text import URI_CREDENTIALS, Once
+from tune_policies.text import Once
 
 HIDDEN = "<hidden>"
-
-# A key is split into words, so that "hf_token" is a secret and "tokenizer" is not.
-_WORD = re.compile(r"[A-Z]+(?![a-z])|[A-Z]?[a-z]+")
-_PASSWORD = re.compile(r".*(password|passwd|passphrase|secret|credential|(api|access|secret)key)s?")
-_CREDENTIAL = {"auth", "authorization", "bearer", "cookie", "creds", "jwt", "pat", "pwd", "sas"}
-# The word before "key", "keys", "tokens" or "pass" decides whether that is a credential.
-_OWNERS = {
-    "access", "account", "admin", "api", "app", "auth", "aws", "client", "db", "encryption", "hf",
-    "license", "master", "openai", "private", "secret", "signing", "smtp", "ssh", "subscription",
-    "user", "wandb",
-}  # fmt: skip
-# A token is a credential unless it is one of a vocabulary.
-_VOCABULARY = {
-    "audio", "blank", "bos", "class", "cls", "delimiter", "end", "eos", "eot", "first", "image",
-    "last", "mask", "new", "next", "oov", "pad", "padding", "per", "placeholder", "prefix", "sep",
-    "separator", "sos", "special", "start", "stop", "sub", "unk", "unknown", "video",
-}  # fmt: skip
-# Under a key that ends so, the value only says where a secret is.
-_POINTERS = {"dir", "env", "field", "file", "id", "name", "path", "type", "var"}
-_RANDOM_TEXT = re.compile(r"(?=.*\d)(?=.*[a-zA-Z])(?=.*[a-zA-Z0-9]{12})[\w+/=.-]{16,}", re.ASCII)
-_SPECIAL_TOKEN = re.compile(r"<.*>|\[.*\]|\W*", re.DOTALL)
 
 # A name and what follows it, as in "password=", '"password": ' and "--password ".
 _NAMED = re.compile(r"""(?<![\w.-])(?:([\w.-]+)(?:\s?=\s?|["']: ?)|(--[\w-]+) (?!-))""")
 _QUOTED = re.compile(r"""(?:'(?:[^'\\]|\\.)*'|"(?:[^"\\]|\\.)*"|\{[^}]*\})""")
-# Logins without "://", as Oracle's and Go's drivers write them.
-_LOGIN = re.compile(r"(?:\b(?:thin|oci):\w+/|^\w+:(?=[^\s]*@(?:tcp|unix)\())(?P<password>\S+)@")
+# A line of YAML, or an HTTP header, which may be in quotes.
+_FIELD = re.compile(
+    r"""(?:^[ \t]*(?:- )?|["'])(?P<name>[\w.-]+): +["']?(?:(?:Bearer|Basic|Token) )?"""
+    r"""(?P<value>[^\s"'][^\r\n"']*)""",
+    re.MULTILINE,
+)
+_FLAG = re.compile(r"--[\w.-]+")
+_PLACEHOLDER_STARTS = "${<*"
 _SHORTEST_SOUGHT = 6  # A shorter secret would also be found in harmless text.
 
 _once = Once()
-
-
-def is_secret(key: str, value: object) -> bool:
-    """Whether a value under this key is a credential."""
-    words = [word.lower() for word in _WORD.findall(key.rpartition("/")[2])]
-    if not words or not value or isinstance(value, bool | float) or value == HIDDEN:
-        return False
-    before, last = ["", *words][-2:]
-    if _PASSWORD.fullmatch(last):
-        return True
-    if isinstance(value, int):
-        return False
-    if last in _CREDENTIAL or words[-3:] == ["access", "key", "id"]:
-        return True
-    if last in ("key", "keys", "tokens", "pass") and before in _OWNERS:
-        return True
-    if not isinstance(value, str):
-        return False
-    if last.endswith("token"):
-        is_vocabulary = before in _VOCABULARY or last.removesuffix("token") in _VOCABULARY
-        return not (is_vocabulary or _SPECIAL_TOKEN.fullmatch(value))
-    if last in ("key", "sig", "signature", "pass"):
-        return last == "sig" or bool(_RANDOM_TEXT.fullmatch(value.replace("%", "")))
-    return last not in _POINTERS and any(map(_PASSWORD.fullmatch, words))
 
 
 class Secrets:
@@ -75,6 +38,8 @@ class Secrets:
     def __init__(self, config: Mapping[str, Any]) -> None:
         """`config` is plain data, as the records hold it."""
         self.keys: set[str] = set()  # Nested ones are joined with "/".
+        # The texts that are credentials wherever they appear, also in a file, each with its key.
+        self.credentials: dict[str, str] = {}
         self._values: set[str] = set()
         self.config: dict[str, Any] = self._hide(config, "")
 
@@ -99,34 +64,61 @@ class Secrets:
             message = 'Outside the experiment, the secrets under these keys become "%s": %s.'
             _once.warn((run, keys), message, HIDDEN, keys)
 
-    def _hide(self, value: Any, path: str) -> Any:
-        if is_secret(path, value):
-            return self._found(value, path)
-        if isinstance(value, Mapping):
-            return {
-                self._hide_in_text(key, path): self._hide(inner, f"{path}/{key}" if path else key)
-                for key, inner in value.items()
-            }
-        if isinstance(value, list):  # It may be a command line, with a flag before each value.
-            return [
-                self._found(inner, path)
-                if str(flag).startswith("--") and "=" not in flag and is_secret(flag, inner)
-                else self._hide(inner, path)
-                for flag, inner in zip(["", *value], value, strict=False)
-            ]
-        return self._hide_in_text(value, path) if isinstance(value, str) else value
+    def _hide(self, value: Any, path: str, name: object = None) -> Any:
+        """`name` is a neighbour that may say what the value is, as the flag before it does."""
+        hidden = value
+        if isinstance(value, str):
+            hidden = self._hide_in_text(value, path)
+        elif isinstance(value, Mapping):
+            hidden = self._hide_in_dict(value, path)
+        elif isinstance(value, list):
+            names = _names_in(value)
+            hidden = [self._hide(one, path, by) for one, by in zip(value, names, strict=True)]
+        for key in (path, name) if isinstance(name, str) else (path,):
+            if value != HIDDEN and is_secret(key, value):
+                self._note_if_generated(key, value, path)
+                return self._found(value, path)
+        return hidden
+
+    def _hide_in_dict(self, value: Mapping[str, Any], path: str) -> dict[str, Any]:
+        # As in {"name": "HF_TOKEN", "value": ...}.
+        name = next((inner for key, inner in value.items() if key.lower() in ("name", "key")), None)
+        return {
+            self._hide_in_text(key, path): self._hide(
+                inner, f"{path}/{key}" if path else key, name if key.lower() == "value" else None
+            )
+            for key, inner in value.items()
+        }
 
     def _hide_in_text(self, text: str, path: str) -> str:
-        spans = [*_named_secrets(text)]
-        for pattern in (URI_CREDENTIALS, _LOGIN) if "@" in text else ():
-            found = pattern.finditer(text)
-            spans += [one.span(one.lastgroup or 0) for one in found if one[one.lastgroup or 0]]
+        spans = sorted(self._spans_in(text, path), key=lambda span: (span[0], -span[1]))
         pieces, done = [], 0
-        for start, end in sorted(spans):
-            if start >= done and text[start:end] != HIDDEN:
-                pieces += [text[done:start], self._found(text[start:end], path)]
-            done = max(done, end) if text[start:end] != HIDDEN else done
+        for start, end in spans:
+            if text[start:end] != HIDDEN:
+                if start >= done:
+                    pieces += [text[done:start], self._found(text[start:end], path)]
+                done = max(done, end)
         return "".join([*pieces, text[done:]])
+
+    def _spans_in(self, text: str, path: str) -> Iterator[Span]:
+        for start, end in credentials.tokens_in(text):
+            # A file may break the lines of a private key in its own way, so one line is sought.
+            self.credentials[max(re.split(r"\s|\\n", text[start:end]), key=len)] = path
+            yield start, end
+        for start, end in credentials.passwords_in(text):
+            if looks_random(text[start:end]):
+                self.credentials[text[start:end]] = path
+            # A password such as "postgres" counts in a file only with the signs around it.
+            elif text[start - 1] == ":" and text[start] not in _PLACEHOLDER_STARTS:
+                self.credentials[text[start - 1 : end + 1]] = path
+            yield start, end
+        for key, (start, end) in _named_secrets(text):
+            self._note_if_generated(key, text[start:end], path)
+            yield start, end
+
+    def _note_if_generated(self, key: str, value: Any, path: str) -> None:
+        if credentials.names_a_credential(key) and looks_random(value):
+            self.credentials[value] = path
 
     def _found(self, secret: object, path: str) -> str:
         self.keys.add(path)
@@ -135,9 +127,24 @@ class Secrets:
         return HIDDEN
 
 
-def _named_secrets(text: str) -> list[tuple[int, int]]:
-    """Where the secrets are in text such as "host=db password=x", "a=1;pwd=x" or "?token=x"."""
-    spans, at = [], 0
+def _names_in(items: list[Any]) -> list[str | None]:
+    """For each item of a list, the item before it if that names it, and otherwise None."""
+    if len(items) == 2 and isinstance(name := items[0], str):  # As in ("api_key", ...).
+        # Two names of columns, such as "password" and "label", are no such pair.
+        is_clear = not name.isalpha() and credentials.names_a_credential(name) and "=" not in name
+        if is_clear or looks_random(items[1]):
+            return [None, name]
+    flags = (one if isinstance(one, str) and _FLAG.fullmatch(one) else None for one in items)
+    return [None, *flags][:-1]
+
+
+def _named_secrets(text: str) -> Iterator[tuple[str, Span]]:
+    """The secrets in text such as "host=db password=x", "a=1;pwd=x" or "?token=x", by name."""
+    for field in _FIELD.finditer(text):
+        # A prompt has such lines too, but their values are sentences.
+        if " " not in (value := field["value"].rstrip()) and is_secret(field["name"], value):
+            yield field["name"], (field.start("value"), field.start("value") + len(value))
+    at = 0
     while (name := _NAMED.search(text, at)) is not None:
         at, key = name.end(), name[1] or name[2]
         if not is_secret(key, "0a" * 8):  # No value would be one, so none need be read.
@@ -150,9 +157,15 @@ def _named_secrets(text: str) -> list[tuple[int, int]]:
             stop = re.compile(stops).search(text, at)
             start, end = at, stop.start() if stop else len(text)
         if is_secret(key, text[start:end]):
-            spans.append((start, end))
+            yield key, (start, end)
             at = end
-    return spans
+
+
+def public_tags(tags: Mapping[str, str], config: Mapping[str, Any] | None = None) -> dict[str, str]:
+    """A mirror's tags with their own secrets hidden, and those that they quote from `config`."""
+    secrets = Secrets(tags)
+    secrets.announce(None)
+    return dict(Secrets(config or {}).hidden_in(secrets.config))
 
 
 def without_secrets(entry: Entry) -> Entry:

@@ -41,7 +41,13 @@ class CheckpointIndex:
     A change marks its folder as dirty, and `review` then works out what stays.
     """
 
-    def __init__(self, run: str, plans: Sequence[Plan], script: Script | None) -> None:
+    def __init__(
+        self,
+        run: str,
+        plans: Sequence[Plan],
+        script: Script | None,
+        copies_trial_bests: bool = False,
+    ) -> None:
         self.run, self.plans = run, plans
         self.objectives = tuple(dict.fromkeys(plan.objective for plan in plans))
         self.manifests: dict[str, Manifest] = {}
@@ -54,8 +60,9 @@ class CheckpointIndex:
         others = max(self._newest, (script and script.num_to_keep) or 0)
         others += self.needs.judge not in [goal.bare for goal in self.objectives]
         self.most_held = sum(plan.most_per_trial for plan in plans) + min(others, _MOST_OTHERS_HELD)
+        copied_by = self.objectives[0] if copies_trial_bests else None
         limits = [
-            SizeLimit(plan, standings, plan.max_bytes)
+            SizeLimit(plan, standings, plan.max_bytes, copied_by)
             for plan, standings in zip(plans, self.standings, strict=True)
             if plan.max_bytes is not None
         ]

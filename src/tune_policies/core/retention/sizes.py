@@ -3,12 +3,12 @@
 from collections.abc import Mapping
 
 from tune_policies.core.records import layout
-from tune_policies.core.records.types import Entry, Manifest
+from tune_policies.core.records.types import Entry, Manifest, ranked
 from tune_policies.core.rules.budget import Budget, Charge
 from tune_policies.core.rules.keep import rank
 from tune_policies.core.rules.plan import Plan
 from tune_policies.core.rules.reasons import Reason, Why
-from tune_policies.core.rules.scores import Bar
+from tune_policies.core.rules.scores import Bar, Objective
 from tune_policies.core.rules.standings import Standings
 
 Reasons = Mapping[str, tuple[Reason, ...]]
@@ -21,7 +21,11 @@ class SizeLimit:
     run needs it pushes no other out, since it will soon be deleted.
     """
 
-    def __init__(self, plan: Plan, standings: Standings, max_bytes: int) -> None:
+    def __init__(
+        self, plan: Plan, standings: Standings, max_bytes: int, copied_by: Objective | None
+    ) -> None:
+        """Each trial's best by `copied_by` has a copy in its `best/`, and so counts twice."""
+        self._copied_by = copied_by
         self.budget = Budget(max_bytes)
         self.sizes: dict[str, int] = {}
         # The best score that did not fit in the budget. No worse result is saved.
@@ -35,11 +39,14 @@ class SizeLimit:
     def count(self, manifest: Manifest, found: Reasons, bests: set[str]) -> None:
         groups = self.standings.groups
         group = groups.group(manifest.folder) if groups else None
+        kept = (entry for entry in manifest.entries if found[entry.path])
+        copied = [e.path for e in ranked(kept, self._copied_by)[:1]] if self._copied_by else []
         for entry in manifest.entries:
             why, size = found[entry.path], self.sizes.get(entry.path)
             self._uncount(entry.path)
             if size is None:
                 continue
+            size *= 2 if entry.path in copied else 1
             member = group if group and self.standings.is_placed(entry.path) else None
             fixed = entry.path in bests or (member is not None and not member.full)
             # While nothing has a score, a trial's newest checkpoint stands for its best.

@@ -1,9 +1,10 @@
 """Choosing some of a checkpoint's files by glob patterns, for `files=`.
 
-`*`, `?` and `[...]` stay within one name, and `**` crosses folders. A pattern that matches a folder
-takes all that is in it. One that starts with `!` takes its matches out again.
+`*`, `?` and `[...]` stay within one name, and `**` crosses folders, also in `**.json`. A pattern
+that matches a folder takes all that is in it. One that starts with `!` takes its matches out again.
 """
 
+import re
 from collections.abc import Iterable, Sequence
 from fnmatch import fnmatchcase
 
@@ -32,7 +33,12 @@ def _pattern(owner: str, given: object) -> str:
     if not parts or ".." in parts or path.startswith("/") or len(text) > _LONGEST_PATTERN:
         expected = "a glob pattern inside the checkpoint, such as '*.json' or '!*/optimizer.pt'"
         arguments.refuse(owner, "each of files", expected, text[:100] or given)
-    return "!" * text.startswith("!") + "/".join(parts)
+    parts = [re.sub(r"^\*{2,}(?=[^*])", "**/*", part) for part in parts]  # As in "**.json".
+    pattern = "!" * text.startswith("!") + "/".join(parts)
+    if re.search(r"[^/!*]\*{2,}[^*]", pattern):
+        expected = "written with ** as a folder of its own, as in 'model*/**/*.json'"
+        arguments.refuse(owner, "each of files", expected, text[:100])
+    return pattern
 
 
 def select(names: Sequence[str], patterns: Sequence[str]) -> tuple[str, list[str]]:

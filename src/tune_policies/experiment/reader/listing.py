@@ -78,6 +78,20 @@ class Listing:
         ]
         return rank_groups(members, self.objective)
 
+    def require_groups(self) -> list[Summary]:
+        if self.objective.over is None:
+            raise NoCheckpointError(
+                f"{self.store.url()} has no groups. Give KeepBest over= and repeats= to make them."
+            )
+        return self.groups()
+
+    def members(self, group: Summary) -> list[Origin]:
+        return [self.origin(self._by_path[member.id]) for member in group.members]
+
+    @cached_property
+    def _by_path(self) -> dict[str, Entry]:
+        return {entry.path: entry for entry in self.entries}
+
     def ranked(self) -> list[Entry]:
         """The scored entries, best first. With groups, their members come first, group by group."""
         scored = {entry.path: entry for entry in ranked(self.entries, self.objective)}
@@ -214,6 +228,18 @@ def find(
     raise NoCheckpointError(
         f"{reader.store.url()} has no checkpoint of rank {rank}: it ranks {len(scored)}."
     )
+
+
+def find_group(reader: Reader, metric: str | None, mode: Mode | None, rank: int) -> list[Origin]:
+    """The members of the group with this rank, best first."""
+    if mode is None:
+        reader.best_record(metric)  # Its error says why there is nothing to list.
+    listing = read_listing(reader, metric, mode)
+    if rank > len(groups := listing.require_groups()):
+        raise NoCheckpointError(
+            f"{reader.store.url()} has no group of rank {rank}: it ranks {len(groups)}."
+        )
+    return listing.members(groups[rank - 1])
 
 
 def _choose(

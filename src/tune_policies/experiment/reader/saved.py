@@ -6,7 +6,6 @@ from dataclasses import InitVar, dataclass, field
 from datetime import datetime
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
-from urllib.parse import quote
 
 from tune_policies.core.records.types import Best
 from tune_policies.core.rules import selection
@@ -14,7 +13,7 @@ from tune_policies.core.rules.arguments import Mode
 from tune_policies.core.rules.scores import timestamp_of
 from tune_policies.errors import NoCheckpointError
 from tune_policies.experiment import codec
-from tune_policies.experiment.reader.download import download, link
+from tune_policies.experiment.reader.download import download, of_group
 from tune_policies.experiment.reader.origin import Origin, Provenance
 from tune_policies.storage.local import LocalStore
 from tune_policies.storage.locations import open_store, without_secrets
@@ -98,7 +97,8 @@ class SavedCheckpoint:
     ) -> Path:
         """Put the files directly in `folder`, once all are checked, and return it.
 
-        Files of an earlier download into the same folder are removed, and all others stay.
+        Files of an earlier download into the same folder are removed, and all others stay. Even a
+        kill leaves no mix of two checkpoints.
 
         If this came from `best()` and a better checkpoint replaces it meanwhile, the download
         starts again and this object changes with it: afterwards it describes the files.
@@ -111,8 +111,9 @@ class SavedCheckpoint:
             files: Glob patterns of the files to fetch, as in `Mirror`.
         """
         asked = self._locate()._replace(reread=None) if exact else self._locate()
-        fetch, patterns = link if atomic else download, selection.patterns("download", files)
-        if (fetched := fetch(asked, folder, no_progress, patterns)) is not asked:
+        patterns = selection.patterns("download", files)
+        fetched = download({"": asked}, folder, no_progress, patterns, atomic=atomic)[""]
+        if fetched is not asked:
             self.__post_init__(fetched)
         return LocalStore(folder).local
 
@@ -178,17 +179,19 @@ class Group:
     full: bool
 
     def download(
-        self, folder: str | os.PathLike[str], *, files: str | Sequence[str] | None = None
+        self,
+        folder: str | os.PathLike[str],
+        *,
+        atomic: bool = False,
+        files: str | Sequence[str] | None = None,
     ) -> list[Path]:
-        """Put each member in a folder of its own there, named by its trial. Returns those."""
-        return [
-            one.download(
-                os.path.join(folder, f"trial-{quote(one.trial_id, safe='')}"),
-                exact=True,
-                files=files,
-            )
-            for one in self.members
-        ]
+        """Put each member in a folder of its own there, named by its trial. Returns those.
+
+        The group replaces an earlier download as a whole. The arguments are `SavedCheckpoint`'s.
+        """
+        parts = of_group([member._locate() for member in self.members])
+        download(parts, folder, no_progress, selection.patterns("download", files), atomic=atomic)
+        return [LocalStore(folder).local / name for name in parts]
 
     def __repr__(self) -> str:
         members = plural(len(self.members), "member")

@@ -108,6 +108,12 @@ def read_status(reader: Reader) -> Status:
     )
 
 
+def read_undelivered(store: Store, run: Run | None) -> list[str]:
+    """The mirrors that lacked the best when this run ended."""
+    beat = codec.read_heartbeat(store, run.id) if run and run.state != "running" else None
+    return [url for url, lag in beat.mirror_lag.items() if lag] if beat else []
+
+
 def read_held(store: Store, run: Run | None, best: Origin | None) -> Named | None:
     """The checkpoint that a running run holds on a node, if that beats `best`."""
     beat = codec.read_heartbeat(store, run.id) if run and run.state == "running" else None

@@ -8,7 +8,7 @@ from collections.abc import Callable, Sequence
 
 from tune_policies import runtime
 from tune_policies.core.rules import arguments
-from tune_policies.errors import NoMatchError
+from tune_policies.errors import NoMatchError, SecretError
 from tune_policies.storage.disk import is_held_open
 from tune_policies.text import Once, cause, log, size
 
@@ -18,6 +18,7 @@ _LONGEST_PAUSE_S = 15.0
 _REPORT_EVERY_S = 5.0
 _REST_FACTOR = 10
 _RETRIES_TO_CATCH_UP = 2
+_TRIES_TO_CLEAN_UP = 4  # These take under a second.
 # A single flush or request shows no progress while it runs. So the wait for a task that is silent,
 # but not failing, is this many times longer.
 _SILENCE_FACTOR = 10
@@ -107,8 +108,10 @@ class Task:
         longest_rest_s: float = 0,
         *,
         remote: bool = False,
+        is_clean_up: bool = False,
     ) -> None:
-        self.purpose = purpose
+        """The end of a run does not wait out the failures of a task that only cleans up."""
+        self.purpose, self.is_clean_up = purpose, is_clean_up
         self.error: BaseException | None = None
         self.abandoned = self.running = False
         self.expected: tuple[int, int] | None = None  # The bytes and files of this turn.
@@ -179,8 +182,10 @@ class Task:
         error, stalled_s = self.error, runtime.now() - self._advanced
         if error is None:
             return stalled_s > silence_limit(remote=self._remote)
+        if self.is_clean_up and self._failures >= _TRIES_TO_CLEAN_UP:
+            return True
         is_lasting = getattr(error, "errno", None) in _LASTING and not is_held_open(error)
-        is_lasting |= isinstance(error, NoMatchError)
+        is_lasting |= isinstance(error, NoMatchError | SecretError)
         if self._fruitless <= _RETRIES_TO_CATCH_UP:  # A retry must first redo what had been sent.
             stalled_s = runtime.now() - max(self._moved, self._advanced)
         is_lasting |= stalled_s + self._group.waited_s > patience()

@@ -10,12 +10,14 @@ from collections.abc import Collection, Iterable
 from contextlib import suppress
 from dataclasses import replace
 
+from tune_policies import runtime
 from tune_policies.core.records import layout
 from tune_policies.core.records.types import Entry, File, Marker
 from tune_policies.experiment import codec
 from tune_policies.experiment.checksums import is_copy, list_files, mismatches
 from tune_policies.experiment.envelope import unless_damaged
 from tune_policies.experiment.writer.file_cache import FileCache
+from tune_policies.experiment.writer.leftovers import cleaning_up
 from tune_policies.experiment.writer.user_files import spare_added
 from tune_policies.storage.store import Progress, Store
 from tune_policies.text import log
@@ -32,7 +34,7 @@ def refresh(
     If the marker says that `best/` already holds it, only the sizes are compared, or with `check`
     the hashes too.
     """
-    store, staging = files.store.at(folder), f"{layout.RECORDS}/{_SWAP}{run}"
+    store, staging = files.store.at(folder), f"{layout.RECORDS}/{_SWAP}{runtime.token(4)}"
     path = source.path.removeprefix(f"{folder}/")
     marker = unless_damaged(codec.read_marker, store)
     _clear_swaps(store)
@@ -116,10 +118,12 @@ def _clear_swaps(store: Store) -> None:
     """Undo any swap that stopped halfway, and delete what it had built."""
     for item in store.children(layout.RECORDS):
         if item.name.startswith(_SWAP):
-            old = f"{layout.RECORDS}/{item.name}/old"
-            if store.has(old) and not store.has(layout.BEST_DIR):
-                _move_folder(store, old, layout.BEST_DIR)
-            store.remove_folder(layout.folder_of(old))
+            swap = f"{layout.RECORDS}/{item.name}"
+            is_halfway = store.has(f"{swap}/old") and store.has(f"{swap}/new")
+            if is_halfway and not store.has(layout.BEST_DIR):
+                _move_folder(store, f"{swap}/old", layout.BEST_DIR)
+            with cleaning_up(store.url(swap)):  # On Windows, a reader may have an old file open.
+                store.remove_folder(swap)
 
 
 def _move_folder(store: Store, old: str, new: str) -> None:

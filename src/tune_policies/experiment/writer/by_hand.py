@@ -3,12 +3,13 @@
 `promote()` and the `promote` command call this, in the user's own process.
 """
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 
 from tune_policies import runtime
 from tune_policies.core.records import layout
-from tune_policies.core.records.types import Best
+from tune_policies.core.records.secrets import public_tags
+from tune_policies.core.records.types import Best, Entry
 from tune_policies.errors import NoCheckpointError, StorageError
 from tune_policies.experiment import codec, envelope
 from tune_policies.experiment.checksums import mismatches
@@ -20,18 +21,25 @@ from tune_policies.experiment.writer.file_cache import FileCache
 from tune_policies.experiment.writer.promotion import Hand
 from tune_policies.experiment.writer.upload import Uploader
 from tune_policies.storage.store import Progress, Store, attempts
+from tune_policies.text import log
 
 
 def promote_checkpoint(
     store: Store,
-    origin: Origin,
+    members: Sequence[Origin],
     hand: Hand,
     tags: Mapping[str, str],
     replacing: Origin | None,
     progress: Progress,
     patterns: tuple[str, ...] = (),
+    *,
+    is_group: bool = False,
 ) -> Best:
-    """Upload a checkpoint unless the mirror has it, check it, and promote it whatever its score."""
+    """Upload a checkpoint unless the mirror has it, check it, and promote it whatever its score.
+
+    `members` has that one checkpoint, or with `is_group` all the members of a group, best first.
+    """
+    origin = members[0]
     check_is_mirror(store, unless_damaged(codec.read_best, store, layout.BEST))
     probe(store, must_exclude=hand.pin or replacing is not None)
     name = layout.best_record(origin.objective.metric)
@@ -48,10 +56,11 @@ def promote_checkpoint(
 
     # Fail now, before what may be a long upload.
     check(current := unless_damaged(codec.read_best, store, name))
-    origin = origin._replace(entry=origin.entry.part(patterns))
+    tags = public_tags(tags, origin.entry.config)
+    entries = [member.entry.part(patterns) for member in members]
     run = origin.provenance.run or layout.stand_in_run_id(origin.store)
     with promotion.claimed(store, run):
-        best = _bring(store, origin, run, name, current, progress)
+        best = _bring(store, origin, entries, is_group, run, name, current, progress)
         with store.lock(layout.LOCK):
             return _serve(store, {name: best}, hand, tags, progress, check)[name]
 
@@ -68,9 +77,10 @@ def _serve(
 
     Call this with the store's lock held. `check` may refuse to replace the current best.
     """
+    hand = hand._replace(note=hand.note and public_tags({"note": hand.note})["note"])
     is_first, served = not store.has(layout.BEST), {}
     for name, best in records.items():
-        best = replace(best, tags={**best.tags, **tags})
+        best = replace(best, tags=public_tags({**best.tags, **tags}))
         promotion.move(store, name, best, check, hand)
         moved = codec.read_best(store, name)  # With no lock, another may have come since.
         served[name] = moved if moved and moved.entry.path == best.entry.path else best
@@ -90,35 +100,54 @@ def _is_still(replacing: Origin, current: Best | None) -> bool:
 
 
 def _bring(
-    store: Store, origin: Origin, run: str, name: str, current: Best | None, progress: Progress
+    store: Store,
+    origin: Origin,
+    entries: Sequence[Entry],
+    is_group: bool,
+    run: str,
+    name: str,
+    current: Best | None,
+    progress: Progress,
 ) -> Best:
-    """Make sure that the mirror has a checked copy in its run's folder, and return a
-    record of it.
-    """
-    made, entry = origin.provenance, origin.entry
+    """Make sure that the run's folder in the mirror has checked copies, and return their record."""
+    made, objective, mean = origin.provenance, origin.objective, origin.provenance.mean
     uploader = Uploader(store, run, "promoted", ())  # The run itself deletes none of these copies.
     own = unless_damaged(codec.read_best, store, layout.of_run(run, name))
     known = [own, current if current and current.entry.path.startswith(uploader.prefix) else None]
     whole = [
         copy
         for best in filter(None, known)
+        for entry in entries
         for copy in uploader.copies_of(entry, best.entries)
         if not mismatches(store, copy.path, copy.files, progress)
     ]
-    if own is not None and own.entry in whole and own.objective == origin.objective:
+    missing = [entry for entry in entries if not uploader.copies_of(entry, whole)]
+    if own is not None and own.entry in whole and own.objective == objective and not missing:
         return own
-    if not whole:
+    if objective.over is not None and not is_group:
+        log.warning(
+            "promote: trial %s is one member of a group, and is promoted alone, under its own "
+            "score. To promote the whole group under its mean, pass groups(results)[0].",
+            origin.entry.trial_id,
+        )
+        objective, mean = replace(objective, over=None, repeats=1), None
+    for entry in missing:
         promotion.require_whole(origin.store, entry, progress)
-    files = FileCache(origin.store, [entry])
-    (copy,) = uploader.upload(files, [entry], whole, progress)
-    if not whole:
-        promotion.require_whole(store, copy, progress)
+    copies = uploader.upload(FileCache(origin.store, entries), entries, whole, progress)
+    for entry, copy in zip(entries, copies, strict=True):
+        if entry in missing:
+            promotion.require_whole(store, copy, progress)
+    first, *others = (
+        replace(copy, scores=entry.scores, reasons=())
+        for entry, copy in zip(entries, copies, strict=True)
+    )
     best = Best(
         run,
         "mirror",
-        origin.objective,
-        replace(copy, scores=entry.scores, reasons=()),
-        made.mean,
+        objective,
+        first,
+        mean,
+        others=tuple(others),
         experiment=made.experiment,
         time=runtime.unix_time(),
         tags={**made.tags, **(own.tags if own else {})},

@@ -25,7 +25,8 @@ class Deleter:
     ) -> None:
         self._tasks, self._files, self._pins, self._pending = tasks, files, pins, pending
         pins.on_release = self.wake
-        self._task = Task(tasks, "delete the checkpoints that are not kept", self._step)
+        purpose = "delete the checkpoints that are not kept"
+        self._task = Task(tasks, purpose, self._step, is_clean_up=True)
         self._lock = threading.Lock()
         self._deleting = runtime.lock()
         self._paths: set[str] = set()

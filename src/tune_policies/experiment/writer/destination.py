@@ -7,6 +7,7 @@ from pathlib import Path
 
 from tune_policies import runtime
 from tune_policies.core.records import layout
+from tune_policies.core.records.secrets import Secrets
 from tune_policies.core.records.types import Best
 from tune_policies.core.rules.promote import DEFAULT_PROMOTE, Promote, compares, is_comparable
 from tune_policies.core.rules.scores import Objective
@@ -35,7 +36,7 @@ class Destination:
             str(w) for pair in given.items() if pair[1] not in (DEFAULT_PROMOTE, None) for w in pair
         ]
         words += [f"--files={pattern}" for pattern in self.files]
-        return words + [f"--tag={name}={text}" for name, text in self.tags.items()]
+        return words + [f"--tag={name}={text}" for name, text in Secrets(self.tags).config.items()]
 
 
 def check_apart(mirror: Store, experiment: Store) -> None:

@@ -10,13 +10,14 @@ from functools import cached_property, partial
 
 from tune_policies import runtime
 from tune_policies.core.records import layout
+from tune_policies.core.records.secrets import public_tags
 from tune_policies.core.records.types import Best, Entry, Run, Top
-from tune_policies.core.rules.promote import why_not_due
+from tune_policies.core.rules.promote import is_comparable, why_not_due
 from tune_policies.core.rules.scores import Objective, merit
 from tune_policies.experiment import codec
 from tune_policies.experiment.checksums import is_copy, mismatches
 from tune_policies.experiment.envelope import unless_damaged
-from tune_policies.experiment.writer import promotion
+from tune_policies.experiment.writer import leftovers, promotion
 from tune_policies.experiment.writer.destination import Destination, check_usable
 from tune_policies.experiment.writer.file_cache import FileCache
 from tune_policies.experiment.writer.upload import Uploader
@@ -51,6 +52,7 @@ class MirrorWriter:
         self._inherited: Best | None = None  # What this run left here before a restart.
         self._recorded: Best | None = None
         self._offered: Best | None = None  # The last record that was considered for promotion.
+        self._delivered: object = None
 
     @cached_property
     def store(self) -> Store:
@@ -91,7 +93,7 @@ class MirrorWriter:
     def publish(
         self, source: FileCache, top: Top, run: Run, progress: Progress, *, alone: bool = True
     ) -> None:
-        """Make the run's record name a whole copy of `top`, promote it if that is due, and tidy.
+        """Make the run's record name a whole copy of `top`, promote it if due, and clean up.
 
         Unless `alone`, the run may be publishing from another process.
         """
@@ -99,6 +101,7 @@ class MirrorWriter:
         running = run.state == "running"
         better = self._inherited if self._has_better(top) else None
         tags = {**(self._recorded.tags if self._recorded else {}), **self.destination.tags}
+        tags = public_tags(tags, top.best.config)
         best = replace(better or self._upload(source, top, progress), running=False, tags=tags)
         if running or best != self._offered:
             # Another run's `keep_runs` spares this run only while its record says that it is
@@ -107,9 +110,22 @@ class MirrorWriter:
         self.arrived = [] if better else list(map(source.listed, top.entries))
         with self.store.lock(layout.LOCK):
             self._promote(best, run)
+            if self._name == layout.BEST:
+                create = self._plain_folder
+                promotion.refresh_best_dir(self.store, progress, create=create, check=not running)
+        self._delivered = self._delivery(top, run)
         self._record(replace(best, running=running))
         self._publish_run(run)
-        self._tidy(progress, alone=alone, last=not running)
+        with leftovers.cleaning_up(self.url):
+            self._clean_up(alone=alone, last=not running)
+
+    def has_delivered(self, top: Top, run: Run) -> bool:
+        """Whether this best is in the mirror, and was considered for promotion if that is due."""
+        return self._delivered == self._delivery(top, run)
+
+    def _delivery(self, top: Top, run: Run) -> object:
+        is_due = not why_not_due(self.destination.promote, succeeded=run.succeeded)
+        return [entry.path for entry in top.places[0]], top.mean, is_due
 
     def _record(self, best: Best) -> None:
         if best != self._recorded:
@@ -132,8 +148,8 @@ class MirrorWriter:
         record = replace(run, winner=winner, hints={})
         codec.write_run(self.store, layout.of_run(self._run, layout.RUN), record)
 
-    def _tidy(self, progress: Progress, *, alone: bool, last: bool) -> None:
-        """Refresh `best/`, and delete this run's generations that no record names."""
+    def _clean_up(self, *, alone: bool, last: bool) -> None:
+        """Delete this run's copies that no record names, and at its end what other runs left."""
         store, prefix, home = self.store, self._uploader.prefix, f"{layout.RUNS}/{self._run}"
         if promotion.has_claim(items := store.children(home)):
             paths = []
@@ -142,8 +158,6 @@ class MirrorWriter:
         else:
             paths = [entry.path for entry in self._inherited.entries] if self._inherited else []
         with store.lock(layout.LOCK):
-            if self._name == layout.BEST:
-                promotion.refresh_best_dir(store, progress, create=self._plain_folder, check=last)
             records = [
                 *promotion.records_in(store, layout.RECORDS),
                 *promotion.records_in(store, home),
@@ -151,7 +165,9 @@ class MirrorWriter:
             named = {entry.path for best in records for entry in best.entries}
             for path in paths:
                 if path.startswith(prefix) and path not in named:
-                    store.remove_folder(path)
+                    leftovers.discard(store, path)
+            if last:
+                leftovers.finish(store)
             if last and self.destination.keep_runs is not None:
                 promotion.remove_old_runs(store, self._run, self.destination.keep_runs)
         if alone and self._uploader.may_have_parts:
@@ -210,7 +226,13 @@ class MirrorWriter:
         """
         here = Best(self._run, "mirror", self.objective, top.best, top.mean).standing
         is_there = self._inherited and all(map(self._is_there, self._inherited.entries))
-        there = self._inherited.standing if self._inherited and is_there else None
+        there = None
+        if (
+            self._inherited
+            and is_there
+            and is_comparable(self._inherited.objective, self.objective)
+        ):
+            there = self._inherited.standing
         mode = self.objective.mode
         return there is not None and merit(there, mode) > (
             -math.inf if here is None else merit(here, mode)

@@ -21,7 +21,7 @@ from tune_policies.experiment import codec, envelope
 from tune_policies.experiment.checksums import mismatches
 from tune_policies.experiment.envelope import unless_damaged
 from tune_policies.experiment.reader.history import read_history
-from tune_policies.experiment.writer import best_dir
+from tune_policies.experiment.writer import best_dir, leftovers
 from tune_policies.experiment.writer.file_cache import FileCache
 from tune_policies.storage.store import Item, Progress, Store, attempts
 
@@ -171,10 +171,17 @@ def remove_old_runs(store: Store, own: str, limit: int) -> None:
     for run in surplus_runs(list(history), spared, limit):
         # Its record goes first, so that `history` never lists a run whose files are going.
         store.remove(record := layout.of_run(run, layout.BEST))
-        if has_claim(store.children(f"{layout.RUNS}/{run}")) or run in _promoted(store):
+        items = store.children(home := f"{layout.RUNS}/{run}")
+        if has_claim(items) or run in _promoted(store):
             codec.write_best(store, record, history[run])
-        else:
-            store.remove_folder(f"{layout.RUNS}/{run}")
+            continue
+        for item in sorted(items, key=lambda item: item.is_folder):  # The other records go first.
+            if item.is_folder:
+                leftovers.discard(store, f"{home}/{item.name}")
+            else:
+                store.remove(f"{home}/{item.name}")
+        with suppress(OSError):  # A copy that is left has been noted.
+            store.remove_folder(home)
 
 
 def _promoted(store: Store) -> set[str]:

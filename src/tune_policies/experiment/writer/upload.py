@@ -13,6 +13,7 @@ from tune_policies.core.records.types import Entry
 from tune_policies.errors import StorageError
 from tune_policies.experiment.checksums import mismatches
 from tune_policies.experiment.copying import copy_files
+from tune_policies.experiment.writer.credentials import refuse_credentials
 from tune_policies.experiment.writer.file_cache import FileCache
 from tune_policies.runtime.threads import DaemonPool
 from tune_policies.storage.store import Progress, Store, no_progress
@@ -29,6 +30,7 @@ class Uploader:
         self.may_have_parts = True  # Whether an unfinished multipart upload may be left.
         self._store = store
         self._attempts: dict[str, tuple[str, set[str]]] = {}
+        self._checked: set[str] = set()  # A retry need not look for credentials in these again.
 
     def upload(
         self,
@@ -53,6 +55,7 @@ class Uploader:
             Secrets(entry.config).announce(self._run)
         copies = [without_secrets(copy_of(entry)) for entry in entries]
         self._attempts.clear()
+        self._checked.clear()
         return copies
 
     def copies_of(self, entry: Entry, there: Iterable[Entry]) -> list[Entry]:
@@ -65,6 +68,9 @@ class Uploader:
         generation, sent = self._attempts.setdefault(entry.path, fresh)
         if (part := entry.part(self._patterns)) is not entry:
             source, entry = FileCache(source.store, [part]), part  # The rest is not even hashed.
+        if entry.path not in self._checked:
+            refuse_credentials(source.store.at(entry.path), entry, progress)
+            self._checked.add(entry.path)
         had_parts, self.may_have_parts = self.may_have_parts, True
         with DaemonPool(1) as beside:
             hashing = beside.submit(source.hashed, entry, no_progress)

@@ -46,6 +46,7 @@ class Writer:
         has_budget: bool = False,
     ) -> None:
         self.store = store
+        self.copies_trial_bests = trial_dirs and store.local is not None
         self.tasks = tasks = TaskGroup()
         self.files = files = FileCache(store)
         self.recorder = Recorder(files, run.id, run.objectives)
@@ -76,6 +77,11 @@ class Writer:
     def delete(self, paths: Iterable[str]) -> None:
         """Delete checkpoints that were never recorded."""
         self.deleter.add(paths)
+
+    @property
+    def can_record(self) -> bool:
+        """This is False once the end of the run has given up on writing the records."""
+        return not self._records.abandoned
 
     def has_news_for(self, index: CheckpointIndex) -> bool:
         return bool(self._pending.lost) or (index.limit is not None and self.files.has_new_sizes)
