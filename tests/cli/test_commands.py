@@ -90,16 +90,16 @@ def test_best_as_json_has_the_fields_of_a_saved_checkpoint(cli, root):
 
 
 def test_ls_gives_each_checkpoints_score_size_and_reason(cli, root):
-    picked = "saved by the trial that get_best_result() picks"
     assert cli("ls", root).splitlines() == [
         "score  trial  iteration  size  checkpoint         kept because",
         "    5  b              2   2 B  checkpoint_000002  best score of the trial",
         "    4  b              4   2 B  checkpoint_000004  newest of the trial",
-        f"    3  a              1   2 B  checkpoint_000001  best score of the trial, best {picked}",
-        f"    1  a              3   2 B  checkpoint_000003  newest of the trial, newest {picked}",
+        "    3  a              1   2 B  checkpoint_000001  best score of the trial",
+        "    1  a              3   2 B  checkpoint_000003  newest of the trial",
         f"4 checkpoints, 14 B with the copies in best/, in {root}",
     ]
-    assert scores(cli("ls", root / "a", "--json")) == [3, 1]
+    assert scores(rows := cli("ls", root / "a", "--json")) == [3, 1]
+    assert "the trial that get_best_result() picks" in str(rows[0]["reasons"])
 
 
 def test_what_is_kept_can_be_ranked_another_way(cli, root):
@@ -235,3 +235,13 @@ def test_the_words_of_a_users_reason_do_not_change_what_prune_does(cli, tmp_path
     run.close()
     assert [row["reasons"][0] for row in cli("ls", tmp_path, "--json")] == [words] * 3
     assert scores(cli("prune", tmp_path, "--keep=1", "--json")["keep"]) == [3]
+
+
+def test_best_starts_a_long_config_with_what_was_tuned(cli, tmp_path):
+    run = BareRun(tmp_path, keep=PER_TRIAL)
+    for score in (1, 2):
+        path, trial, result = run.write(f"train_0000{score}_{score}_lr=0.1", score)
+        config = {**{f"default_{n}": n for n in range(99)}, "gae": {"λ": score}, "lr": 0.1}
+        run.enter(path, trial, {**result, "config": config})
+    run.close()
+    assert '{"gae/λ": 2, "lr": 0.1, "default_0": 0,' in cli("best", tmp_path)

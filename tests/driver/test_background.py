@@ -92,7 +92,6 @@ def test_a_trial_runs_on_while_a_write_is_stuck(tmp_path, link, said, trainable)
     assert iteration_in(results.get_best_result().checkpoint) == (19 if is_class else 21)
     assert iterations_on_disk(trial_folder(tmp_path)) == ([19] if is_class else [19, 21])
     assert 0 < max(copies) <= 1 + 3
-    assert "writes to storage in the background" in said(logging.INFO)[0]
     assert not held_folders()
 
 

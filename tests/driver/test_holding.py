@@ -77,8 +77,6 @@ def test_only_what_survives_is_written(tmp_path, trace, said, trainable, reuse):
     saves, more = 4 if trainable in (Snapshotting, replay_snapshots) else 9, 2 * len(ends[0])
     assert len(traced(trace, "save")) == saves + more
     assert any(f"{4 + more} written" in line for line in said(logging.INFO))
-    is_advised = "A snapshot, such as" in said(logging.INFO)[-1]
-    assert is_advised == (trainable in (Replay, replay_gated))
     assert not said()
     assert not any("notes" in key for result in results for key in result.metrics)
     assert_sound(results)

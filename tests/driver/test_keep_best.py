@@ -48,11 +48,11 @@ def test_the_top_three_of_1440_real_results_cost_25_writes(tmp_path, trace, said
 
     opening, *lines = said(logging.INFO)
     (winner,), (totals,) = ([x for x in lines if x.startswith(s)] for s in ("Best", "Checkpoints"))
-    assert "keeps the top 3 of the experiment" in opening
+    assert "Keeping the experiment's top 3 checkpoints by" in opening
     saved = best(results)
     assert f"{saved.score}, trial {saved.trial_id}, iteration {saved.iteration}" in winner
     assert saved.path in winner
-    assert "25 written, 1415 skipped, 3 kept. Stopped because every trial has ended" in totals
+    assert "25 written, 1415 skipped, 3 kept. All trials have ended." in totals
     assert stop_reason(results) is None
 
 

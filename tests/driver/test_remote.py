@@ -143,13 +143,13 @@ def test_a_dead_destination_costs_a_bounded_wait_and_one_loud_message(
 
     monkeypatch.setenv("TUNE_POLICIES_WAIT_SECONDS", "1")
     mirror = f"{bucket.uri}/models{query(proxy.url)}"
-    results = sweep(tmp_path, [[1, 2]], KeepBest("score", "max", mirror=mirror), Cut())
-    [message] = said(logging.ERROR)
-    assert "DID NOT REACH" in message
-    assert best(results).path in message
+    with pytest.raises(StorageError, match="did not reach the mirror") as raised:
+        sweep(tmp_path, [[1, 2]], KeepBest("score", "max", mirror=mirror), Cut())
+    message = str(raised.value)
+    assert said(logging.ERROR) == [message]
 
     proxy.heal()
-    command = shlex.split(message.partition("run: ")[2])
+    command = shlex.split(message.partition("run this: ")[2])
     subprocess.run([sys.executable, "-m", "tune_policies", *command[1:]], check=True)
     assert best(f"{bucket.uri}/models").score == 2
 

@@ -97,7 +97,7 @@ def test_after_ctrl_c_every_unfinished_trial_resumes(tmp_path):
         until(lambda: "Wrote the latest version" in (tmp_path / "driver.log").read_text())
         (tmp_path / "release").touch()
         assert process.wait(60) == 0
-    assert "Stopped because the run was interrupted" in (tmp_path / "driver.log").read_text()
+    assert "The run stopped because it was interrupted" in (tmp_path / "driver.log").read_text()
     assert_sound(tune.ResultGrid(tune.ExperimentAnalysis(str(tmp_path / "sweep"))))
 
     results = restore(tmp_path, peak=[1, 19], peak_score=8)

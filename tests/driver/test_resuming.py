@@ -95,7 +95,7 @@ def test_a_run_whose_every_trial_failed_is_not_final(tmp_path, said):
         policy = KeepBest("score", "max", mirror=Mirror(tmp_path / "mirror", promote="final"))
         sweep(tmp_path, [curve], policy, trainable=replay_gated, name=name)
     assert best(tmp_path / "mirror").score == 9
-    assert "Stopped because every trial failed" in "".join(said(logging.INFO))
+    assert "The run stopped because every trial failed" in "".join(said(logging.INFO))
 
 
 def test_the_log_says_what_a_stock_function_wrote_and_what_was_not_reached(tmp_path, said):
@@ -103,13 +103,13 @@ def test_the_log_says_what_a_stock_function_wrote_and_what_was_not_reached(tmp_p
     stop, config = GlobalThreshold("score", 10), {"megabytes": 1}
     sweep(tmp_path, [[9, 1, 2, 3, 4]], policy, trainable=replay_stock, config=config, stop=stop)
     opening, *closing = said(logging.INFO)
-    assert "tune.report writes every checkpoint" in opening
+    assert opening == "Keeping each trial's best checkpoint by score (max), and its newest."
     assert (
         "GlobalThreshold('score', threshold=10) was never reached. The best score was 9." in closing
     )
     assert (
-        "Bytes: 5.0 MB written to the experiment and 1.0 MB uploaded to mirrors; 2.0 MB kept, and "
-        "2.0 MB more in best/ folders."
+        "The run wrote 5.0 MB and uploaded 1.0 MB to mirrors. The kept checkpoints take 2.0 MB, "
+        "and the copies in best/ take 2.0 MB."
     ) in closing
 
 

@@ -35,7 +35,7 @@ def test_a_trainer_given_to_the_tuner_has_its_checkpoints_ranked(tmp_path, said)
         {saved.path, results[0].checkpoint.path},
         [],
     )
-    assert "The Trainer's workers stored all 3 of their checkpoints" in said(logging.INFO)[-1]
+    assert "no checkpoint is skipped or held" in said(logging.INFO)[1]
 
 
 @pytest.mark.any_ray

@@ -99,13 +99,18 @@ class BareRun:
 
     def die(self):
         """Stop every thread where it is, with no more retries."""
-        self.writer.tasks.abandon()
+        with (group := self.writer.tasks).changed:
+            for task in group.tasks:
+                task.abandoned = True
+            group.changed.notify_all()
+            group.changed.wait_for(lambda: not any(task.running for task in group.tasks))
 
     @property
     def idle(self):
         """Nothing is left but hashes that wait for their trial to settle."""
         with self.writer.tasks.changed:
-            return all(not task.busy or task.is_waiting for task in self.writer.tasks.tasks)
+            busy = [task for task in self.writer.tasks.tasks if task.busy]
+            return all(task._due and not task._failures for task in busy)
 
     def settle(self):
         """Take in what the writer has found, as the driver's next steps would."""

@@ -57,8 +57,7 @@ def test_one_folder_that_is_written_again_in_place(storage, tmp_path, trace, sai
     assert read_model(best(results).download(tmp_path / "model"))["iteration"] == 3
     assert (iteration_in(results.get_best_result().checkpoint), written(results)) == (7, 2)
     assert max(map(int, traced(trace, "held"))) <= 1 + 3
-    assert "wrote 7 checkpoints of its own, and 2 reached storage" in said(logging.INFO)[-1]
-    assert "would write about 3" in said(logging.INFO)[-1]
+    assert any("2 written, 5 skipped" in line for line in said(logging.INFO))
 
 
 def test_what_the_script_counts_on_is_written(tmp_path):
@@ -191,7 +190,7 @@ def test_a_full_disk_and_other_storage_are_passed_on(tmp_path, said):
 
     results = sweep(tmp_path, [[1, 2]], holding(), trainable=train)
     assert (written(results), len(ranking(results))) == (3, 2)
-    assert "3 checkpoints of its own, and 3 reached storage" in said(logging.INFO)[-1]
+    assert any("3 written, 0 skipped" in line for line in said(logging.INFO))
     assert_sound(results)
 
 

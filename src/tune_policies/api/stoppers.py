@@ -325,7 +325,9 @@ class AnyStopper(JoinableStopper):
         for key, limit in limits.items():
             value = as_number(find(result, key))
             if value is None:
-                Once(self._missing).warn(key, "A result has no number %r to stop on.", key)
+                Once(self._missing).warn(
+                    key, "A result lacks the number %r, which the stop rule needs.", key
+                )
             elif value >= limit:
                 return True
         return False

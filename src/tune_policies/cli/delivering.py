@@ -78,7 +78,7 @@ def mirror(args: Namespace) -> Answer:
         "run": run_id,
         "promoted": copy.refusal is None,
     }
-    note = f", as run {run_id}. It was not promoted. Reason: {copy.refusal}." * bool(copy.refusal)
+    note = f", as run {run_id}. It was not promoted, because {copy.refusal}." * bool(copy.refusal)
     return Answer(data, [f"Mirrored {views.brief(origin, patterns)} to {target.url()}{note}"])
 
 

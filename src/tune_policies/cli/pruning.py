@@ -102,7 +102,7 @@ def _prune_many(targets: list[_Target], args: Namespace) -> Answer:
     if data["running"]:
         names = ", ".join(data["running"])
         more.append(
-            f"Left alone, since they may be running: {names}. If killed, add --not-running."
+            f"These may be running, and were not pruned: {names}. If killed, add --not-running."
         )
     return Answer(data, [*table(rows, right=(1, 2, 3)), *more, _total(data, args)])
 

@@ -1,5 +1,6 @@
 """The commands that change nothing at their source: best, ls and verify."""
 
+import re
 from argparse import Namespace
 from typing import Any
 
@@ -44,7 +45,7 @@ def best(args: Namespace) -> Answer:
         *([("experiment", data["experiment"])] if runs else []),
         ("trial", data["trial_id"]),
         ("iteration", data["iteration"]),
-        ("config", views.config_text(data["config"])),
+        ("config", views.config_text(data["config"], _tuned_keys(reader, origin, args))),
         ("path", data["path"]),
         *([("tags", views.tags(data["tags"]))] if data["tags"] else []),
         *([("stopped", _stopped(run))] if run else []),
@@ -60,6 +61,21 @@ def best(args: Namespace) -> Answer:
     if args.mode is not None and origin.objective.smooth == 1 and origin.objective.over is None:
         lines += _missed(store, origin, run, data)
     return Answer(data, lines)
+
+
+def _tuned_keys(reader: Reader, origin: Origin, args: Namespace) -> set[str]:
+    """The names of the config's values that differ between trials, as far as they are known."""
+    # Tune names them in a trial's tag and folder.
+    tag = f"{origin.entry.metrics.get('experiment_tag', '')},{origin.store.url(origin.entry.path)}"
+    names = {name for name, _ in flattened(origin.entry.config)}
+    tuned = {
+        name for name in names if re.search(rf"(\d_|,){re.escape(name.rpartition('/')[2])}=", tag)
+    }
+    if views.is_too_long(origin.entry.config):
+        own = dict(flattened(origin.entry.config))
+        for entry in read_listing(reader, args.metric, args.mode).entries:
+            tuned.update(key for key, value in flattened(entry.config) if own.get(key) != value)
+    return tuned
 
 
 def _missed(store: Store, origin: Origin, run: Run | None, data: dict[str, Any]) -> list[str]:
@@ -107,7 +123,7 @@ def ls(args: Namespace) -> Answer:
 
 def _listed(listing: Listing, copy: int) -> tuple[list[dict[str, Any]], list[str]]:
     entries = listing.with_files(listing.best_first())
-    rows = [(*views.cells(listing, e), e.reasons_text or "kept by Tune") for e in entries]
+    rows = [(*views.cells(listing, e), views.main_reason(e)) for e in entries]
     lines = table([(*views.heading(listing), "kept because"), *rows], right=views.numbers(listing))
     if groups := _groups(listing):
         shown = [

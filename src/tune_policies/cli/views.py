@@ -1,7 +1,7 @@
 """How checkpoints are shown, for all the commands."""
 
 import json
-from collections.abc import Mapping, Sized
+from collections.abc import Collection, Mapping, Sized
 from dataclasses import fields
 from typing import Any
 
@@ -11,9 +11,11 @@ from tune_policies.core.records.types import Entry, Named
 from tune_policies.core.rules.scores import Objective
 from tune_policies.experiment.reader.listing import Listing
 from tune_policies.experiment.reader.origin import Origin
+from tune_policies.experiment.reader.rows import flattened
 from tune_policies.experiment.reader.saved import SavedCheckpoint
 from tune_policies.text import plural, size
 
+_REASON_WIDTH = 55  # A row of `ls` then fits in 120 characters.
 _CONFIG_WIDTH = 400  # A framework's config, such as RLlib's, would fill several screens.
 
 
@@ -43,8 +45,22 @@ def brief(origin: Origin, patterns: tuple[str, ...] = ()) -> str:
     )
 
 
-def config_text(config: Mapping[str, Any]) -> str:
-    text = json.dumps(Secrets(config).config, ensure_ascii=False)
+def main_reason(entry: Entry) -> str:
+    """The first of the reasons why a checkpoint stays. `--json` has them all."""
+    reason = str(entry.reasons[0]) if entry.reasons else "kept by Tune"
+    return reason if len(reason) <= _REASON_WIDTH else f"{reason[: _REASON_WIDTH - 3]}..."
+
+
+def is_too_long(config: Mapping[str, Any]) -> bool:
+    return len(json.dumps(config, ensure_ascii=False)) > _CONFIG_WIDTH
+
+
+def config_text(config: Mapping[str, Any], first: Collection[str] = ()) -> str:
+    """A config on one line. One that must be cut off starts with the nested keys in `first`."""
+    shown = Secrets(config).config
+    if is_too_long(shown):
+        shown = {key: value for key, value in flattened(shown) if key in first} | shown
+    text = json.dumps(shown, ensure_ascii=False)
     return text if len(text) <= _CONFIG_WIDTH else f"{text[:_CONFIG_WIDTH]}... (--json has it all)"
 
 

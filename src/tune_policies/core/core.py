@@ -35,7 +35,6 @@ from tune_policies.core.rules.scores import (
 )
 from tune_policies.core.rules.script import Script
 from tune_policies.core.rules.stop import StopRule
-from tune_policies.core.save_cost import SaveCost
 from tune_policies.core.stops import Stops
 from tune_policies.core.trial import Ending, TrialRecord
 from tune_policies.core.warnings import MissWatch
@@ -71,9 +70,10 @@ class Core:
         self.trials: dict[str, TrialRecord] = {}
         self.results: int = run.counts.get("results", 0)
         self.written: int = run.counts.get("written", 0)
-        self._own_before: int = run.counts.get("own", 0)
+        # The checkpoints that functions have made by themselves, for `tune.report`.
+        self._own: int = run.counts.get("own", 0)
         self.finished = False  # This stays False if the run is interrupted.
-        self.stops, self.misses, self.cost = Stops(), MissWatch(), SaveCost()
+        self.stops, self.misses = Stops(), MissWatch()
         self.saves = Sample(_SAMPLED_SAVES)
         self._commands: list[commands.Command] = []
         self.send = send = self._commands.append
@@ -82,7 +82,7 @@ class Core:
         self.trials_per_node = 1  # So many trials may share a node's temporary directory.
         self._storage, self._channel, self._now = storage, channel, now
         self._unseen = [goal.metric for goal in self.index.objectives]  # No result has had these.
-        self._script, self._tokens = script, itertools.count()
+        self._tokens = itertools.count()
         # A framework's callback may explain why its metric can rank no checkpoint.
         self._why_unranked = ""
         self._once = Once()
@@ -94,9 +94,8 @@ class Core:
     @property
     def counts(self) -> dict[str, int]:
         skipped = max(self.results - self.written, 0)
-        own = self.cost.own + self._own_before
         counts = {"results": self.results, "written": self.written, "skipped": skipped}
-        return counts | ({"own": own} if own else {})
+        return counts | ({"own": self._own} if self._own else {})
 
     def carry_on(self, earlier: Heartbeat) -> None:
         """Go on from the counts in the last heartbeat, which after a kill is newer than the run's
@@ -105,7 +104,7 @@ class Core:
         self.saves = Sample(_SAMPLED_SAVES, earlier.saves)
         if (counts := earlier.counts)["results"] > self.results:
             self.results, self.written = counts["results"], counts["written"]
-            self._own_before = counts.get("own", 0)
+            self._own = counts.get("own", 0)
 
     def first_free(self, folder: str) -> int:
         """The first checkpoint number that no checkpoint has, and that no save may be using."""
@@ -186,7 +185,7 @@ class Core:
         within = AT_ONCE if must else within
         if trial.is_function:
             self.misses.function_reported(result, wanted=within is not None, held=bool(notes.token))
-            self._take_report(trial, result, notes, wanted=within is not None)
+            self._take_report(trial, result, notes)
         elif within is not None and not tune_saves:
             within = unless_no_quicker(
                 within, is_own_disk=is_own_disk, has_snapshot=trial.has_snapshot
@@ -426,7 +425,9 @@ class Core:
         return min((within for _, within in answers), default=None)
 
     def _save_rule_failed(self, goal: Objective, error: Exception) -> None:
-        self._once.warn(goal, "A save rule failed, so it saves: %s.", cause(error))
+        self._once.warn(
+            goal, "A save rule failed, so the result is saved to be safe: %s.", cause(error)
+        )
 
     def _request_save(self, trial: TrialRecord, result: Result, within: float) -> None:
         """Have a class Trainable save this result, or copy its state for a later write."""
@@ -436,15 +437,12 @@ class Core:
             )
             hold = Hold(entry, self._now() + within, is_resume_point(within, own=False), result)
             self.holds.request_copy(hold, self._channel, self.trials_per_node)
-            self._count_hold(trial, result, within, on_disk=not trial.has_snapshot)
+            self._count_hold(trial, result, within)
         elif trial.can_save:
             trial.requested = iteration_of(result)
             self.send(commands.Save(trial.folder))
 
-    def _count_hold(
-        self, trial: TrialRecord, result: Result, within: float, *, on_disk: bool
-    ) -> None:
-        self.cost.held_on_disk += on_disk
+    def _count_hold(self, trial: TrialRecord, result: Result, within: float) -> None:
         if within == 0:  # Otherwise `recovery_seconds` would ask again at each step of the write.
             trial.saved_at_s = max(trial.saved_at_s, seconds_of(result))
 
@@ -463,9 +461,7 @@ class Core:
                 iteration: trial.windows,
             }
 
-    def _take_report(
-        self, trial: TrialRecord, result: Result, notes: Notes, *, wanted: bool
-    ) -> None:
+    def _take_report(self, trial: TrialRecord, result: Result, notes: Notes) -> None:
         """Take in a result whose checkpoint the function has already stored, held or skipped."""
         name = result.get("checkpoint_dir_name")
         if notes.skipped or (notes.token and notes.asked):
@@ -476,21 +472,18 @@ class Core:
         for warning in filter(None, (*notes.warnings, notes.why_unranked)):
             self._once.warn(warning, "%s", warning)
         if notes.by_train:  # A checkpoint that was also copied to the trial is counted in `saved`.
-            self.cost.by_train += 1
             self.written += not (name or notes.token)
-        self.cost.by_trainer += trial.is_trainer and bool(name)
-        if is_own := bool(name or notes.token) and not notes.asked:
-            self.cost.own += 1
-            self.cost.own_wanted += wanted
         if not (name or notes.token):
             return
+        is_own = not notes.asked
+        self._own += is_own
         entry = self._label(trial, layout.join(trial.folder, notes.token or str(name)), result)
         if notes.token:
             is_newest = is_resume_point(notes.within_s, own=is_own)
             hold = Hold(entry, self._now() + notes.within_s, is_newest, result)
             self.holds.add_reported(hold)
             self.copy_made(hold, notes.path, notes.on_nodes)
-            self._count_hold(trial, result, notes.within_s, on_disk=notes.on_disk)
+            self._count_hold(trial, result, notes.within_s)
         else:
             if notes.forced and self.index.plans and self.index.needs.is_unscored(entry):
                 entry = replace(entry, reasons=(Why.FORCED(),))
@@ -514,8 +507,6 @@ class Core:
             return replace(entry, at_end=True)
         if requested := trial.requested == iteration_of(result):
             trial.requested = None
-        elif (every := self._script.frequency) and iteration_of(result) % every == 0:
-            self.cost.periodic += 1
         return self._label(trial, path, result, requested=requested)
 
     def _label(

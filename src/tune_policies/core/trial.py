@@ -26,7 +26,6 @@ class TrialRecord:
     is_function: bool = False
     can_save: bool = True
     has_snapshot: bool = False  # The class Trainable has `snapshot_checkpoint`.
-    is_trainer: bool = False  # It is a Trainer of Train V1, whose workers store every checkpoint.
     saved_at_s: float = 0.0  # The trial's training time at its newest checkpoint.
     gate: Gate | None = None  # The gate that the function was last sent.
     requested: int | None = None  # The iteration of the save that the core has asked for.

@@ -39,7 +39,7 @@ class Reporter:
         kind: summary.Kind,
     ) -> None:
         self._core, self._writer, self._index = core, writer, core.index
-        self._written_before, self._is_restored = core.written, bool(core.results)
+        self._is_restored = bool(core.results)
         self._board = TensorBoardRun(staging_path)
         self._watches: dict[str, MetricWatch | GroupWatch] = {}
         self._refreshed = runtime.now()
@@ -47,7 +47,7 @@ class Reporter:
         for policy in policies:
             goal = policy.plan.objective
             mirrors = [mirror.url for mirror in policy.mirrors]
-            summary.opening(policy.name, policy.plan, kind, mirrors, writer.store.is_own_disk)
+            summary.opening(policy.plan, kind, mirrors)
             self.watch(policy.name, goal.metric)
             if not isinstance(goal.tie_break, str):
                 self.watch(f"{policy.name}'s tie_break", goal.tie_break[0])
@@ -129,7 +129,7 @@ class Reporter:
         if index.plans and picked is not None:
             self._compare_with_tune(index.objectives[0], picked)
         if index.plans:
-            summary.closing(core.counts, index.count(), why)
+            summary.closing(core.counts, index.count(), summary.ending(why))
             files, mirrors = self._writer.files, self._writer.deliveries.mirrors
             summary.sizes(
                 files.written_size,
@@ -139,13 +139,11 @@ class Reporter:
                 since_restore=self._is_restored,
             )
         elif core.run.stop_reason is not None:
-            summary.stopped(why)
+            log.info("%s", summary.ending(why))
         for threshold in unreached:
             summary.unreached(*threshold)
         summary.failed(failed)
         summary.lost(core.holds.losses)
-        if index.plans:
-            core.cost.advise(core.written - self._written_before)
         self._report_deliveries(given_up, undelivered)
 
     def _compare_with_tune(self, goal: Objective, picked: Picked) -> None:
@@ -198,8 +196,8 @@ class Reporter:
                 if index.limit.essential_bytes > allowed:
                     self._once.warn(
                         "budget",
-                        "The best and what a resume needs take %s, which is over max_bytes (%s). "
-                        "They stay all the same.",
+                        "The best checkpoint and those needed to resume take %s, which is over "
+                        "max_bytes (%s). They are kept anyway.",
                         size(index.limit.essential_bytes),
                         size(allowed),
                     )

@@ -23,6 +23,7 @@ from tune_policies.driver.progress import LiveStatus
 from tune_policies.driver.reporter import Picked, Reporter
 from tune_policies.driver.saves_in_flight import result_of
 from tune_policies.driver.stopping import OwnStopper, Stopping
+from tune_policies.driver.summary import ALL_ENDED
 from tune_policies.driver.suspension import Suspension
 from tune_policies.driver.trials import Trials
 from tune_policies.driver.undelivered import undelivered
@@ -458,9 +459,9 @@ class Session(Callback):
         if self.core.run.stop_reason is not None:
             return self.core.run.stop_reason
         if not self.core.finished:
-            return "the run was interrupted"
+            return "it was interrupted"
         if self.tune.fails_fast:
             return "a trial failed, and fail_fast is set"
         if self.core.run.all_failed:
             return "every trial failed"
-        return "a stopper ended the run" if self.tune.was_cut_short() else "every trial has ended"
+        return "a stopper ended it" if self.tune.was_cut_short() else ALL_ENDED

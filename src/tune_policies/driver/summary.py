@@ -1,78 +1,57 @@
 """The lines that open and close a run's log."""
 
 import shlex
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Literal
 
 from tune_policies.core.records.types import Entry
 from tune_policies.core.rules.groups import Summary
 from tune_policies.core.rules.keep import Latest, ParetoFront, TopK
-from tune_policies.core.rules.plan import AT_ONCE, Plan
-from tune_policies.core.rules.save import Every, OnImprovement
-from tune_policies.core.rules.scores import Objective, shown
+from tune_policies.core.rules.plan import Plan
+from tune_policies.core.rules.scores import Objective
 from tune_policies.text import cause, log, plural, size
 
 # The kinds of trainable. A "trainer" is a Trainer of Train V1.
 Kind = Literal["class", "function", "trainer"]
 
-_SAVES: dict[Kind, str] = {
-    "class": "saves {}",
-    "function": "has report() save {}, while tune.report writes every checkpoint that it is given",
-    "trainer": "ranks the checkpoints that the Trainer's workers save",
-}
+ALL_ENDED = "every trial has ended"
 
 
-def _phrase(rule: object, goal: Objective) -> str:
-    if type(rule) is OnImprovement:
-        margin = f" by more than {shown(rule.min_delta)}" if rule.min_delta else ""
-        return f"when a result beats what is kept{margin}"
-    if type(rule) is Every:
-        by_steps = [f"every {rule.iterations} iterations"] if rule.iterations else []
-        by_time = [] if rule.seconds is None else [f"after {rule.seconds:g} s without a save"]
-        return " and ".join(by_steps + by_time)
-    if type(rule) is TopK:
-        place = "best" if rule.k == 1 else f"top {rule.k}"
-        if goal.over is not None:
-            return f"the {place} of the groups of {goal.repeats} over {goal.over!r}"
-        most = f" (at most {rule.per_trial} from a trial)" if rule.per_trial else ""
-        return f"the {place} of {'each trial' if rule.scope == 'trial' else 'the experiment'}{most}"
-    if type(rule) is ParetoFront:
-        scope = "each trial" if rule.scope == "trial" else "the experiment"
-        return f"the front of {scope} in {' and '.join(map(str, rule.goals))}"
-    if type(rule) is Latest:
-        return f"the newest{'' if rule.n == 1 else f' {rule.n}'} of each trial"
-    return f"as {type(rule).__name__} decides"
-
-
-def _timing(plan: Plan, is_own_disk: bool) -> str:
-    if plan.hold_seconds == AT_ONCE:
-        return ""
-    if plan.hold_seconds > 0:
-        return f"holds a new best for up to {plan.hold_seconds:g} s"
-    if is_own_disk:
-        return "writes straight to this machine's disk, and only a snapshot in the background"
-    return "writes to storage in the background"
-
-
-def opening(name: str, plan: Plan, kind: Kind, mirrors: Sequence[str], is_own_disk: bool) -> None:
+def opening(plan: Plan, kind: Kind, mirrors: Sequence[str]) -> None:
+    """Say what is kept. Each setting that is not the default gets a line of its own."""
     goal = plan.objective
-    keeps = " and ".join(dict.fromkeys(_phrase(rule, goal) for rule in plan.keep))
-    clauses = [
-        _SAVES[kind].format(" and ".join(_phrase(rule, goal) for rule in plan.save)),
-        "" if kind == "trainer" else _timing(plan, is_own_disk),
-        f"keeps {keeps}, beside what a resume and the script's own results need",
-        f"stays within {size(plan.max_bytes)}" if plan.max_bytes else "",
-        f"mirrors the best to {', '.join(mirrors)}" if mirrors else "",
-    ]
-    warmup = f", after iteration {goal.warmup}" if goal.warmup else ""
-    log.info(
-        "%s on %s (%s%s): %s.",
-        name,
-        goal.metric,
-        goal.mode,
-        warmup + goal.qualifiers,
-        "; ".join(filter(None, clauses)),
-    )
+    by = f"by {goal.metric} ({goal.mode}{goal.qualifiers})"
+    log.info("Keeping %s.", ", and ".join(dict.fromkeys(_kept(plan, by))))
+    if kind == "trainer":
+        log.info("Under Train V1, no checkpoint is skipped or held: the workers store every one.")
+    elif plan.hold_seconds > 0:
+        log.info("A new best may wait up to %g s before it is written.", plan.hold_seconds)
+    if goal.warmup:
+        log.info("Results up to iteration %d do not count.", goal.warmup)
+    if plan.max_bytes:
+        log.info("The kept checkpoints are limited to %s.", size(plan.max_bytes))
+    if mirrors:
+        log.info("The best is mirrored to %s.", ", ".join(mirrors))
+
+
+def _kept(plan: Plan, by: str) -> Iterator[str]:
+    """What each keep rule keeps, in words. `by` names the metric."""
+    goal = plan.objective
+    for rule in plan.keep:
+        whose = "each trial's" if getattr(rule, "scope", "trial") == "trial" else "the experiment's"
+        if type(rule) is TopK:
+            what = "checkpoint" if goal.over is None else "group"
+            top = f"best {what}" if rule.k == 1 else f"top {rule.k} {what}s"
+            over = f" of {goal.repeats} trials over {goal.over!r}" * (goal.over is not None)
+            most = f", at most {rule.per_trial} from a trial" * bool(rule.per_trial)
+            yield f"{whose} {top}{over}{f' {by}' * (rule is plan.tops[0])}{most}"
+        elif type(rule) is ParetoFront:
+            yield f"{whose} Pareto front in {' and '.join(map(str, rule.goals))}"
+        elif type(rule) is Latest:
+            is_second = rule is not plan.keep[0] and getattr(plan.keep[0], "scope", "") == "trial"
+            yield f"{'its' if is_second else whose} newest{f' {rule.n}' * (rule.n > 1)}"
+        else:
+            yield f"what {type(rule).__name__} chooses"
 
 
 def score_of(goal: Objective, entry: Entry) -> str:
@@ -161,12 +140,12 @@ def lagging(saved: int, last: int) -> None:
 
 def sizes(written: int, uploaded: int, kept: int, copies: int, *, since_restore: bool) -> None:
     log.info(
-        "Bytes: %s written to the experiment and %s uploaded to mirrors%s; %s kept%s.",
+        "The run wrote %s%s%s. The kept checkpoints take %s%s.",
         size(written),
-        size(uploaded),
+        f" and uploaded {size(uploaded)} to mirrors" * bool(uploaded),
         " since the restore" * since_restore,
         size(kept),
-        f", and {size(copies)} more in best/ folders" * bool(copies),
+        f", and the copies in best/ take {size(copies)}" * bool(copies),
     )
 
 
@@ -179,18 +158,18 @@ def unreached(name: str, metric: str, best: float | None) -> None:
     log.info("%s was never reached. %s.", name, found)
 
 
-def closing(counts: Mapping[str, int], kept: int, why: str) -> None:
+def closing(counts: Mapping[str, int], kept: int, ending: str) -> None:
     log.info(
-        "Checkpoints: %d written, %d skipped, %d kept. Stopped because %s.",
+        "Checkpoints: %d written, %d skipped, %d kept. %s",
         counts["written"],
         counts["skipped"],
         kept,
-        why,
+        ending,
     )
 
 
-def stopped(why: str) -> None:
-    log.info("Stopped because %s.", why)
+def ending(why: str) -> str:
+    return "All trials have ended." if why == ALL_ENDED else f"The run stopped because {why}."
 
 
 def new_best(goal: Objective, entry: Entry, *, held: bool) -> None:

@@ -72,9 +72,7 @@ class Trials:
         checkpoint_lists.take_over_retention(self._tune, trial)
         kind, name = self._trainables, trial.trainable_name
         facts = kind.is_function(name), kind.can_save(name), kind.has_snapshot(name)
-        return TrialRecord(
-            folder_of(trial), trial.trial_id, trial.config, *facts, kind.is_trainer(name)
-        )
+        return TrialRecord(folder_of(trial), trial.trial_id, trial.config, *facts)
 
     def remembered(self, trial: Trial) -> Remembered:
         record = self.adopt(trial)

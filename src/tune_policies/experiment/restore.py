@@ -18,7 +18,7 @@ from tune_policies.experiment.checksums import is_hashed, mismatches
 from tune_policies.experiment.writer.inventory import Found, take_stock
 from tune_policies.experiment.writer.writer import Writer
 from tune_policies.storage.store import no_progress
-from tune_policies.text import log
+from tune_policies.text import log, plural
 
 
 class Remembered(NamedTuple):
@@ -74,7 +74,7 @@ class Restore:
             f"{top.objective.metric} {top.best.score(top.objective):.6g}" for top in change.tops
         ]
         so_far = f" Best so far: {', '.join(bests) or 'none'}." * bool(core.index.plans)
-        log.info("Restored: %d checkpoints are kept.%s", core.index.count(), so_far)
+        log.info("Restored the run, with %s.%s", plural(core.index.count(), "checkpoint"), so_far)
 
     def claim(self, trial_id: str, config: Result) -> str | None:
         """The folder of a trial that the searcher makes a second time, if it has one."""

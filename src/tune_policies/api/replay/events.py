@@ -54,7 +54,7 @@ def read_events(store: Store, run: str | None) -> Iterator[Event]:
     silent = sorted(set(folders) - {folder for *_, folder in waiting})
     if silent := [f for f in silent if f in known or snapshot.is_trial(store, f)]:
         log.warning(
-            "Left out, having no result in a result.json: %s, such as %s.",
+            "The replay leaves out %s whose result.json has no result, such as %s.",
             plural(len(silent), "trial"),
             store.url(silent[0]),
         )

@@ -361,7 +361,8 @@ class Run:
     counts: Mapping[str, int] = field(default_factory=dict)
     resumable: bool = False  # Whether a restore trains on despite the stop.
     winner: tuple[Objective, Entry] | None = None
-    listener: str | None = None  # If the run takes requests to stop, each must quote this.
+    # A random token. The stop command must send it, so that an old request cannot stop a new start.
+    listener: str | None = None
     # For each metric that has no best, the explanation.
     hints: Mapping[str, str] = field(default_factory=dict)
     failed: bool = False  # Whether a trial's error ended it, under `fail_fast`.

@@ -226,7 +226,7 @@ def find(
         for listed in listing.with_files([entry]):
             return listing.origin(listed), run or layout.stand_in_run_id(listing.store)
     raise NoCheckpointError(
-        f"{reader.store.url()} has no checkpoint of rank {rank}: it ranks {len(scored)}."
+        f"{reader.store.url()} has no checkpoint of rank {rank}. Its last rank is {len(scored)}."
     )
 
 
@@ -237,7 +237,7 @@ def find_group(reader: Reader, metric: str | None, mode: Mode | None, rank: int)
     listing = read_listing(reader, metric, mode)
     if rank > len(groups := listing.require_groups()):
         raise NoCheckpointError(
-            f"{reader.store.url()} has no group of rank {rank}: it ranks {len(groups)}."
+            f"{reader.store.url()} has no group of rank {rank}. Its last rank is {len(groups)}."
         )
     return listing.members(groups[rank - 1])
 

@@ -71,14 +71,6 @@ class TaskGroup:
             task.hurry()
             self._wait(lambda: [task] if task.busy and task.error is None else [])
 
-    def abandon(self) -> None:
-        """Stop every task where it is, with no more retries."""
-        with self.changed:
-            for task in self.tasks:
-                task.abandoned = True
-            self.changed.notify_all()
-            self.changed.wait_for(lambda: not any(task.running for task in self.tasks))
-
     def _wait(self, waiting: Callable[[], Sequence["Task"]]) -> None:
         reported = runtime.now()
         while busy := waiting():
@@ -129,10 +121,6 @@ class Task:
     @property
     def busy(self) -> bool:
         return self.running and not self.abandoned
-
-    @property
-    def is_waiting(self) -> bool:
-        return bool(self._due) and not self._failures
 
     def wake(self) -> None:
         with self._group.changed:
@@ -216,7 +204,7 @@ class Task:
             pause = self._failed(error)
         else:
             if self.error is not None and self._once.said:
-                log.info("It is possible again to %s.", self.purpose)
+                log.info("It is now possible again to %s.", self.purpose)
             self.error, self._failures, self._furthest, self._fruitless = None, 0, 0, 0
             now = self._advanced = runtime.now()
             self._rested_at = now + min((now - started) * _REST_FACTOR, self._longest_rest_s)
@@ -233,7 +221,7 @@ class Task:
         if not self.abandoned:
             self._once.warn(
                 "failure",
-                "Could not %s: %s. Training goes on, what is stored stays, and this is retried.",
+                "Could not %s: %s. This will be retried, and training goes on meanwhile.",
                 self.purpose,
                 cause(error),
             )
