@@ -141,18 +141,28 @@ class Restore:
         if manifest is not None and known.is_waiting:
             final = None if self._resumes_finished else self._final_result(known, manifest)
             if not final:
-                self._index.reopen(folder)
-            if not final and (how := known.reopened) and (number or 0) < how.first_checkpoint:
-                core.go_back(folder, how.start)
-        is_borrowed = known.latest is not None and layout.folder_of(known.latest.path) != folder
-        borrowed = self._index.entry(known.latest.path) if known.latest and is_borrowed else None
-        if borrowed and (number is None or number < known.next_number):
-            trial.borrowed = borrowed.path
-            core.reviews.borrowers.add(trial)
-        core.reviews.relist(folder, ends_loan=True, latest=borrowed if trial.borrowed else None)
+                self._reopen(known, number)
+        core.reviews.relist(folder, ends_loan=True, latest=self._still_borrowed(known, number))
         if final:
             trial.ending = Ending(final, self._index.needs.last_score(final), len(core.trials) - 1)
             core.send(commands.EndTrial(folder, final))
+
+    def _reopen(self, known: Remembered, newest: int | None) -> None:
+        """The trial trains on. `newest` is the number of its newest checkpoint."""
+        self._index.reopen(known.trial.folder)
+        if (how := known.reopened) and (newest or 0) < how.first_checkpoint:
+            self._core.go_back(known.trial.folder, how.start)
+
+    def _still_borrowed(self, known: Remembered, newest: int | None) -> Entry | None:
+        """The other trial's checkpoint that PBT had given this one, unless it has saved since."""
+        if known.latest is None or layout.folder_of(known.latest.path) == known.trial.folder:
+            return None
+        borrowed = self._index.entry(known.latest.path)
+        if borrowed is None or (newest is not None and newest >= known.next_number):
+            return None
+        known.trial.borrowed = borrowed.path
+        self._core.reviews.borrowers.add(known.trial)
+        return borrowed
 
     def _final_result(self, known: Remembered, manifest: Manifest) -> Result | None:
         """The result with which a trial ended after Tune's snapshot, if it did.

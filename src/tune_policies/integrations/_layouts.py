@@ -4,7 +4,7 @@ import pickle
 import zipfile
 from collections.abc import Iterator, Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
 
@@ -31,49 +31,65 @@ def find_weights(
 ) -> tuple[Path, dict[str, Any]]:
     """The one entry that fits the model or, with no model, that could be one's; and its file."""
     files = _weight_files(folder)
-    if file is not None and not (folder / file).exists():
-        raise FileNotFoundError(
-            f"The checkpoint has no {file}. It has: {', '.join(files) or 'no weights'}."
-        )
     named = [one for one in files if one in (f"{name}.pt", f"{name}{_sharded.SUFFIX}")]
+    if file is not None and not (folder / file).exists():
+        _refuse_missing(file, files)
     if name != "model" and file is None and not named:
-        raise FileNotFoundError(
-            f"The checkpoint has no {name}.pt. It has: {', '.join(files) or 'nothing'}."
-        )
-    # Beside its weights, a trainer's folder has the states of an optimizer and a schedule.
-    pretrained = [one for one in files if _huggingface.is_weights(folder / one)]
-    if model is not None and not hasattr(_modules.inner(model), "save_pretrained"):
-        pretrained = []
+        _refuse_missing(f"{name}.pt", files)
+    pretrained = _pretrained(folder, files, model)
     wanted = None if model is None else _modules.state_of(model)
-    choices, refused = list[Choice](), []
-    for one in [file] if file is not None else named or pretrained or files:
-        try:
-            for at, found in _entries(_read(folder / one)):
-                choices.append((one, at, _modules.with_ties(found, wanted or {})))
-        except pickle.UnpicklingError as error:
-            if file is not None or named or len(files) == 1:
-                raise
-            refused.append(f"{one} does not load with weights_only=True ({type(error).__name__})")
-    allowed = [choice for choice in choices if key is None or choice[1] == str(key)]
-    fitting = [
-        one
-        for one in allowed
-        if wanted is None or {*one[2], *_frozen.left_out_of(one[2])} == set(wanted)
-    ]
+    searched = [file] if file is not None else named or pretrained or files
+    must_load = file is not None or bool(named) or len(files) == 1
+    choices, refused = _choices(folder, searched, wanted or {}, must_load=must_load)
     if named and file is None and key is None and choices and choices[0][1] is None:
         # The file is the state dict itself, as `State` writes it.
         return folder / named[0], choices[0][2]
-    if len(fitting) == 1 or len(allowed) == 1:  # If it does not fit, PyTorch says how it differs.
-        path, state = folder / (fitting or allowed)[0][0], (fitting or allowed)[0][2]
-        is_transformers = hasattr(type(_modules.inner(model)), "config_class")
-        if (
-            not fitting
-            and is_transformers
-            and allowed[0][0] in pretrained
-            and not _huggingface.is_adapter(path)
-        ):
-            state = _huggingface.as_transformers_loads_it(path.parent, _modules.inner(model))
-        return path, state
+    allowed = [choice for choice in choices if key is None or choice[1] == str(key)]
+    fitting = [choice for choice in allowed if _fits(choice[2], wanted)]
+    if len(fitting) == 1:
+        return folder / fitting[0][0], fitting[0][2]
+    if len(allowed) != 1:
+        _refuse_choice(fitting, choices, refused)
+    only, _, state = allowed[0]  # It does not fit, and PyTorch will say how it differs.
+    is_transformers = hasattr(type(_modules.inner(model)), "config_class")
+    if is_transformers and only in pretrained and not _huggingface.is_adapter(folder / only):
+        state = _huggingface.as_transformers_loads_it((folder / only).parent, _modules.inner(model))
+    return folder / only, state
+
+
+def _pretrained(folder: Path, files: list[str], model: Any) -> list[str]:
+    """The weights of `save_pretrained`, beside which a trainer stores its optimizer's state."""
+    if model is not None and not hasattr(_modules.inner(model), "save_pretrained"):
+        return []
+    return [one for one in files if _huggingface.is_weights(folder / one)]
+
+
+def _choices(
+    folder: Path, files: list[str], wanted: Mapping[str, Any], *, must_load: bool
+) -> tuple[list[Choice], list[str]]:
+    """The sets of weights in these files, and a remark on each file that is not safe to load."""
+    choices, refused = list[Choice](), []
+    for one in files:
+        try:
+            for at, found in _entries(_read(folder / one)):
+                choices.append((one, at, _modules.with_ties(found, wanted)))
+        except pickle.UnpicklingError as error:
+            if must_load:
+                raise
+            refused.append(f"{one} does not load with weights_only=True ({type(error).__name__})")
+    return choices, refused
+
+
+def _fits(state: dict[str, Any], wanted: Mapping[str, Any] | None) -> bool:
+    return wanted is None or {*state, *_frozen.left_out_of(state)} == set(wanted)
+
+
+def _refuse_missing(file: str, files: list[str]) -> NoReturn:
+    has = ", ".join(files) or "no weights"
+    raise FileNotFoundError(f"The checkpoint has no {file}. It has: {has}.")
+
+
+def _refuse_choice(fitting: list[Choice], choices: list[Choice], refused: list[str]) -> NoReturn:
     listed = [f"file={f!r}" + f", key={k!r}" * (k is not None) for f, k, _ in fitting or choices]
     problem = "More than one entry fits" if fitting else "No entry fits"
     raise ValueError(

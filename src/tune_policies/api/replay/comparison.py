@@ -99,47 +99,56 @@ def compare(
             f"No result has a score for {goal.metric!r}. {logged}{suggest(goal.metric, seen)}"
         )
 
-    def figures(player: Player) -> Figures:
-        player.finish()
-        index = player.core.index
-        kept = index.entries()
-        return Figures(
-            writes=player.core.written,
-            kept=ranked(kept, goal) + [entry for entry in kept if entry.score(goal) is None],
-            bytes=size and size * len(kept),
-            seconds=(player.stop[0] if player.stop else last) - first,
-            best=index.best(goal),
-        )
-
-    # Tune numbers a class's checkpoints as it writes them, and always keeps the newest. Up to Ray
-    # 2.6 the number was the iteration, so only those that are left can be counted.
-    found, is_exact = Counter(layout.folder_of(entry.path) for entry in stored), True
-    for entry in stored:
-        folder, after = (
-            layout.folder_of(entry.path),
-            layout.number_after([layout.name_of(entry.path)]),
-        )
-        is_old = any(file.name == snapshot.OLD_METADATA for file in entry.files)
-        if is_old and entry.iteration in (0, after - 1):
-            after, is_exact = found[folder], False
-        reported[folder] = max(reported[folder], after)
+    writes, is_exact = _count_writes(stored, reported)
     counted = listing.run.counts.get("written") if listing.run and not listing.is_stock else None
     return Comparison(
-        trials=len(reported),
+        trials=len(writes),
         results=results,
         best_score=best_score,
         actual=Figures(
-            writes=sum(reported.values()) if counted is None else counted,
+            writes=sum(writes.values()) if counted is None else counted,
             kept=stored,
             bytes=sum(entry.size for entry in stored),
             seconds=last - first,
             best=next(iter(listing.ranked()), None),
         ),
-        replayed=figures(run),
-        edited=(edit, figures(edited)) if edited else None,
+        replayed=_figures(run, size, first, last),
+        edited=(edit, _figures(edited, size, first, last)) if edited else None,
         peak_bytes=size and size * run.most_kept,
         stop_reason=run.stop[1] if run.stop else None,
         writes_are_exact=is_exact,
+    )
+
+
+def _count_writes(stored: list[Entry], reported: Counter[str]) -> tuple[Counter[str], bool]:
+    """How many checkpoints each trial wrote, and whether that is exact and not a lower bound.
+
+    Tune numbers a class's checkpoints as it writes them, and always keeps the newest. Up to Ray 2.6
+    the number was the iteration, so only those that are left can be counted.
+    """
+    found, writes = Counter(layout.folder_of(entry.path) for entry in stored), reported.copy()
+    is_exact = True
+    for entry in stored:
+        folder = layout.folder_of(entry.path)
+        after = layout.number_after([layout.name_of(entry.path)])
+        is_old = any(file.name == snapshot.OLD_METADATA for file in entry.files)
+        if is_old and entry.iteration in (0, after - 1):
+            after, is_exact = found[folder], False
+        writes[folder] = max(writes[folder], after)
+    return writes, is_exact
+
+
+def _figures(player: Player, size: int | None, first: float, last: float) -> Figures:
+    """`first` and `last` are the times of the log's first and last results."""
+    player.finish()
+    index = player.core.index
+    kept, goal = index.entries(), index.objectives[0]
+    return Figures(
+        writes=player.core.written,
+        kept=ranked(kept, goal) + [entry for entry in kept if entry.score(goal) is None],
+        bytes=size and size * len(kept),
+        seconds=(player.stop[0] if player.stop else last) - first,
+        best=index.best(goal),
     )
 
 

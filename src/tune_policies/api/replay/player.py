@@ -63,18 +63,11 @@ class Player:
             return
         core, folder, self._time = self.core, event.folder, event.time
         result: Result = event.result
-        if self._paths:
-            self._write_holds(lambda hold: hold.due <= event.time)
-            # Like a real trial, write the oldest holds to make room for the next.
-            most = core.index.most_held
-            self._write_holds(lambda hold: hold in core.holds.wanted(folder)[:-most])
+        self._write_due_holds(folder)
         trial_id, iteration = str(result.get("trial_id", folder)), iteration_of(result)
         if folder not in self._last:
-            config, is_function = (
-                event.config or result.get("config"),
-                "checkpoint_dir_name" in result,
-            )
-            core.started(TrialRecord(folder, trial_id, config or {}, is_function))
+            config = event.config or result.get("config") or {}
+            core.started(TrialRecord(folder, trial_id, config, "checkpoint_dir_name" in result))
         score = core.index.needs.last_score(result)
         self._last[folder] = self._last.get(folder) if score is None else score
         result, notes = (
@@ -82,17 +75,8 @@ class Player:
         )
         reason = core.stops.observe(_STOPPER, trial_id, result) if core.stops.rules else None
         is_out = self._patience is not None and self._patience.is_out(folder, iteration, result)
-        script, is_last = self._script, event.is_last or is_out or bool(reason)
-        is_due = not core.trials[folder].is_function and (
-            (script.at_end and is_last)
-            or bool(script.frequency and iteration % script.frequency == 0)
-        )
-        core.result(folder, result, notes, tune_saves=is_due, is_own_disk=True)
-        if name := result.get("checkpoint_dir_name"):
-            self._stored(layout.join(folder, name))
-        elif is_due:
-            core.send(commands.Save(folder))
-        self._carry_out(result)
+        is_last = event.is_last or is_out or bool(reason)
+        self._save(folder, result, notes, is_last=is_last)
         if is_last and core.trials[folder].is_function:
             returned = not (is_out or reason or result.get("done"))
             core.about_to_end(folder, result, self._last[folder], event.place, returned=returned)
@@ -107,6 +91,27 @@ class Player:
         for folder in list(self._last):
             self._end(folder)
         self.core.finish()
+
+    def _write_due_holds(self, folder: str) -> None:
+        if self._paths:
+            self._write_holds(lambda hold: hold.due <= self._time)
+            # Like a real trial, write the oldest holds to make room for the next.
+            most = self.core.index.most_held
+            self._write_holds(lambda hold: hold in self.core.holds.wanted(folder)[:-most])
+
+    def _save(self, folder: str, result: Result, notes: Notes, *, is_last: bool) -> None:
+        """Show the core a result, and make the saves that it or the script asks for."""
+        core, script = self.core, self._script
+        is_due = not core.trials[folder].is_function and (
+            (script.at_end and is_last)
+            or bool(script.frequency and iteration_of(result) % script.frequency == 0)
+        )
+        core.result(folder, result, notes, tune_saves=is_due, is_own_disk=True)
+        if name := result.get("checkpoint_dir_name"):
+            self._stored(layout.join(folder, name))
+        elif is_due:
+            core.send(commands.Save(folder))
+        self._carry_out(result)
 
     def _report(self, folder: str, logged: Result) -> tuple[Result, Notes]:
         """What a function would send."""

@@ -103,11 +103,17 @@ class Needs:
         if self._script.num_to_keep is None and not has_scores:
             # A misspelt metric must not cost the script the checkpoints that it saved itself.
             yield from ((entry.path, Why.NO_SCORES()) for entry in saved)
-        leads = manifest.ended and manifest.folder == self.leader
-        if saved and (leads or not manifest.ended):
-            # Tune's results know nothing of a policy's conditions.
-            as_tunes = [replace(e, scores={}) for e in saved] if self._has_conditions else saved
-            for best in ranked(as_tunes, self.judge)[:1]:
-                yield best.path, Why.LEADERS_BEST() if leads else Why.UNFINISHED_BEST()
-            if leads or saved[-1] is not manifest.entries[-1]:
-                yield saved[-1].path, Why.LEADERS_LAST() if leads else Why.UNFINISHED_LAST()
+        if saved and (manifest.folder == self.leader or not manifest.ended):
+            yield from self._for_tunes_results(manifest, saved, self.judge)
+
+    def _for_tunes_results(
+        self, manifest: Manifest, saved: Sequence[Entry], judge: Objective
+    ) -> Iterator[tuple[str, Reason]]:
+        """The best and the newest of the script's own saves, in a trial that leads or yet may."""
+        leads = manifest.ended
+        # Tune's results know nothing of a policy's conditions.
+        as_tunes = [replace(e, scores={}) for e in saved] if self._has_conditions else saved
+        for best in ranked(as_tunes, judge)[:1]:
+            yield best.path, Why.LEADERS_BEST() if leads else Why.UNFINISHED_BEST()
+        if leads or saved[-1] is not manifest.entries[-1]:
+            yield saved[-1].path, Why.LEADERS_LAST() if leads else Why.UNFINISHED_LAST()

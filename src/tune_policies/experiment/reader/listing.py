@@ -135,15 +135,26 @@ class Listing:
         both = replace(self, copies=[*self.copies, *members])
         scored = self.with_files(self.require_scores()) if self.is_stock else both.require_scores()
         if groups := both.groups():
-            had = {entry.candidate(self.objective)._fold for entry in mirrored}
-            count = places or len({fold.group for fold in had if fold}) or 1
-            entries = {entry.path: entry for entry in scored}
-            chosen = [[entries[member.id] for member in group.members] for group in groups[:count]]
-            return Top(self.objective, chosen, groups[0].mean if groups[0].full else None)
-        if (goal := self.objective).others:
-            rule = ParetoFront._of(goal, "experiment")
-            front = rule.keep([entry.candidate(goal) for entry in scored])
-            return Top(goal, [[entry] for entry in scored if entry.path in front])
+            folds = {entry.candidate(self.objective)._fold for entry in mirrored}
+            return self._top_groups(
+                groups[: places or len({f.group for f in folds if f}) or 1], scored
+            )
+        if self.objective.others:
+            return self._front(scored)
+        return self._top_checkpoints(places or len(mirrored) or 1, scored, gone)
+
+    def _top_groups(self, groups: Sequence[Summary], scored: Sequence[Entry]) -> Top:
+        entries = {entry.path: entry for entry in scored}
+        chosen = [[entries[member.id] for member in group.members] for group in groups]
+        return Top(self.objective, chosen, groups[0].mean if groups[0].full else None)
+
+    def _front(self, scored: Sequence[Entry]) -> Top:
+        rule = ParetoFront._of(goal := self.objective, "experiment")
+        front = rule.keep([entry.candidate(goal) for entry in scored])
+        return Top(goal, [[entry] for entry in scored if entry.path in front])
+
+    def _top_checkpoints(self, count: int, scored: Sequence[Entry], gone: Sequence[Entry]) -> Top:
+        """`gone` are those that only the mirror still has."""
         # Under `per_trial`, one that is kept for another reason may outscore one of the top k.
         top = [e for e in scored if e.stays_as(Why.TOP_OF_EXPERIMENT)]
         pool = ranked([*top, *gone], self.objective) if scored[0] in top else []
@@ -152,7 +163,7 @@ class Listing:
             for e in ranked({e.path: e for e in (*scored, *gone)}.values(), self.objective)
             if e not in pool
         ]
-        return Top(self.objective, [[entry] for entry in pool[: places or len(mirrored) or 1]])
+        return Top(self.objective, [[entry] for entry in pool[:count]])
 
 
 def read_listing(reader: Reader, metric: str | None = None, mode: Mode | None = None) -> Listing:
