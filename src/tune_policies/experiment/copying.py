@@ -15,10 +15,12 @@ def copy_files(
     files: Sequence[File],
     progress: Progress,
     done: set[str] | None = None,
+    digests: dict[str, str] | None = None,
 ) -> None:
     """Copy these files.
 
     Names in `done` are skipped and each copied name is added, so a retry carries on.
+    `digests` gets the SHA-256 of each file that the target could hash as it copied.
     """
     done = set() if done is None else done
 
@@ -26,7 +28,10 @@ def copy_files(
         if file.is_folder:
             target.make_empty_folder(file.name[:-1])
         elif file.name not in done:
-            target.receive(file.name, source, file.name, file.size, progress)
+            if digests is None:
+                target.receive(file.name, source, file.name, file.size, progress)
+            elif digest := target.receive_hashed(file.name, source, file.size, progress):
+                digests[file.name] = digest
             done.add(file.name)
         elif file.size:
             progress(file.size)

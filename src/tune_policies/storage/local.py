@@ -5,9 +5,11 @@ A link to a folder is never followed, and a link to a file only if that file is 
 """
 
 import errno
+import hashlib
 import os
 import shutil
 import stat
+from collections.abc import Callable
 from contextlib import AbstractContextManager, suppress
 from itertools import filterfalse
 from pathlib import Path
@@ -106,11 +108,29 @@ class LocalStore(Store):
         disk.flush(os.path.dirname(target))
 
     def receive(self, path: str, source: Store, name: str, size: int, progress: Progress) -> None:
+        self._copy(path, source, name, size, progress, lambda chunk: None)
+
+    def receive_hashed(self, path: str, source: Store, size: int, progress: Progress) -> str | None:
+        digest = hashlib.sha256()
+        was_read = self._copy(path, source, path, size, progress, digest.update)
+        return digest.hexdigest() if was_read else None
+
+    def _copy(
+        self,
+        path: str,
+        source: Store,
+        name: str,
+        size: int,
+        progress: Progress,
+        see: Callable[[bytes], object],
+    ) -> bool:
+        """Returns whether `see` has had all `size` bytes. A reflink reads none."""
         with source.open(name) as reader, _create(self._folder(path)) as writer:
             if size > CHUNK and source.local is not None and disk.clone(reader, writer):
                 progress(size)
-            else:
-                pump(reader, writer.write, progress)
+                return False
+            pump(reader, lambda chunk: (writer.write(chunk), see(chunk)), progress)
+            return writer.tell() == size
 
     def move(self, old: str, new: str) -> None:
         _make(os.path.dirname(self._entry(new)))

@@ -92,6 +92,13 @@ class Store(ABC):
     def receive(self, path: str, source: "Store", name: str, size: int, progress: Progress) -> None:
         """Copy in the file `name` of another store. A failure may leave a part of it."""
 
+    def receive_hashed(
+        self, path: str, source: "Store", size: int, progress: Progress
+    ) -> str | None:
+        """Copy in the file of the same path. Returns its SHA-256, if that costs no extra read."""
+        self.receive(path, source, path, size, progress)
+        return None
+
     @abstractmethod
     def children(self, path: str = "") -> list[Item]:
         """What is directly in a folder; nothing if there is no such folder."""

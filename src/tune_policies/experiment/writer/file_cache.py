@@ -1,12 +1,9 @@
 """The files of checkpoints: their sizes and hashes, each worked out once."""
 
-import hashlib
 import threading
-from collections.abc import Iterable, Iterator
-from contextlib import AbstractContextManager, contextmanager, suppress
+from collections.abc import Iterable
+from contextlib import AbstractContextManager, suppress
 from dataclasses import replace
-from types import SimpleNamespace
-from typing import Any
 
 from tune_policies import runtime
 from tune_policies.core.records import layout
@@ -90,27 +87,11 @@ class FileCache:
     def copy(self, entry: Entry, target: Store, progress: Progress) -> Entry:
         """Copy a checkpoint to a disk, and hash it in the same reading."""
         source, digests = self.store.at(entry.path), dict[str, str]()
-        real_open, sizes = source.open, {f.name: f.size for f in self.files(entry.path)}
-
-        @contextmanager
-        def hashing_open(name: str) -> Iterator[Any]:
-            digest, counts = hashlib.sha256(), list[int]()
-
-            def read(size: int) -> bytes:
-                digest.update(data := file.read(size))
-                counts.append(len(data))
-                return data
-
-            with real_open(name) as file:
-                yield SimpleNamespace(read=read, fileno=file.fileno)
-            if sum(counts) == sizes[name]:  # A reflink reads nothing.
-                digests[name] = digest.hexdigest()
-
         with self._hashing.setdefault(entry.path, runtime.lock()):
             files = self.files(entry.path)
-            if not is_hashed(files):
-                source.open = hashing_open  # type: ignore[assignment]
-            copy_files(source, target, files, progress)
+            copy_files(
+                source, target, files, progress, digests=None if is_hashed(files) else digests
+            )
             known = (replace(f, sha256=f.sha256 or digests.get(f.name)) for f in files)
             self._files[entry.path] = tuple(known)
         return self.hashed(entry, progress)
