@@ -72,3 +72,20 @@ def test_a_missing_framework_names_its_extra(name):
     script = f"import sys; {hide}; import tune_policies.integrations.{name}"
     failed = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
     assert f"tune-policies[{name}]" in failed.stderr
+
+
+def test_every_private_name_of_rays_is_checked_before_training():
+    from tune_policies.ray_compat import checks
+
+    listed, used = set(re.findall(r"\w+", " ".join(checks._NEEDED.values()))), set()
+    for path in (SOURCE / "ray_compat").glob("*.py"):
+        for node in ast.walk(ast.parse(path.read_text())):
+            match node:
+                case ast.Attribute(ast.Name("self" | "endings" | "sys")):
+                    pass
+                case ast.Attribute(attr=name) | ast.Call(
+                    ast.Name("getattr" | "hasattr" | "setattr"), [_, ast.Constant(name), *_]
+                ):
+                    used.add(name)
+    private = {name for name in used if name.startswith("_") and not name.endswith("__")}
+    assert len(private) > 50 and private - listed == set()

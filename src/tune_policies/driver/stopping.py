@@ -138,7 +138,8 @@ class Stopping:
     def _on_result(self, trial_id: str, result: dict[str, Any]) -> bool:
         """Answer Tune's question of whether this trial should stop.
 
-        Tune asks before any callback sees the result.
+        Tune asks before any scheduler, callback or logger sees the result. So this is also where
+        the notes that `report` has added are taken out of it.
         """
         self.notes, self._deciding = take_notes(result), None
         # Tune's logs name the checkpoint, as if it had not been held.

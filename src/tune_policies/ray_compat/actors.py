@@ -28,6 +28,8 @@ def send_gate(trial: Any, gate: Gate) -> None:
 
         if (current := session.get_session()) is not None:
             current.set_state(key, payload)
+            # In the trial, this makes `tune.report` hold its checkpoints too. The module is named
+            # by a string because it belongs to a higher layer, which this one must not import.
             if holds and "report" not in vars(current):
                 with suppress(ImportError):
                     import_module("tune_policies.worker.own_checkpoints").intercept()

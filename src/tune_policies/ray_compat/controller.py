@@ -10,8 +10,10 @@ from dataclasses import dataclass
 from typing import Any
 
 import ray
-from ray.tune import Callback
+from ray.tune import Callback, ExperimentAnalysis, ResultGrid
 from ray.tune.experiment import Trial
+from ray.tune.schedulers import ResourceChangingScheduler
+from ray.tune.search import Searcher
 
 from tune_policies.core.rules.scores import as_number, iteration_of
 from tune_policies.core.rules.script import Part, Script
@@ -92,6 +94,10 @@ class Tune:
             checks.unsupported("it needs {}.{} or later".format(*checks.OLDEST))
         checks.require("controller", controller)
         checks.require("trial", Trial("probe", stub=True))
+        checks.require_of_class("resource scheduler", ResourceChangingScheduler)
+        checks.require_of_class("searcher", Searcher)
+        checks.require_of_class("result grid", ResultGrid)
+        checks.require_of_class("analysis", ExperimentAnalysis)
         worker.check_names()
         callers = checks.frames("ray.tune.tune")
         run = next((frame.f_locals for frame in callers if frame.f_code.co_name == "run"), {})

@@ -25,7 +25,9 @@ class Workers(NamedTuple):
 def require_v2() -> None:
     with checks.private_imports():
         from ray.train.v2._internal.constants import is_v2_enabled
+        from ray.train.v2._internal.execution import context as train_module
 
+    checks.require("train module", train_module)
     if not is_v2_enabled():
         raise RuntimeError(
             f"run_config() needs Ray Train V2, which is off in this Ray {ray.__version__}. Set "
@@ -49,6 +51,9 @@ def hooks(
     """
     with checks.private_imports():
         from ray.train.v2._internal.execution.callback import WorkerCallback, WorkerGroupCallback
+        from ray.train.v2._internal.execution.controller.controller import TrainController
+
+    checks.require_of_class("train controller", TrainController)
 
     class Hooks(WorkerGroupCallback, WorkerCallback):
         def after_worker_group_start(self, worker_group: Any) -> None:
