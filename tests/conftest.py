@@ -24,6 +24,8 @@ def pytest_collection_modifyitems(items):
         for fixture, marker in (("ray_cluster", "ray"), ("s3_server", "s3")):
             if fixture in item.fixturenames:
                 item.add_marker(marker)
+        if "ray_cluster" in item.fixturenames and not item.get_closest_marker("quick"):
+            item.add_marker(pytest.mark.costly)
         if os.name == "nt" and (posix := item.get_closest_marker("posix")):
             item.add_marker(pytest.mark.skip(f"needs {posix.args[0]}"))
         uses_bucket = "bucket" in item.fixturenames or "s3" in item.name.partition("[")[2]

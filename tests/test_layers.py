@@ -67,6 +67,7 @@ def test_every_public_name_exists():
     "name",
     ["torch", "lightning", "xgboost", "transformers", "lightgbm", "keras", "mlflow", "wandb"],
 )
+@pytest.mark.costly
 def test_a_missing_framework_names_its_extra(name):
     hide = f"sys.modules['{name}'] = sys.modules['pytorch_lightning'] = None"
     script = f"import sys; {hide}; import tune_policies.integrations.{name}"

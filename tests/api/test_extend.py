@@ -157,6 +157,7 @@ def test_a_function_of_the_search_space_is_not_drawn_again(first):
     assert (iterations(results), rates[0], rates[1] != rate) == ([3, 3], rate, True)
 
 
+@pytest.mark.quick
 def test_asha_does_not_judge_the_chosen_trials_again(first, trace):
     scheduler = ASHAScheduler(max_t=2, grace_period=1, reduction_factor=2)
     results = first(Rising, (3, 1, 2), config={"epochs": 99}, tuning={"scheduler": scheduler})
@@ -186,6 +187,7 @@ def test_pbt_and_hyperband(first, trace):
     assert best(extend(results, rising, **more).fit()).iteration == 4
 
 
+@pytest.mark.quick
 def test_a_call_that_could_do_nothing_is_refused(first, tmp_path):
     stop = TrialPatience("score") | {"training_iteration": 3}
     results = first(

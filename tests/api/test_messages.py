@@ -30,6 +30,7 @@ class CannotSave(Replay):
         (Replay, [KeepBest("score", "max"), KeepBest("score", "min")], "need the same mode"),
     ],
 )
+@pytest.mark.quick
 def test_an_unusable_script_fails_before_training(tmp_path, trace, trainable, policies, message):
     with pytest.raises(ValueError, match=message):
         sweep(tmp_path, [[1]], *policies, trainable=trainable, config={"trace": str(trace)})
@@ -43,6 +44,7 @@ def test_a_trial_cannot_take_the_folder_of_the_best(tmp_path, trace):
     assert traced(trace, "step") == []
 
 
+@pytest.mark.quick
 def test_a_ray_whose_private_parts_have_changed_is_refused(tmp_path, monkeypatch):
     monkeypatch.setitem(checks._NEEDED, "controller", "_storage.renamed")
     for plugin in (
@@ -61,6 +63,7 @@ def test_a_stopper_alone_does_not_fail_a_class_that_cannot_save(tmp_path, said):
     assert "has no save_checkpoint()" in message
 
 
+@pytest.mark.quick
 def test_a_function_that_reports_no_checkpoint(tmp_path, said):
     def train(config):
         for score in config["curve"]:
@@ -89,6 +92,7 @@ def test_a_best_that_a_function_did_not_save_raises_no_bar_and_is_reported(tmp_p
     assert "at iteration 2, has no checkpoint" in message
 
 
+@pytest.mark.quick
 def test_a_misspelt_metric_gets_one_message_and_costs_no_checkpoint(tmp_path, said):
     curve = [{"val": {"acc": 1}, "loss": 2, "epoch": 0}] * 2
     results = sweep(

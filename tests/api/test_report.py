@@ -28,6 +28,7 @@ def test_a_gated_function_writes_about_what_a_class_does(tmp_path, trace, said):
     assert_sound(results)
 
 
+@pytest.mark.quick
 def test_the_gate_follows_warmup_recovery_points_and_a_plateau(tmp_path, trace):
     curve = [{"a": a, "b": b} for a, b in [(9, 5), (1, 5), (0, 5), (0, 5), (0, 6), (0, 5), (0, 5)]]
     results = sweep(
@@ -43,6 +44,7 @@ def test_the_gate_follows_warmup_recovery_points_and_a_plateau(tmp_path, trace):
     assert iterations_on_disk(results[0].path) == [2, 5, 7]
 
 
+@pytest.mark.quick
 def test_with_no_policy_it_always_saves(tmp_path):
     stop = GlobalThreshold("score", 9, mode="max")
     results = sweep(tmp_path, [[3, 2, 9, 1]], trainable=replay_gated, stop=stop)
@@ -70,6 +72,7 @@ def test_temporary_folders_go_also_when_the_trial_is_stopped_in_its_report(tmp_p
     assert not any(folder.exists() for folder in folders)
 
 
+@pytest.mark.quick
 def test_should_save_serves_a_function_that_reports_by_itself(tmp_path):
     def train(config):
         for score in config["curve"]:

@@ -59,6 +59,7 @@ def test_the_winner_is_saved_and_nothing_else_holds_up_the_end(tmp_path, trace, 
 
 
 @pytest.mark.any_ray
+@pytest.mark.quick
 def test_another_trials_save_in_flight_lands(tmp_path):
     saving = tmp_path / "saving"
 
@@ -90,6 +91,7 @@ def test_confirm_and_warmup_and_a_functions_last_result_counts_once(tmp_path):
     assert "2 times in a row" in stop_reason(results)
 
 
+@pytest.mark.quick
 def test_a_plateau_keeps_its_winner_and_starts_afresh_in_each_run(tmp_path):
     stop = GlobalPlateau("score", mode="min", patience=4)
     for name in ("first", "second"):
@@ -99,6 +101,7 @@ def test_a_plateau_keeps_its_winner_and_starts_afresh_in_each_run(tmp_path):
         assert stop_reason(results) == "score did not improve on 1 in 4 scores"
 
 
+@pytest.mark.quick
 def test_a_union_shows_every_result_to_every_member(tmp_path):
     class Counting(tune.Stopper):
         calls = 0
@@ -119,6 +122,7 @@ def test_a_union_shows_every_result_to_every_member(tmp_path):
 
 
 @pytest.mark.parametrize("trainable", [Replay, replay_gated])
+@pytest.mark.quick
 def test_the_winner_stays_though_the_policy_watches_another_metric(tmp_path, trainable):
     curve = [{"acc": acc, "loss": loss} for acc, loss in [(1, 1), (2, 5), (9, 7), (9, 0)]]
     results = sweep(

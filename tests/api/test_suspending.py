@@ -148,6 +148,7 @@ def test_a_stale_request_stops_nothing_and_a_run_that_takes_none_says_so(
     assert "stop=OnRequest()" in answers[0]
 
 
+@pytest.mark.quick
 def test_a_win_during_the_grace_ends_the_run_for_good(tmp_path):
     stop = OnRequest() | GlobalThreshold("score", 9, mode="max")
     results = sweep(tmp_path, [[1, 9, 1], [1]], After(1, terminate), stop=stop)

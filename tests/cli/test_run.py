@@ -45,6 +45,7 @@ def test_it_gives_what_the_two_lines_give_and_passes_the_rest_through(ray_cluste
 
 
 @needs_the_variable
+@pytest.mark.quick
 def test_the_variables_alone_attach_it_unless_the_script_has_a_policy(
     ray_cluster, tmp_path, monkeypatch, said
 ):

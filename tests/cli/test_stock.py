@@ -45,6 +45,7 @@ def stock(made, tmp_path):
 
 @pytest.mark.parametrize(("kind", "score", "iteration"), [("class", 8, 4), ("function", 9, 1)])
 @pytest.mark.any_python
+@pytest.mark.quick
 def test_best_ls_fetch_and_mirror(cli, stock, tmp_path, kind, score, iteration):
     source = stock / kind
     found = cli("best", source, *BY_SCORE, "--json")
@@ -66,6 +67,7 @@ def test_best_ls_fetch_and_mirror(cli, stock, tmp_path, kind, score, iteration):
     assert "all sound" in cli("verify", tmp_path / "mirror")
 
 
+@pytest.mark.quick
 def test_without_a_metric_or_with_a_wrong_one_it_says_what_to_give(cli, stock):
     assert "with --metric and --mode" in cli("best", stock / "class", status=1)
     said = cli("prune", stock / "class", "--keep=1", "--metric=scores", "--mode=max", status=1)
@@ -75,6 +77,7 @@ def test_without_a_metric_or_with_a_wrong_one_it_says_what_to_give(cli, stock):
 
 
 @pytest.mark.any_ray
+@pytest.mark.quick
 def test_prune_keeps_what_it_cannot_score_and_tune_names_only_what_is_left(cli, stock):
     source = stock / "class"
     first, second = sorted(path.parent for path in source.glob("*/result.json"))
@@ -103,6 +106,7 @@ def test_prune_spares_what_an_unfinished_trial_needs(ray_cluster, cli, tmp_path)
     assert restored[0].metrics["iterations_since_restore"] == 1
 
 
+@pytest.mark.quick
 def test_a_function_is_read_from_a_damaged_result_json_when_the_snapshot_is_gone(cli, stock):
     source = stock / "function"
     next(source.glob("experiment_state-*")).unlink()
@@ -118,6 +122,7 @@ def test_a_function_is_read_from_a_damaged_result_json_when_the_snapshot_is_gone
     assert [read_model(row["path"])["iteration"] for row in unscored] == [1, 6, 8]
 
 
+@pytest.mark.quick
 def test_a_class_with_no_snapshot_is_not_guessed_from_its_numbers(cli, stock):
     next(stock.glob("class/experiment_state-*")).write_text(json.dumps({"trial_data": [["{"]]}))
     said = cli("best", stock / "class", *BY_SCORE, status=1)

@@ -159,6 +159,7 @@ def test_a_folder_that_is_rewritten_in_place_and_get_checkpoint(tmp_path, link, 
 
 
 @pytest.mark.parametrize("trainable", [replay_stock, Replay])
+@pytest.mark.quick
 def test_a_write_that_fails_is_tried_again(tmp_path, link, said, trainable):
     sweep(tmp_path, [[9]], KeepBest("score", "max"), trainable=trainable, **link.fail(3).options)
     assert_labelled(best(tmp_path / "sweep"))
@@ -206,6 +207,7 @@ def test_a_failed_trials_write_holds_up_no_other_and_is_never_cut_off(
     assert iterations_on_disk(trial_folder(tmp_path)) == [1, 2 + retries]
 
 
+@pytest.mark.quick
 def test_a_logger_hears_of_each_late_checkpoint_before_its_trial_ends(tmp_path, link):
     events = []
 
@@ -244,6 +246,7 @@ def test_a_late_checkpoint_has_the_modes_and_the_group_of_tunes_own(tmp_path, tr
     assert access(60) == access(None)
 
 
+@pytest.mark.quick
 def test_a_thresholds_winner_is_stored_and_nothing_is_left(tmp_path, link):
     curves, stop = [[1, 2, 3, 9, 0], list(range(-500, 0))], GlobalThreshold("score", 9)
     options = {"trainable": replay_stock, "tuning": {"max_concurrent_trials": 2}, **link.options}

@@ -97,6 +97,7 @@ def test_the_best_group_wins_and_not_the_luckiest_fold(tmp_path, cli, options):
     assert_sound(results)
 
 
+@pytest.mark.quick
 def test_a_group_is_of_the_trials_own_configs(tmp_path, cli):
     def train(config):
         fold, config["seen"] = config.pop("fold"), tune.get_context().get_trial_id()
@@ -206,6 +207,7 @@ def test_when_no_group_can_fill_every_trials_best_stays(tmp_path, said, options,
         (replay_gated, 0, ("loss", "min"), 2, 3),  # It also saves as it ends.
     ],
 )
+@pytest.mark.quick
 def test_a_tie(tmp_path, trace, trainable, hold, tie_break, step, saves):
     curve = [{"score": 0.9, "loss": loss} for loss in (0.3, 0.1, 0.2)]
     policy = KeepBest("score", "max", scope="experiment", tie_break=tie_break, hold_seconds=hold)
@@ -214,6 +216,7 @@ def test_a_tie(tmp_path, trace, trainable, hold, tie_break, step, saves):
     assert len(traced(trace, "save")) == saves
 
 
+@pytest.mark.quick
 def test_per_trial_gives_three_different_models(tmp_path):
     mirror = Mirror(tmp_path / "mirror", k=3)
     policy = KeepBest("score", "max", k=3, scope="experiment", per_trial=1, mirror=mirror)
@@ -225,6 +228,7 @@ def test_per_trial_gives_three_different_models(tmp_path):
     assert list(frame["config/curve"]) == [[7, 8, 9], [4], [3, 2]]
 
 
+@pytest.mark.quick
 def test_a_byte_budget_leaves_the_best_that_fit(tmp_path, cli):
     most = []
 
@@ -271,6 +275,7 @@ def test_two_thresholds_must_hold_in_one_result(tmp_path, trainable):
     assert "score reached 6 (>= 5) and latency reached 10 (<= 20) in trial" in stop_reason(results)
 
 
+@pytest.mark.quick
 def test_an_unclear_combination_is_refused(tmp_path):
     threshold = GlobalThreshold("a", 1, mode="max")
     for other in (GlobalPlateau("a", mode="max", patience=1), {"training_iteration": 3}):
@@ -299,6 +304,7 @@ def test_smoothing_goes_on_from_the_checkpoint_after_a_retry(tmp_path, trace, cl
     assert cli("ls", path).split()[:2] == ["score", "mean"]
 
 
+@pytest.mark.quick
 def test_a_condition(tmp_path, trace, said):
     curve = [{"score": 0.9, "latency": 50}, {"score": 0.8, "latency": 20}]
     options = {"trainable": replay_gated, "config": {"trace": str(trace), "width": 8}}

@@ -20,6 +20,7 @@ class Ended(tune.Callback):
         self.was_called = True
 
 
+@pytest.mark.quick
 def test_a_mirror_that_is_lost_fails_fit_after_all_else_is_done(cli, tmp_path, monkeypatch):
     monkeypatch.setenv("TUNE_POLICIES_WAIT_SECONDS", "1")
     volume, sound, experiment = tmp_path / "volume", tmp_path / "sound", tmp_path / "sweep"
@@ -46,12 +47,14 @@ def test_a_mirror_that_is_lost_fails_fit_after_all_else_is_done(cli, tmp_path, m
     assert "lacks" not in cli("status", experiment)
 
 
+@pytest.mark.quick
 def test_a_misspelt_metric_fails_fit_only_if_a_mirror_got_nothing(cli, tmp_path):
     with pytest.raises(StorageError, match=r"Nothing was sent .* 'scor'.*'score'"):
         sweep(tmp_path, [[1, 2]], KeepBest("scor", "max", mirror=tmp_path / "mirror"))
     assert "lacks" in cli("status", tmp_path / "sweep", status=1)
 
 
+@pytest.mark.quick
 def test_a_group_that_arrived_unpromoted_is_no_error_and_the_log_fetches_it(cli, tmp_path, said):
     mirror = Mirror(tmp_path / "mirror", promote="never")
     policy = KeepBest("score", "max", over="curve", repeats=2, mirror=mirror)

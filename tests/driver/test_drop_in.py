@@ -133,6 +133,7 @@ def test_inside_combined_stopper_a_win_is_not_missed(tmp_path):
     assert (len(results), winner(results).score) == (1, 6)
 
 
+@pytest.mark.quick
 def test_fail_fast_records_no_stopper_and_promotes_nothing(tmp_path):
     mirror = tune_policies.Mirror(tmp_path / "mirror", promote="final")
     results = sweep(
@@ -147,6 +148,7 @@ def test_fail_fast_records_no_stopper_and_promotes_nothing(tmp_path):
         best(tmp_path / "mirror")
 
 
+@pytest.mark.quick
 def test_a_live_result_gives_the_real_config_and_a_saved_checkpoint_pickles(tmp_path):
     config = {"sizes": (64, 32), "layer": Replay, "inner": {"shape": (1, 2)}}
     results = sweep(tmp_path, [[1]], keep_best(), config=config)
@@ -161,6 +163,7 @@ def test_a_live_result_gives_the_real_config_and_a_saved_checkpoint_pickles(tmp_
     assert best(results.experiment_path).config["sizes"] == [64, 32]
 
 
+@pytest.mark.quick
 def test_num_to_keep_does_not_delete_a_plateaus_winner(tmp_path):
     stop = GlobalPlateau("score", mode="max", patience=3)
     results = sweep(
@@ -307,6 +310,7 @@ def test_an_evaluation_that_rllib_repeats_is_no_score(tmp_path):
     assert stop_reason(results) is None
 
 
+@pytest.mark.quick
 def test_scores_and_checkpoints_in_separate_reports_are_kept_and_explained(tmp_path, said):
     def train(config):
         for step, score in enumerate([1, 3, 2]):

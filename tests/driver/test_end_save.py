@@ -80,6 +80,7 @@ def test_a_leader_that_tune_ends_saves_the_state_of_its_last_report(tmp_path, tr
     assert_sound(results)
 
 
+@pytest.mark.quick
 def test_a_save_that_no_longer_works_after_the_return_fails_no_trial(tmp_path, said):
     def train(config):
         state = {"weights": "w"}

@@ -47,6 +47,7 @@ class Exports(tune.Callback):
 
 @pytest.mark.parametrize("trainable", [replay_stock, Replay])
 @pytest.mark.any_ray
+@pytest.mark.quick
 def test_callbacks_and_the_next_trial_wait_for_the_writes(tmp_path, link, trainable):
     turns = []
 
@@ -114,6 +115,7 @@ def test_what_a_killed_process_held_is_stored_and_its_retry_resumes_from_there(
     )
 
 
+@pytest.mark.quick
 def test_a_death_while_a_trial_waits_to_end_costs_neither_it_nor_the_next(tmp_path, link):
     def kill():
         os.kill(seen.results[0]["pid"], signal.SIGKILL)
@@ -134,6 +136,7 @@ def test_report_saves_for_as_long_as_no_result_has_the_metric(tmp_path, limit):
     assert [iterations_on_disk(one.path) for one in results] == [[3] if limit else [1, 2, 3]] * 2
 
 
+@pytest.mark.quick
 def test_report_skips_again_once_the_metric_has_come(tmp_path, trace):
     curve = [{"loss": 1}, 9, {"loss": 1}, 9.5]
     options = {"trainable": replay_gated, "config": {"trace": str(trace)}}

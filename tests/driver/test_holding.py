@@ -94,6 +94,7 @@ def test_real_curves_side_by_side(tmp_path, trainable):
     assert_sound(results)
 
 
+@pytest.mark.quick
 def test_a_trial_is_told_when_another_displaces_what_it_holds(tmp_path, trace):
     held, beaten = str(tmp_path / "held"), str(tmp_path / "beaten")
     first = [5, {"score": 0, "touch": held}, {"score": 0, "await": beaten}, 0]
@@ -340,6 +341,7 @@ def test_with_storage_on_s3(tmp_path, bucket):
     assert len([key for key in bucket.listing() if key.endswith("model.json")]) == 1
 
 
+@pytest.mark.quick
 def test_wrong_use_says_what_to_do(tmp_path):
     for value in (-1, "60", float("nan"), True):
         with pytest.raises(ValueError, match="hold_seconds must be"):

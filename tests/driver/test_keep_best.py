@@ -95,6 +95,7 @@ def test_settings_come_from_the_scripts_checkpoint_config(tmp_path, frequency, k
     assert_sound(results)
 
 
+@pytest.mark.quick
 def test_num_to_keep_cannot_delete_a_functions_best(tmp_path):
     results = sweep(
         tmp_path,
@@ -109,6 +110,7 @@ def test_num_to_keep_cannot_delete_a_functions_best(tmp_path):
     assert_sound(results)
 
 
+@pytest.mark.quick
 def test_a_trials_last_checkpoint_stays_beside_its_best(tmp_path, trace):
     results = sweep(
         tmp_path,
@@ -124,6 +126,7 @@ def test_a_trials_last_checkpoint_stays_beside_its_best(tmp_path, trace):
     assert_sound(results)
 
 
+@pytest.mark.quick
 def test_warmup_min_delta_and_recovery_points(tmp_path, trace):
     policy = KeepBest("score", "max", warmup=2, min_delta=1, recovery_iterations=6)
     curve = [9, 9, 1, 1.5, 3, 3.5, 0, 0, 0, 0, 0, 0, 0]
@@ -260,6 +263,7 @@ def test_a_warm_start_is_left_alone_and_a_save_that_tune_fails_to_register_is_ke
     assert_sound(tune.ResultGrid(analysis))
 
 
+@pytest.mark.quick
 def test_two_policies_share_checkpoints_and_the_first_owns_best(tmp_path):
     curve = [{"acc": a, "loss": b} for a, b in [(1, 5), (4, 4), (2, 1), (3, 3)]]
     mirror = tmp_path / "mirror"
@@ -278,6 +282,7 @@ def test_two_policies_share_checkpoints_and_the_first_owns_best(tmp_path):
     assert_sound(results)
 
 
+@pytest.mark.quick
 def test_rules_of_the_users_own_join_the_built_in_ones(tmp_path, said):
     class OnMilestone:
         def wants(self, step):
@@ -301,6 +306,7 @@ def test_rules_of_the_users_own_join_the_built_in_ones(tmp_path, said):
     assert said() == []
 
 
+@pytest.mark.quick
 def test_a_failing_rule_is_reported_once_and_loses_nothing(tmp_path, said):
     class Broken:
         def wants(self, step):
@@ -326,6 +332,7 @@ def test_buffered_results_are_turned_off(tmp_path, monkeypatch, said):
     assert_sound(results)
 
 
+@pytest.mark.quick
 def test_a_retried_trial_keeps_its_best_and_a_failed_one_its_resume_point(tmp_path):
     retried = [1, 9, 2, 2, {"score": 3, "fail_once": str(tmp_path / "failed")}, 4]
     doomed = [1, 1, 1, 1, {"score": 0, "fail_once": str(tmp_path / "no/such/folder")}]

@@ -4,8 +4,9 @@ import pytest
 
 from tune_policies import ranking
 
-from support.kills import fetched, kill, restore, round_with_the_pack
+from support.kills import driver, fetched, kill, restore, round_with_the_pack
 from support.sweeps import named_by, on_disk
+from support.waiting import until
 
 pytestmark = pytest.mark.slow
 RELEASE = pytest.mark.release
@@ -27,8 +28,11 @@ def test_killed_at_a_random_moment_with_a_mirror(ray_cluster, tmp_path, bucket, 
 @RELEASE
 def test_killed_with_the_experiment_on_s3(ray_cluster, tmp_path, bucket):
     endpoint = os.environ["AWS_ENDPOINT_URL"].removeprefix("http://")
-    kill(tmp_path, 300, storage=f"{bucket.uri}?endpoint_override={endpoint}&scheme=http")
-    before = fetched(f"{bucket.uri}/sweep", tmp_path / "after-kill") or 0
+    storage = f"{bucket.uri}?endpoint_override={endpoint}&scheme=http"
+    with driver(tmp_path, seed=300, step_s=0.1, storage=storage):
+        until(lambda: "sweep/policies/best.json" in bucket.listing())
+    before = fetched(f"{bucket.uri}/sweep", tmp_path / "after-kill")
+    assert before > 0
     assert restore(tmp_path, scale=0.1).num_errors == 0
     assert fetched(f"{bucket.uri}/sweep", tmp_path / "after-restore") >= before
     assert len(ranking(f"{bucket.uri}/sweep")) == 1

@@ -82,6 +82,7 @@ def test_a_reader_polling_during_a_run_always_gets_a_whole_checkpoint(tmp_path, 
     assert_labelled(best(places[1]), tmp_path / "copy/best")
 
 
+@pytest.mark.quick
 def test_an_unusable_destination_fails_before_training(tmp_path, trace, bucket):
     (tmp_path / "file").touch()
     cases = [
@@ -223,6 +224,7 @@ def test_an_experiment_with_a_file_system_of_its_own(tmp_path, own_handler):
         assert_labelled(best(source), best(source).download(tmp_path / "model"))
 
 
+@pytest.mark.quick
 def test_training_goes_on_when_the_records_cannot_be_written(tmp_path, said):
     seen, full = Seen(), tmp_path / "full"
 

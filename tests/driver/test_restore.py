@@ -158,6 +158,7 @@ def test_a_stopper_that_had_fired_stays_fired(tmp_path):
 
 
 @pytest.mark.any_ray
+@pytest.mark.quick
 def test_tune_run_resumes_from_the_newest_whole_checkpoint(tmp_path, trace, said):
     curve = [1, 9, 2, 2, 2, 2, {"score": 3, "fail_once": str(tmp_path / "failed")}, 8]
 

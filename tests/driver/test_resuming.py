@@ -98,6 +98,7 @@ def test_a_run_whose_every_trial_failed_is_not_final(tmp_path, said):
     assert "The run stopped because every trial failed" in "".join(said(logging.INFO))
 
 
+@pytest.mark.quick
 def test_the_log_says_what_a_stock_function_wrote_and_what_was_not_reached(tmp_path, said):
     policy = KeepBest("score", "max", mirror=tmp_path / "mirror")
     stop, config = GlobalThreshold("score", 10), {"megabytes": 1}

@@ -122,6 +122,7 @@ def test_a_function_saves_only_at_the_milestones_and_repeats_no_step(tmp_path, t
 
 
 @both_kinds
+@pytest.mark.quick
 def test_asha(tmp_path, trainable):
     scheduler = ASHAScheduler(max_t=12, grace_period=2, reduction_factor=2)
     results, _ = climb(tmp_path, trainable, tune.grid_search(RATES), scheduler=scheduler)

@@ -54,6 +54,7 @@ def test_the_six_states(place, cli, monkeypatch):
     subprocess.run([sys.executable, "-c", script], check=True)
 
 
+@pytest.mark.quick
 def test_a_run_whose_loop_is_blocked_is_alive_and_says_what_it_holds(
     ray_cluster, tmp_path, cli, said, monkeypatch
 ):

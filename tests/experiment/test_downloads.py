@@ -36,6 +36,7 @@ def models(tmp_path):
 
 
 @pytest.mark.parametrize("own_files", [{}, {"notes": b"mine"}], ids=["ours", "shared"])
+@pytest.mark.costly
 def test_a_kill_at_any_step_leaves_no_mix(models, tmp_path, own_files):
     folder, steps = tmp_path / "model", 0
     whole = [tree(saved.download(tmp_path / saved.path[-1])) for saved in models]

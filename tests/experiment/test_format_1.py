@@ -45,6 +45,7 @@ def test_its_ranking_carries_on(stored):
 
 
 @pytest.mark.any_python
+@pytest.mark.quick
 def test_its_pickled_plugins_still_run(ray_cluster, stored, tmp_path):
     plugins = pickle.loads((stored / "plugins.pkl").read_bytes())
     curve = [
@@ -79,6 +80,7 @@ def is_part(old, new):
     return is_part(old[0], new[0]) if isinstance(old, list) else old == new
 
 
+@pytest.mark.quick
 def test_written_records_still_have_the_keys_of_format_1(ray_cluster, stored, tmp_path):
     sweep(tmp_path, [[1, 3, 2]], KeepBest("score", "max", mirror=tmp_path / "mirror"))
     for pattern in (

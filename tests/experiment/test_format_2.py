@@ -29,6 +29,7 @@ def test_it_reads(stored, cli):
 
 @pytest.mark.any_ray
 @pytest.mark.any_python
+@pytest.mark.quick
 def test_its_pickles_still_run(ray_cluster, stored, tmp_path, monkeypatch):
     monkeypatch.setenv("HOME", str(tmp_path))  # The pickled mirror is "~/mirror".
     plugins = pickle.loads((stored / "plugins.pkl").read_bytes())

@@ -57,6 +57,7 @@ def test_a_multipart_file_and_over_a_thousand_files(tmp_path, bucket):
     assert len([key for key in bucket.listing() if "/promotions/" not in key]) == 4
 
 
+@pytest.mark.costly
 def test_a_burst_of_bests_with_many_files_is_copied_once(tmp_path, monkeypatch):
     monkeypatch.setattr(follower, "_DELAY_PER_FILE_S", 1)
     files, mirror = {f"shards/{n}": b"w" for n in range(200)}, tmp_path / "mirror"
@@ -111,6 +112,7 @@ def test_a_download_starts_again_when_the_best_changes_under_it(tmp_path, bucket
 
 
 @pytest.mark.parametrize("fault", ["hang", "gone", "503", "half a delete"])
+@pytest.mark.costly
 def test_through_a_fault_the_old_copy_reads_and_then_the_last_arrives(
     tmp_path, bucket, proxy, fault
 ):

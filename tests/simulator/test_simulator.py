@@ -22,7 +22,7 @@ from simulator.store import SimulatedStore
 from simulator.tune import Tune
 from support.bare_run import BareRun
 
-SEEDS = 300
+SEEDS, COSTLY = 300, pytest.mark.costly
 FAILED_ONCE = [
     2468,
     5587,
@@ -41,7 +41,7 @@ FAILED_ONCE = [
 ]
 
 
-@pytest.mark.parametrize("first", range(0, SEEDS, 100))
+@pytest.mark.parametrize("first", [0, *(pytest.param(n, marks=COSTLY) for n in (100, 200))])
 def test_the_promises_hold(first):
     assert sum(simulate(seed).crashes for seed in range(first, first + 100)) > 200
 
@@ -81,6 +81,7 @@ def test_a_seed_that_once_failed(seed):
     assert simulate(seed).trace and simulate(seed, chooses=False).trace
 
 
+@pytest.mark.costly
 def test_one_seed_gives_one_trace_in_any_process():
     script = "from simulator.run import simulate; print([simulate(n).trace for n in range(20)])"
     first, second = (
@@ -176,6 +177,7 @@ def promote_without_the_conditional_write(patch):
         promote_without_the_conditional_write,
     ],
 )
+@pytest.mark.costly
 def test_a_planted_fault_is_found(monkeypatch, plant):
     plant(monkeypatch)
     with pytest.raises(Failure, match="AssertionError"):

@@ -278,6 +278,7 @@ def test_a_wait_limit_of_zero_still_writes_the_local_records(tmp_path, monkeypat
     assert best(tmp_path).score == 1
 
 
+@pytest.mark.costly
 def test_a_mirror_that_never_answers_does_not_keep_the_process_alive(tmp_path, bucket, proxy):
     script = f"""
 from support.bare_run import BareRun

@@ -42,6 +42,7 @@ def written(results):
 
 
 @pytest.mark.any_ray
+@pytest.mark.quick
 def test_one_folder_that_is_written_again_in_place(storage, tmp_path, trace, said):
     def train(config):
         (folder := Path("model")).mkdir()
@@ -81,6 +82,7 @@ def test_what_the_script_counts_on_is_written(tmp_path):
 
 
 @pytest.mark.any_ray
+@pytest.mark.quick
 def test_get_checkpoint_inside_the_function_and_after_an_exception(storage, tmp_path, trace):
     def train(config):
         replay_stock(config)
