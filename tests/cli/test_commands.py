@@ -1,13 +1,10 @@
 import dataclasses
-import fcntl
 import os
-import pty
 import re
 import shutil
 import struct
 import subprocess
 import sys
-import termios
 from pathlib import Path
 
 import pytest
@@ -137,7 +134,7 @@ def test_prune_deletes_only_when_told(cli, root):
 def test_verify_names_what_is_wrong(cli, root, file, finding):
     (root / file).write_bytes(b"x")
     [found] = cli("verify", root, "--json", status=1)["findings"]
-    assert finding in found
+    assert finding in found.replace(os.sep, "/")
 
 
 def test_prune_refuses_on_a_damaged_record(cli, root):
@@ -148,7 +145,7 @@ def test_prune_refuses_on_a_damaged_record(cli, root):
 
 
 def test_paths_as_people_type_them(cli, root, tmp_path, monkeypatch):
-    monkeypatch.setenv("HOME", str(tmp_path))
+    monkeypatch.setenv("HOME" if os.name == "posix" else "USERPROFILE", str(tmp_path))
     monkeypatch.chdir(root)
     for source in ("~/runs/digits", f"{root}/", ".", "../digits//", root.as_uri()):
         assert cli("best", source, "--json")["score"] == 5
@@ -185,6 +182,7 @@ def test_help_has_examples(cli, command):
     assert f"examples:\n  tune-policies {command} " in cli(command, "--help")
 
 
+@pytest.mark.posix("control characters in a file's name")
 def test_control_characters_and_markup_are_shown_as_text(cli, tmp_path):
     run, name = BareRun(tmp_path), "[bold]\x1b]0;x\x07\u202e"
     path, _, result = run.write(name, 1)
@@ -207,7 +205,12 @@ def test_a_long_config_is_whole_only_in_json(cli, tmp_path):
     assert cli("best", tmp_path, "--json")["config"] == config
 
 
+@pytest.mark.posix("a pseudo-terminal")
 def test_long_work_draws_a_bar_on_a_terminal(root, tmp_path):
+    import fcntl
+    import pty
+    import termios
+
     script = (
         "import sys; from tune_policies.cli import main, terminal; terminal._QUIET_S = 0; "
         "main.main(sys.argv[1:])"

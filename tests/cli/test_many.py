@@ -64,7 +64,7 @@ def test_every_run_counts(folder, cli):
             ("tuesday", "finished", 8, 8),
         ]
         assert "3 runs, with 20 B of checkpoints" in cli(command, folder)
-    script = f"from tune_policies.cli.main import *; main(['ls', '{folder}']); "
+    script = f"from tune_policies.cli.main import *; main(['ls', {str(folder)!r}]); "
     script += "assert 'ray' not in sys.modules"
     subprocess.run([sys.executable, "-c", script], check=True, capture_output=True)
 

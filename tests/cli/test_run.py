@@ -64,6 +64,7 @@ def test_the_variables_alone_attach_it_unless_the_script_has_a_policy(
 
 
 @needs_the_variable
+@pytest.mark.posix("sh and signals")
 def test_a_signal_reaches_the_command_and_one_that_never_starts_tune_is_told():
     command = [*RUN, "--", "sh", "-c", "echo; exec sleep 100"]
     with subprocess.Popen(

@@ -18,13 +18,14 @@ def worse(scenario, alone, package):
     for run in (alone, package):
         assert _of(run, "fault"), "the fault never happened"
     found = _shortcomings(scenario, package) - _shortcomings(scenario, alone)
-    # Ray exits with the signal's number, or aborts Tune alone too if that takes it three seconds.
-    expected = [signal.SIGTERM.value if scenario.fault == "SIGTERM" else 0, 0]
+    # Ray exits with the signal's number, or with 1 if the signal finds it in a wait of its own. It
+    # aborts Tune alone too if the exit takes three seconds.
+    expected = [(signal.SIGTERM.value, 1) if scenario.fault == "SIGTERM" else (0,), (0,)]
     for ours, tunes, right in zip(
         package.exit_statuses, alone.exit_statuses, expected, strict=False
     ):
-        if ours != right and (ours != tunes or ours < 0):
-            found.add(f"the exit status is {ours}, and not {right}")
+        if ours not in right and (ours != tunes or ours < 0):
+            found.add(f"the exit status is {ours}, and not {right[0]}")
     if more := _failed(package) - _failed(alone):
         found.add(f"trial {min(more)} fails")
     ours, tunes = _seconds_to_fail(package), _seconds_to_fail(alone)

@@ -256,7 +256,8 @@ def main(folder, contender, restore=None):
 if __name__ == "__main__":
     from comparison import script  # So that workers import the trainables by name.
 
-    own_ray = {} if "RAY_ADDRESS" in os.environ else {"num_cpus": 2, "include_dashboard": False}
+    own_ray = {"address": "local", "num_cpus": 2, "include_dashboard": False}
+    own_ray = {} if "RAY_ADDRESS" in os.environ else own_ray
     # The workers run the same release of the package as this process.
     release = {"env_vars": {"PYTHONPATH": os.environ["PYTHONPATH"]}}
     is_other = os.pathsep in os.environ["PYTHONPATH"]

@@ -199,6 +199,7 @@ for saved in itertools.cycle(ranking(sys.argv[1])):
 """
 
 
+@pytest.mark.posix("symbolic links")
 def test_a_reader_of_the_link_never_sees_a_mix(night, tmp_path):
     run, link, seen = night("mon", [1, 2, 3]), tmp_path / "serving/model", set()
     command = [sys.executable, "-c", SWAPPING, run.root, link]
@@ -222,6 +223,7 @@ def test_a_reader_of_the_link_never_sees_a_mix(night, tmp_path):
         saved.download(link)
 
 
+@pytest.mark.posix("symbolic links")
 def test_an_atomic_download_leaves_an_ordinary_folder_alone(night, tmp_path):
     saved = best(night("mon", [1]).root)
     before = tree(folder := saved.download(tmp_path / "model"))
@@ -244,6 +246,7 @@ def test_an_exact_download_never_gives_a_newer_best(tmp_path):
     assert (saved.download(tmp_path / "model") / "score").read_text() == "2"
 
 
+@pytest.mark.posix("symbolic links")
 def test_fetch_follows_the_mirror_through_an_outage(night, tmp_path):
     mirror, link = tmp_path / "mirror", tmp_path / "model"
     night("mon", [1], mirror)

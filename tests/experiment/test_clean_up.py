@@ -12,7 +12,11 @@ from support.bare_run import BareRun
 
 def undeletable(folder):
     def refuse(event, paths):
-        if event == "shutil.rmtree" and paths.startswith(str(folder)) and "probe" not in paths:
+        if (
+            event == "shutil.rmtree"
+            and paths.startswith(folder.as_posix())
+            and "probe" not in paths
+        ):
             raise faults.held_open(32)
 
     return faults.injected(refuse)

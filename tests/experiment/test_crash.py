@@ -99,6 +99,7 @@ def test_a_crash_at_every_s3_request(tmp_path, bucket, proxy, takes_effect):
     assert outcomes == {1, 2}
 
 
+@pytest.mark.posix("a folder that can be flushed")
 def test_files_are_flushed_before_a_record_names_them(tmp_path, monkeypatch):
     flushed, at_record = set(), []
     monkeypatch.setattr(os, "fsync", lambda descriptor: flushed.add(os.fstat(descriptor).st_ino))
@@ -116,6 +117,7 @@ def test_files_are_flushed_before_a_record_names_them(tmp_path, monkeypatch):
 
 
 @pytest.mark.parametrize(("size", "parts"), [(0, 0), (4 * 2**20, 0), (9 * 2**20 + 1, 3)])
+@pytest.mark.posix("a folder that can be flushed")
 def test_a_large_file_is_flushed_in_parts_and_then_whole(size, parts, tmp_path, monkeypatch):
     flushed = []
     monkeypatch.setattr(os, "fsync", lambda descriptor: flushed.append(os.fstat(descriptor).st_ino))

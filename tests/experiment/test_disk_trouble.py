@@ -1,5 +1,4 @@
 import errno
-import fcntl
 import logging
 import os
 import shutil
@@ -69,7 +68,7 @@ def test_a_disk_that_takes_no_writes_keeps_the_old_best_and_still_mirrors(tmp_pa
     better = run.write("b", 2)
 
     def refuse(event, paths):
-        if event != "read" and str(run.root) in paths:
+        if event != "read" and run.root.as_posix() in paths:
             raise OSError(code, os.strerror(code))
 
     with injected(refuse):
@@ -179,11 +178,12 @@ def test_an_edited_copy_never_stands_for_the_best(tmp_path, with_mirror):
 
 
 @pytest.mark.parametrize("code", [errno.ENOLCK, errno.ENOTSUP, errno.ENOSYS])
+@pytest.mark.posix("flock")
 def test_a_disk_with_no_locks(tmp_path, monkeypatch, said, code):
     def refuse(*arguments):
         raise OSError(code, "no locks")
 
-    monkeypatch.setattr(fcntl, "flock", refuse)
+    monkeypatch.setattr("fcntl.flock", refuse)
     run = BareRun(tmp_path / "run", tmp_path / "mirror", promote="better")
     run.save("a", 1)
     assert (run.close(), best(tmp_path / "mirror").score) == ([], 1)

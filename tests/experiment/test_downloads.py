@@ -82,7 +82,7 @@ def test_a_folder_that_a_reader_holds_open_keeps_its_model(models, tmp_path):
     folder = models[1].download(tmp_path / "model")
 
     def refuse(event, paths):
-        if event == "os.rename" and paths.startswith(f"{folder} "):
+        if event == "os.rename" and paths.startswith(f"{folder.as_posix()} "):
             raise faults.held_open(32)
 
     with faults.injected(refuse), pytest.raises(StorageError, match="used by another process"):

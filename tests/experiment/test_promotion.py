@@ -4,7 +4,6 @@ import asyncio
 import json
 import os
 import shutil
-import signal
 import subprocess
 import sys
 import threading
@@ -151,8 +150,8 @@ def test_a_reader_through_two_sweeps_at_once_and_a_kill(mirror, tmp_path):
             continue
         seen.append(saved.score)
         if saved.score > 3:
-            victim.send_signal(signal.SIGKILL)
-    assert victim.wait(60) == -signal.SIGKILL
+            victim.kill()
+    assert victim.wait(60) == (-9 if os.name == "posix" else 1)
     assert [writer.returncode for writer in writers] == [0, 0]
     assert seen and seen == sorted(seen)
     assert_serves(mirror, 11, tmp_path)

@@ -1,5 +1,6 @@
 import json
 import math
+import re
 import shutil
 import subprocess
 import sys
@@ -61,7 +62,7 @@ def test_reading_a_path_imports_no_ray_and_unpickles_nothing(run):
 def test_a_damaged_record_is_named_and_a_restart_writes_it_again(run, damage):
     record = run.root / "policies/best.json"
     record.write_text(damage(record.read_text()))
-    with pytest.raises(StorageError, match=f"{record} is cut off or was edited"):
+    with pytest.raises(StorageError, match=re.escape(f"{record} is cut off or was edited")):
         best(run.root)
     BareRun(run.root, keep=PER_TRIAL, run_id=run.id).resume().close()
     assert best(run.root).score == 5

@@ -1,6 +1,7 @@
 """`files=` on mirrors and downloads."""
 
 import logging
+import os
 import shutil
 
 import pytest
@@ -10,6 +11,7 @@ from tune_policies.storage.locations import open_store
 
 from support.bare_run import BareRun, tree
 
+HAS_LINKS = os.name == "posix"
 SERVED = ("checkpoint-*/*", "!*/optimizer.pt")
 
 
@@ -38,7 +40,7 @@ def night(folder, scores, *mirrors, **settings):
 def test_a_partial_mirror_keeps_the_promises_of_a_whole_one(tmp_path, mirror, cli):
     first, _ = night(tmp_path / "first", [1, 5], mirror, files=SERVED, k=2)
     night(tmp_path / "second", [7], mirror, files=SERVED)
-    assert tree(best(mirror).download(tmp_path / "model", atomic=True)) == served(7)
+    assert tree(best(mirror).download(tmp_path / "model", atomic=HAS_LINKS)) == served(7)
     assert not [name for name in open_store(mirror).walk("") if "optimizer" in name]
     assert cli("verify", mirror, "--json")["without_checksums"] == []
 
@@ -73,7 +75,7 @@ def test_downloads_and_the_commands(tmp_path, cli):
     cli("mirror", run, tmp_path / "mirror", "--files", *SERVED)
     assert tree(tmp_path / "mirror/best") == served(5)
     for pattern, name in (("**/*.json", "config.json"), ("**/model", "model")):
-        cli("fetch", run, tmp_path / "link", "--atomic", "--files", pattern)
+        cli("fetch", run, tmp_path / "link", *["--atomic"] * HAS_LINKS, "--files", pattern)
         assert list(tree(tmp_path / "link")) == [name]
     assert "The checkpoint has: " in cli("fetch", run, model, "--files", "x", status=1)
 

@@ -22,6 +22,7 @@ from support.waiting import until
 
 @pytest.fixture(params=["ftp", "sftp"])
 def server(request, tmp_path):
+    pytest.importorskip({"ftp": "pyftpdlib", "sftp": "asyncssh"}[request.param])
     (tmp_path / "served").mkdir()
     with getattr(file_servers, request.param)(tmp_path / "served") as served:
         yield served

@@ -9,6 +9,8 @@ from tune_policies import StorageError, best, promote
 
 from support.bare_run import PER_TRIAL, BareRun, assert_whole, tree
 
+pytestmark = pytest.mark.posix("symbolic links")
+
 
 @pytest.fixture
 def theirs(tmp_path):

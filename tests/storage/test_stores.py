@@ -36,7 +36,7 @@ class Plain(LocalFileSystem):
 
     @classmethod
     def _strip_protocol(cls, path):
-        return str(path).rpartition("://")[2]
+        return str(path).rpartition("://")[2].replace(os.sep, "/")
 
 
 class WebHdfsLike(Plain):
@@ -204,7 +204,7 @@ def test_an_option_that_s3_lacks_is_refused():
     "uri", ["file:/abs/a%20b", "file:///abs/a b", "file://localhost/abs/a b", "FILE:///abs/a%20b"]
 )
 def test_a_file_uri(uri):
-    assert open_store(uri).local == Path("/abs/a b")
+    assert open_store(uri).local == Path("/abs/a b").absolute()
 
 
 def test_an_s3_uri():
@@ -265,6 +265,7 @@ def test_a_huge_record_is_refused_by_name(tmp_path):
 
 
 def test_windows_refusal_to_open_is_retried(monkeypatch):
+    monkeypatch.setattr(sys, "platform", "linux")
     assert not disk.is_held_open(PermissionError(13, "denied"))
     monkeypatch.setattr(sys, "platform", "win32")
     assert disk.is_held_open(PermissionError(13, "denied"))
@@ -330,6 +331,6 @@ def test_an_empty_checkpoint_gets_a_warning_whatever_its_rank(tmp_path, said, sc
     run.settle()
     run.close()
     assert said() == [
-        f"{tmp_path}/a/checkpoint_000002 is missing or empty, so it no longer counts."
+        f"{tmp_path / 'a/checkpoint_000002'} is missing or empty, so it no longer counts."
     ]
     assert best(tmp_path).score == scores[0]

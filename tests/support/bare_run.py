@@ -1,6 +1,7 @@
 """A run without Ray: a test writes checkpoints where Tune would, and tells the core."""
 
 import json
+import os
 from pathlib import Path
 
 from tune_policies import Latest, TopK
@@ -24,7 +25,7 @@ OBJECTIVE = Objective("score", "max")
 BEST_ONLY, PER_TRIAL = (TopK(1, "experiment"),), (TopK(1), Latest(1))
 AWKWARD = {
     "deep/er/empty": b"",
-    "née à 1+1 = 50%?.bin": b"x",
+    f"née à 1+1 = 50%{'?' * (os.name == 'posix')}.bin": b"x",  # Windows allows no question mark.
     "logs.gz": b"not gzip",
     "[a]#b": b"y",
 }
