@@ -87,15 +87,15 @@ def test_a_hold_on_another_node_is_written_there_or_lost_with_it(tmp_path, bucke
     endpoint = os.environ["AWS_ENDPOINT_URL"].removeprefix("http://")
     storage = f"{bucket.uri}?endpoint_override={endpoint}&scheme=http"
     script = SCRIPT.replace("recovery_iterations=4", "recovery_iterations=4, hold_seconds=600")
-    script = script.replace("{2, 4}", "{4}")
+    script = script.replace('"score": 2,', '"score": 10,')
     ended = subprocess.run(
         [sys.executable, "-c", script, storage, "class", trace],
         capture_output=True,
         text=True,
         check=True,
     )
-    assert "at iteration 2 could not be stored, and is lost" in ended.stderr
+    assert "at iteration 5 could not be stored: the node that held it is gone" in ended.stderr
     kept = ranking(f"{bucket.uri}/sweep")
-    assert [saved.score for saved in kept] == [8, 5]
+    assert [saved.score for saved in kept] == [10, 9]  # The retry has reached 10 again.
     for saved in kept:
         assert_labelled(saved, saved.download(tmp_path / "model"))

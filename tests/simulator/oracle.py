@@ -150,6 +150,10 @@ class Oracle:
         top = self.disk.top
         return {f"{f}/{name}" for f in top for name in top[f] if name.startswith("checkpoint_")}
 
+    @property
+    def has_warned_of_clean_up(self):
+        return any(str(line).startswith("log: Could not clean up") for line in self.world.trace)
+
     def counts(self, result):
         return (
             result["training_iteration"] > self.policy["warmup"]
@@ -259,7 +263,8 @@ class Oracle:
         assert not strays or self.may_have_missed, f"left over: {sorted(strays)}"
         assert not self.failed & self.unfinished & self.on_disk(), "a failed write is left over"
         files = self.disk.files()
-        assert not [name for name in files if "/swap-" in name], "a swap is left over"
+        swaps = [name for name in files if "/swap-" in name]
+        assert not swaps or self.has_warned_of_clean_up, "a swap is left over"
         assert sum(getattr(f, "data", b"") == MINE for f in files.values()) == self.users_files
         assert verify(self.store, lambda count: None).findings == []
         self.check_kept(tune, {p: e for p, e in recorded.items() if "score" in e["metrics"]})
@@ -323,7 +328,9 @@ class Oracle:
             f"{home}/{n}" for n, node in self.mirror.disk.find(home).items() if type(node) is dict
         }
         left = {path for path in there - named if "/promoted-" not in path}
-        assert not left or self.scenario.people, "a generation is left"
+        assert not left or self.scenario.people or self.has_warned_of_clean_up, (
+            "a generation is left"
+        )
         if self.scenario.people or self.scenario.mirror["promote"] == "never":
             promoted = own
         if "over" not in best and self.standing(best) >= 0:

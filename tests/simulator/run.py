@@ -23,7 +23,7 @@ from tune_policies.experiment.writer.file_cache import FileCache
 from tune_policies.experiment.writer.mirror import MirrorWriter
 from tune_policies.experiment.writer.promotion import Hand
 from tune_policies.storage.store import no_progress
-from tune_policies.text import log
+from tune_policies.text import Once, log
 
 from simulator import scenario as scenarios
 from simulator.actor import files_of
@@ -65,6 +65,7 @@ def _small(bugs):
     with (
         mock.patch("tune_policies.core.records.types.PAGE_SIZE", 2),
         mock.patch("tune_policies.experiment.envelope._MOST_INDENTED", 0),
+        mock.patch("tune_policies.experiment.writer.leftovers._once", Once()),
         mock.patch.multiple(log, handlers=[bugs], propagate=False),
     ):
         yield

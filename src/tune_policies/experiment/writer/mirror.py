@@ -116,8 +116,11 @@ class MirrorWriter:
         self._delivered = self._delivery(top, run)
         self._record(replace(best, running=running))
         self._publish_run(run)
-        with leftovers.cleaning_up(self.url):
+        try:
             self._clean_up(alone=alone, last=not running)
+        except OSError:  # Until the old copies have been listed, no later run can know of them.
+            with leftovers.cleaning_up(self.url):
+                self._clean_up(alone=alone, last=not running)
 
     def has_delivered(self, top: Top, run: Run) -> bool:
         """Whether this best is in the mirror, and was considered for promotion if that is due."""
