@@ -120,7 +120,7 @@ def test_a_slow_promotion_leaves_the_record_that_its_run_wrote_meanwhile(night, 
             sweeps[0].publish(FileCache(first.store), top, Run(id=run.id), no_progress)
 
     goal = first.objective
-    promote_checkpoint(store, [first], Hand(), {}, None, progress)
+    promote_checkpoint(store, first, Hand(), {}, None, progress)
     assert (best(mirror).score, history(mirror)[0].score) == (1, 2)
 
 

@@ -146,9 +146,11 @@ def test_an_atomic_download_moves_to_the_whole_next_group(folds, cli, tmp_path):
     assert scores_in(tmp_path / "model") == {"trial-a0": 7, "trial-a1": 8}
 
 
-def test_a_lone_member_is_not_recorded_as_a_group(folds, tmp_path, said):
+def test_a_lone_member_is_not_recorded_as_a_group(folds, tmp_path):
     served = promote(folds[1].members[0], tmp_path / "mirror")
-    assert (served.score, served.mean) == (9, None)
-    assert "is promoted alone" in said()[0]
-    with pytest.raises(LookupError, match="has no groups"):
-        groups(tmp_path / "mirror")
+    assert (served.score, served.mean, len(groups(tmp_path / "mirror")[0].members)) == (9, 5, 2)
+    assert promote(served, tmp_path / "another").mean == 5
+    of_its_trial = best(tmp_path / "run/a1")
+    with pytest.raises(ValueError, match="not in a full group"):
+        promote(of_its_trial, tmp_path / "mirror")
+    assert best(tmp_path / "mirror") == served

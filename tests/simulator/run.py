@@ -168,4 +168,7 @@ def _person(world, scenario, store, mirror, oracle):
         there = [Origin.of(mirror, best, promoted=False) for best in read_history(mirror)]
         chosen = chance.choice([Reader(store).best(), *there])
         hand = Hand(f"replacing {current and current.provenance.promotion}", chance.random() < 0.4)
-        promote_checkpoint(mirror, [chosen], hand, {}, current, no_progress)
+        try:
+            promote_checkpoint(mirror, chosen, hand, {}, current, no_progress)
+        except ValueError as error:
+            assert "not in a full group" in str(error), error

@@ -41,7 +41,7 @@ def promote(
 
     Args:
         saved: From `best()`, `ranking()`, `history()` or `groups()`. It is uploaded unless it is
-            there. A group is promoted whole, under its mean.
+            there. A group is promoted whole and under its mean, also if one member is passed.
         mirror: A `Mirror`, whose `files` apply, or a path or URI.
         replacing: The mirror's best that `saved` was compared with.
         pin: No sweep replaces it, until the next promotion by hand.
@@ -56,36 +56,29 @@ def promote(
         if not isinstance(given, SavedCheckpoint | Group):
             expected = "a checkpoint from best() or ranking(), or a group from groups()"
             arguments.refuse("promote", name, expected, type(given))
-    if isinstance(saved, Group) and not saved.full:
-        raise ValueError(
-            "promote: this group is not full, so its mean cannot be compared with other groups'. "
-            "Promote a full group, or one of its members alone."
-        )
     if not isinstance(mirror, Mirror | str | os.PathLike) or not str(mirror).strip():
         arguments.refuse("promote", "mirror", "a Mirror, or a path or URI", mirror)
     destination = (mirror if isinstance(mirror, Mirror) else Mirror(mirror))._destination(
         storage_options or {}
     )
     hand, tagged = Hand(arguments.note("promote", note), bool(pin)), arguments.tags("promote", tags)
-    store, members = destination.open(), _members(saved)
-    if members[0].store.url() != store.url():
-        check_apart(store, members[0].store)
+    store, origin = destination.open(), _origin_of(saved)
+    if origin.store.url() != store.url():
+        check_apart(store, origin.store)
         tagged = {**destination.tags, **tagged}
-    replaced, is_group = _members(replacing)[0] if replacing else None, isinstance(saved, Group)
-    best = promote_checkpoint(
-        store, members, hand, tagged, replaced, no_progress, destination.files, is_group=is_group
-    )
+    replaced = _origin_of(replacing) if replacing else None
+    best = promote_checkpoint(store, origin, hand, tagged, replaced, no_progress, destination.files)
     served = Origin.of(store, best, promoted=True)
     if isinstance(saved, SavedCheckpoint):
         return SavedCheckpoint(served)
-    copies = [SavedCheckpoint(served._replace(entry=e)) for e in best.entries[: len(members)]]
+    copies = [SavedCheckpoint(served._replace(entry=e)) for e in best.entries[: len(saved.members)]]
     return replace(
         saved, members=copies, config=without(copies[0].config, best.objective.over or "")
     )
 
 
-def _members(saved: SavedCheckpoint | Group) -> list[Origin]:
-    return [one._locate() for one in (saved.members if isinstance(saved, Group) else [saved])]
+def _origin_of(saved: SavedCheckpoint | Group) -> Origin:
+    return (saved.members[0] if isinstance(saved, Group) else saved)._locate()
 
 
 def history(source: Sources, *, storage_options: Options = None) -> list[SavedCheckpoint]:

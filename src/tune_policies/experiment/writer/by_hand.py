@@ -14,6 +14,8 @@ from tune_policies.errors import NoCheckpointError, StorageError
 from tune_policies.experiment import codec, envelope
 from tune_policies.experiment.checksums import mismatches
 from tune_policies.experiment.envelope import unless_damaged
+from tune_policies.experiment.reader.listing import read_listing
+from tune_policies.experiment.reader.lookup import Reader
 from tune_policies.experiment.reader.origin import Origin
 from tune_policies.experiment.writer import promotion
 from tune_policies.experiment.writer.destination import check_is_mirror, probe
@@ -21,25 +23,21 @@ from tune_policies.experiment.writer.file_cache import FileCache
 from tune_policies.experiment.writer.promotion import Hand
 from tune_policies.experiment.writer.upload import Uploader
 from tune_policies.storage.store import Progress, Store, attempts
-from tune_policies.text import log
 
 
 def promote_checkpoint(
     store: Store,
-    members: Sequence[Origin],
+    origin: Origin,
     hand: Hand,
     tags: Mapping[str, str],
     replacing: Origin | None,
     progress: Progress,
     patterns: tuple[str, ...] = (),
-    *,
-    is_group: bool = False,
 ) -> Best:
     """Upload a checkpoint unless the mirror has it, check it, and promote it whatever its score.
 
-    `members` has that one checkpoint, or with `is_group` all the members of a group, best first.
+    A member of a group is promoted with its whole group, under the group's mean.
     """
-    origin = members[0]
     check_is_mirror(store, unless_damaged(codec.read_best, store, layout.BEST))
     probe(store, must_exclude=hand.pin or replacing is not None)
     name = layout.best_record(origin.objective.metric)
@@ -57,12 +55,26 @@ def promote_checkpoint(
     # Fail now, before what may be a long upload.
     check(current := unless_damaged(codec.read_best, store, name))
     tags = public_tags(tags, origin.entry.config)
-    entries = [member.entry.part(patterns) for member in members]
+    origin, others = _with_its_group(origin)
+    entries = [entry.part(patterns) for entry in (origin.entry, *others)]
     run = origin.provenance.run or layout.stand_in_run_id(origin.store)
     with promotion.claimed(store, run):
-        best = _bring(store, origin, entries, is_group, run, name, current, progress)
+        best = _bring(store, origin, entries, run, name, current, progress)
         with store.lock(layout.LOCK):
             return _serve(store, {name: best}, hand, tags, progress, check)[name]
+
+
+def _with_its_group(origin: Origin) -> tuple[Origin, list[Entry]]:
+    """The checkpoint with the mean of its group, if that is full, and the other members."""
+    if origin.objective.over is None:
+        return origin, []
+    listing = read_listing(Reader(origin.store, origin.provenance.run), origin.objective.metric)
+    mean, others = None, []
+    for group in (group for group in listing.groups() if group.full):
+        members = [member.entry for member in listing.members(group)]
+        if any(map(origin.entry.same_result, members)):
+            mean, others = group.mean, [e for e in members if not origin.entry.same_result(e)]
+    return origin._replace(provenance=origin.provenance._replace(mean=mean)), others
 
 
 def _serve(
@@ -103,14 +115,13 @@ def _bring(
     store: Store,
     origin: Origin,
     entries: Sequence[Entry],
-    is_group: bool,
     run: str,
     name: str,
     current: Best | None,
     progress: Progress,
 ) -> Best:
     """Make sure that the run's folder in the mirror has checked copies, and return their record."""
-    made, objective, mean = origin.provenance, origin.objective, origin.provenance.mean
+    made, objective = origin.provenance, origin.objective
     uploader = Uploader(store, run, "promoted", ())  # The run itself deletes none of these copies.
     own = unless_damaged(codec.read_best, store, layout.of_run(run, name))
     known = [own, current if current and current.entry.path.startswith(uploader.prefix) else None]
@@ -124,13 +135,11 @@ def _bring(
     missing = [entry for entry in entries if not uploader.copies_of(entry, whole)]
     if own is not None and own.entry in whole and own.objective == objective and not missing:
         return own
-    if objective.over is not None and not is_group:
-        log.warning(
-            "promote: trial %s is one member of a group, and is promoted alone, under its own "
-            "score. To promote the whole group under its mean, pass groups(results)[0].",
-            origin.entry.trial_id,
+    if objective.over is not None and made.mean is None:
+        raise ValueError(
+            f"promote: this checkpoint of trial {origin.entry.trial_id} is not in a full group, so "
+            "it has no mean to be promoted under. Pass a full group from the experiment's groups()."
         )
-        objective, mean = replace(objective, over=None, repeats=1), None
     for entry in missing:
         promotion.require_whole(origin.store, entry, progress)
     copies = uploader.upload(FileCache(origin.store, entries), entries, whole, progress)
@@ -146,7 +155,7 @@ def _bring(
         "mirror",
         objective,
         first,
-        mean,
+        made.mean,
         others=tuple(others),
         experiment=made.experiment,
         time=runtime.unix_time(),

@@ -12,7 +12,7 @@ from tune_policies import runtime
 from tune_policies.core.records import layout
 from tune_policies.core.records.secrets import public_tags
 from tune_policies.core.records.types import Best, Entry, Run, Top
-from tune_policies.core.rules.promote import is_comparable, why_not_due
+from tune_policies.core.rules.promote import why_not_due
 from tune_policies.core.rules.scores import Objective, merit
 from tune_policies.experiment import codec
 from tune_policies.experiment.checksums import is_copy, mismatches
@@ -229,13 +229,7 @@ class MirrorWriter:
         """
         here = Best(self._run, "mirror", self.objective, top.best, top.mean).standing
         is_there = self._inherited and all(map(self._is_there, self._inherited.entries))
-        there = None
-        if (
-            self._inherited
-            and is_there
-            and is_comparable(self._inherited.objective, self.objective)
-        ):
-            there = self._inherited.standing
+        there = self._inherited.standing if self._inherited and is_there else None
         mode = self.objective.mode
         return there is not None and merit(there, mode) > (
             -math.inf if here is None else merit(here, mode)
