@@ -26,7 +26,7 @@ from tune_policies.driver.stopping import OwnStopper, Stopping
 from tune_policies.driver.summary import ALL_ENDED
 from tune_policies.driver.suspension import Suspension
 from tune_policies.driver.trials import Trials
-from tune_policies.driver.undelivered import undelivered
+from tune_policies.driver.undelivered import Undelivered
 from tune_policies.errors import StorageError
 from tune_policies.experiment import start
 from tune_policies.experiment.restore import Restore
@@ -90,6 +90,7 @@ class Session(Callback):
         self.core = core = Core(
             run, plans, settings.script, writer, mailbox.channel, patience_s=patience()
         )
+        self._undelivered = Undelivered(core, writer)
         self._endings = Endings(tune, self)
         self._trials = trials = Trials(
             tune, core, mailbox, self._endings, self._ended_before_restore
@@ -444,7 +445,7 @@ class Session(Callback):
             self.core.record(stopped_trials=tuple(self.stopping.stopped_trials))
         self.core.close(unreported, failed=self.tune.fails_fast, all_failed=self.tune.all_failed)
         given_up = self._writer.close(self.core.holds.outage_s)
-        lacking = undelivered(self.core, self._writer, self.reporter.why_unscored)
+        lacking = self._undelivered.messages(self.reporter.why_unscored)
         self._progress.close(lacking)
         failed = [trial.trial_id for trial in self.tune.trials if trial.status == Trial.ERROR]
         picked = None

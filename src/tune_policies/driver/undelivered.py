@@ -4,19 +4,39 @@ import shlex
 from collections.abc import Callable
 
 from tune_policies.core.core import Core
+from tune_policies.core.records import layout
 from tune_policies.errors import SecretError
+from tune_policies.experiment import codec
+from tune_policies.experiment.envelope import unless_damaged
 from tune_policies.experiment.writer.mirror import MirrorWriter
 from tune_policies.experiment.writer.writer import Writer
 from tune_policies.text import cause
 
 
-def undelivered(
+class Undelivered:
+    """Make this before the run's record is written, and ask it after the writer has closed."""
+
+    def __init__(self, core: Core, writer: Writer) -> None:
+        self._core, self._writer = core, writer
+        # A restore of a finished run may be unable to reach a mirror that already has the best.
+        self._had_it: set[str] = set()
+        self._results = core.results
+        before = unless_damaged(codec.read_run, writer.store, layout.RUN) if core.results else None
+        if before is not None and before.id == core.run.id and before.state == "finished":
+            beat = codec.read_heartbeat(writer.store, before.id)
+            if beat is not None and "running" not in beat.trials:
+                self._had_it = {url for url, lag in beat.mirror_lag.items() if not lag}
+
+    def messages(self, why_unscored: Callable[[str], str]) -> dict[MirrorWriter, str]:
+        """For each mirror that lacks this run's best, the message for the user."""
+        found = _lacking(self._core, self._writer, why_unscored)
+        had_it = self._had_it if self._core.results == self._results else ()
+        return {mirror: message for mirror, message in found.items() if mirror.url not in had_it}
+
+
+def _lacking(
     core: Core, writer: Writer, why_unscored: Callable[[str], str]
 ) -> dict[MirrorWriter, str]:
-    """For each mirror that lacks this run's best, the message for the user.
-
-    Call this after the writer has closed.
-    """
     found, experiment = {}, writer.store.url()
     for mirror, follower in writer.deliveries.mirrors.items():
         goal, error = mirror.objective, follower.task.error

@@ -24,16 +24,14 @@ def as_folder(source: ModelSource) -> Iterator[Path]:
 
     Windows refuses to delete a file that is mapped into memory, so drop such tensors first.
     """
-    if isinstance(source, str | os.PathLike):
-        if not (folder := Path(source).expanduser()).is_dir():
-            raise FileNotFoundError(
-                f"{folder} is not a folder. Pass the folder that download() returned."
-            )
-        yield folder
-    elif isinstance(source, SavedCheckpoint):
+    if isinstance(source, SavedCheckpoint):
         # An error's traceback may still hold mapped tensors, and must not be replaced by another.
         with tempfile.TemporaryDirectory(prefix="tune-policies-", ignore_cleanup_errors=True) as at:
             yield source.download(Path(at, "files"))
-    else:
+    elif hasattr(source, "as_directory"):  # Ray's Checkpoint looks like a path, but is none.
         with source.as_directory() as at:
             yield Path(at)
+    elif (folder := Path(source).expanduser()).is_dir():
+        yield folder
+    else:
+        raise FileNotFoundError(f"{folder} is not a folder. Pass the one that download() returned.")
