@@ -16,7 +16,8 @@ class Net(lightning.LightningModule):
         self.config, self.way = config, config["way"]
         self.layer = torch.nn.Linear(1, 1, bias=False)
         torch.nn.init.zeros_(self.layer.weight)
-        self.encoder = torch.nn.Linear(1, 1)  # Some ways call it before they swap the other layer.
+        if "second layer" in self.way:  # These ways call it before they swap the other layer.
+            self.encoder = torch.nn.Linear(1, 1)
 
     def loss(self):
         return (self.layer(torch.ones(1)).sum() - PEAK).abs()
