@@ -46,7 +46,9 @@ def test_a_partial_mirror_keeps_the_promises_of_a_whole_one(tmp_path, mirror, cl
 
     cli("promote", mirror, first.id, "--pin")
     night(tmp_path / "third", [9], mirror, files=SERVED)
-    assert tree(best(mirror).download(tmp_path / "model", atomic=True, files=SERVED)) == served(5)
+    assert tree(
+        best(mirror).download(tmp_path / "model", atomic=HAS_LINKS, files=SERVED)
+    ) == served(5)
     assert [saved.score for saved in ranking(mirror)] == [5, 1]
 
     open_store(best(mirror).path).write("config.json", b"config.json 0")

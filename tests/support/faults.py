@@ -10,7 +10,7 @@ _active = []
 
 def _hook(event, args):
     if _active and (event in _CHANGES or event == "open"):
-        writes = event != "open" or args[2] & (os.O_WRONLY | os.O_RDWR)
+        writes = event != "open" or args[2] & (os.O_WRONLY | os.O_CREAT)
         paths = " ".join(os.fsdecode(arg) for arg in args[:2] if isinstance(arg, str | os.PathLike))
         _active[-1](event if writes else "read", paths.replace(os.sep, "/"))
 

@@ -3,6 +3,7 @@
 import logging
 import os
 import time
+from contextlib import suppress
 
 import pytest
 from ray import tune
@@ -21,7 +22,8 @@ def own_ray():
 
     ray.init(num_cpus=1, include_dashboard=False, object_store_memory=10**8, log_to_driver=False)
     yield
-    ray.shutdown()
+    with suppress(SystemError):  # Wine cannot send the Ctrl-Break with which Ray ends a process.
+        ray.shutdown()
 
 
 def trainable():

@@ -4,6 +4,7 @@ import ctypes
 import errno
 import os
 import shutil
+import stat
 import sys
 import time
 from collections.abc import Callable, Iterator
@@ -89,7 +90,7 @@ def flush(path: str | os.PathLike[str]) -> None:
     flags = os.O_RDONLY
     # Windows flushes only files, and only those that are open for writing.
     if sys.platform == "win32":
-        if os.path.isdir(path):
+        if os.path.isdir(path) or not os.stat(path).st_mode & stat.S_IWRITE:
             return
         flags = os.O_RDWR
     descriptor = retrying(lambda: os.open(path, flags))
