@@ -62,7 +62,7 @@ def test_replay_takes_any_timestamp_and_names_a_trial_with_no_log(tmp_path, cli,
     (tmp_path / "a/result.json").write_text("\n".join(map(json.dumps, rows)))
     shown = cli("replay", tmp_path, *BY_SCORE)
     assert "2 results of 1 trial" in shown
-    assert f"1 trial, such as {tmp_path / 'b'}" in shown
+    assert f"1 trial whose result.json has no result, such as {tmp_path / 'b'}" in shown
 
 
 def test_a_plain_run_gives_its_metric_its_missed_best_and_its_errors(ray_cluster, tmp_path, cli):

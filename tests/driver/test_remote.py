@@ -250,7 +250,7 @@ def test_training_goes_on_when_the_records_cannot_be_written(tmp_path, said):
     assert best(results).score == 1
     assert_labelled(best(results))
     assert "No space left" in said()[0]
-    assert "Restoring the run tries again" in said(logging.ERROR)[0]
+    assert "A restore tries again" in said(logging.ERROR)[0]
 
     assert best(tune.Tuner.restore(results.experiment_path, Replay).fit()).score == 3
 
