@@ -52,7 +52,7 @@ def test_a_best_that_cannot_be_copied_is_still_hashed(tmp_path, monkeypatch):
     def full(*_):
         raise OSError(errno.ENOSPC, "No space left on device")
 
-    monkeypatch.setattr(LocalStore, "receive_hashed", full)
+    monkeypatch.setattr(LocalStore, "_copy", full)
     run = BareRun(tmp_path)
     run.save("a", 1)
     run.end("a")
