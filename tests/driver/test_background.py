@@ -19,7 +19,6 @@ from tune_policies.ray_compat.controller import find_controller
 from tune_policies.storage import disk
 
 from support.kills import configure, driver, restore
-from support.link import Link
 from support.sweeps import (
     Seen,
     When,
@@ -47,13 +46,6 @@ from support.waiting import until
 
 pytestmark = pytest.mark.usefixtures("ray_cluster")
 BY_SCORE = {"metric": "score", "mode": "max"}
-
-
-@pytest.fixture
-def link(tmp_path):
-    link = Link(tmp_path / "link")
-    yield link
-    link.unblock()
 
 
 def reached(iteration, trial=0):

@@ -13,20 +13,12 @@ from ray import tune
 from tune_policies import KeepBest, StorageError, best, stop_reason
 
 from support.kills import driver, restore
-from support.link import Link
 from support.sweeps import Seen, When, held_folders, iteration_in, iterations_on_disk, sweep, traced
 from support.trainables import Replay, read_model, replay_gated, replay_stock
 from support.waiting import until
 
 pytestmark = pytest.mark.usefixtures("ray_cluster")
 BY_SCORE = {"metric": "score", "mode": "max"}
-
-
-@pytest.fixture
-def link(tmp_path):
-    link = Link(tmp_path / "link")
-    yield link
-    link.unblock()
 
 
 class Exports(tune.Callback):
