@@ -43,6 +43,7 @@ def ray_cluster():
 @pytest.fixture(autouse=True)
 def _with_every_cpu(request):
     if "ray_cluster" in request.fixturenames:
+        shared_ray.fork_workers(bool(request.node.get_closest_marker("frameworks")))
         shared_ray.settle()
 
 

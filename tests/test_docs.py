@@ -66,6 +66,7 @@ def commands(page):
 
 
 @pytest.mark.slow
+@pytest.mark.frameworks
 @pytest.mark.parametrize(
     "page",
     [page for page in PAGES if blocks(page, "python") or commands(page)],

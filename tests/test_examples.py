@@ -8,7 +8,7 @@ import pytest
 
 from tune_policies import best
 
-pytestmark = pytest.mark.slow
+pytestmark = [pytest.mark.slow, pytest.mark.frameworks]
 
 EXAMPLES = Path(__file__).parents[1] / "examples"
 

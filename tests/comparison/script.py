@@ -254,6 +254,7 @@ def main(folder, contender, restore=None):
 
 
 if __name__ == "__main__":
+    sys.modules["torch"] = None  # Tune's TensorBoard logger would spend two seconds on it.
     from comparison import script  # So that workers import the trainables by name.
 
     own_ray = {"address": "local", "num_cpus": 2, "include_dashboard": False}

@@ -12,7 +12,11 @@ from tune_policies import KeepBest, TopK, best, ranking, report
 from support.bare_run import BareRun
 from support.sweeps import sweep
 
-pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore::UserWarning")]
+pytestmark = [
+    pytest.mark.slow,
+    pytest.mark.frameworks,
+    pytest.mark.filterwarnings("ignore::UserWarning"),
+]
 
 
 @pytest.fixture(autouse=True)

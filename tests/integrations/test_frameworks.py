@@ -16,7 +16,7 @@ from tune_policies import GlobalThreshold, KeepBest, best, report
 
 from support.sweeps import on_disk, sweep
 
-pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("ray_cluster")]
+pytestmark = [pytest.mark.slow, pytest.mark.frameworks, pytest.mark.usefixtures("ray_cluster")]
 
 # One rate learns, one overshoots so that its best is not its last, and one barely moves.
 RATES = {"lr": tune.grid_search([0.2, 1.2, 0.001])}

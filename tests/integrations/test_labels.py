@@ -14,7 +14,7 @@ from tune_policies import GlobalThreshold, KeepBest, best, ranking, stop_reason
 
 from support.sweeps import on_disk, sweep
 
-pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("ray_cluster")]
+pytestmark = [pytest.mark.slow, pytest.mark.frameworks, pytest.mark.usefixtures("ray_cluster")]
 
 X = np.random.default_rng(0).normal(size=(200, 3)).astype("float32")
 EARNED = [3.0, 9.0, 1.0, 7.0, 2.0, 5.0]  # After each of three epochs' two batches.

@@ -8,7 +8,11 @@ from tune_policies import KeepBest, best, extend
 
 from support.sweeps import Seen, sweep
 
-pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore::UserWarning")]
+pytestmark = [
+    pytest.mark.slow,
+    pytest.mark.frameworks,
+    pytest.mark.filterwarnings("ignore::UserWarning"),
+]
 
 BEFORE, AFTER = 7, 4  # The steps before the checkpoint, and those that are compared after it.
 # Each takes PyTorch's module of schedulers, an optimizer, its groups' rates and the run's length.

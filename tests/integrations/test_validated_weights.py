@@ -15,7 +15,7 @@ from tune_policies import KeepBest, NoCheckpointError, best, ranking
 from support.sweeps import Seen, on_disk, sweep
 from support.ways import LAG, PEAK, STEPS, with_a_retry
 
-pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("ray_cluster")]
+pytestmark = [pytest.mark.slow, pytest.mark.frameworks, pytest.mark.usefixtures("ray_cluster")]
 MINIMUMS, RELEASE = pytest.mark.minimums, pytest.mark.release
 
 SWAPPING = ["callback before", "callback after"]

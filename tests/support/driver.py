@@ -174,6 +174,7 @@ def run(folder):
 if __name__ == "__main__":
     from support import driver  # So that workers import the trainables by name.
 
+    sys.modules["torch"] = None  # Tune's TensorBoard logger would spend two seconds on it.
     # The workers run the same release of the package as this process.
     other_release = {"env_vars": {"PYTHONPATH": os.environ["PYTHONPATH"]}}
     is_other = os.pathsep in os.environ["PYTHONPATH"]

@@ -1,10 +1,12 @@
 """Starts Ray's workers by forking a process that has already imported Tune.
 
-A new worker spends two seconds on imports, which was most of the time of most tests. The workers
-are Ray's own in every other way. The raylet runs this file in place of its `setup_worker.py`.
+A new worker spends two seconds on importing Tune, and ten more on the frameworks. The workers are
+Ray's own in every other way. The raylet runs this file in place of its `setup_worker.py`.
 """
 
 import argparse
+import gc
+import importlib
 import json
 import os
 import runpy
@@ -16,14 +18,13 @@ import threading
 SOCKET = "TUNE_POLICIES_TEST_FORK_SERVER"
 
 
-def serve():
-    import ray.tune  # noqa: F401
-
-    import tune_policies.api.callbacks  # noqa: F401
-
+def serve(path, modules):
+    for name in ("ray.tune", "tune_policies.api.callbacks", *modules):
+        importlib.import_module(name)
+    gc.freeze()  # Otherwise each worker's first collection copies every page.
     signal.signal(signal.SIGCHLD, signal.SIG_IGN)
     server = socket.socket(socket.AF_UNIX)
-    server.bind(os.environ[SOCKET])
+    server.bind(path)
     server.listen(64)
     while True:
         launcher, _ = server.accept()
@@ -41,6 +42,8 @@ def become_worker(launcher):
     os.environ.update(environment)
     if numpy := sys.modules.get("numpy"):
         numpy.random.seed()
+    if torch := sys.modules.get("torch"):
+        torch.seed()
 
     def die_with_launcher():
         launcher.recv(1)
@@ -67,7 +70,7 @@ def launch(arguments):
 
 
 if __name__ == "__main__":
-    if sys.argv[1:]:
-        launch(sys.argv[1:])
+    if sys.argv[1] == "serve":
+        become_worker(serve(sys.argv[2], sys.argv[3:]))
     else:
-        become_worker(serve())
+        launch(sys.argv[1:])

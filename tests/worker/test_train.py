@@ -21,7 +21,7 @@ from support.link import Link
 from support.sweeps import When, held_folders, sweep, traced
 from support.waiting import until
 
-pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("ray_cluster")]
+pytestmark = [pytest.mark.slow, pytest.mark.frameworks, pytest.mark.usefixtures("ray_cluster")]
 RELEASE = pytest.mark.release
 
 
