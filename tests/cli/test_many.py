@@ -18,7 +18,7 @@ def experiment(root, scores, *mirrors, objective=Objective("score", "max"), ends
         path, *_, result = run.write(f"{trial}-{run.id}", score)
         run.enter(path, f"{trial}-{run.id}", {**result, "loss": -score})
     if ends:
-        run.end(*run.core.trials)
+        run.end(*run.configs)
         run.close()
     else:
         run.core.record()

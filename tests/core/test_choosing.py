@@ -48,6 +48,14 @@ def play(history, way, *goal, **settings):
     return sorted(written), {entry.iteration - 1 for entry in ranked}
 
 
+def assert_wrote(written, entered, way):
+    is_function, hold = way
+    if hold:
+        assert set(written) <= set(entered)
+    else:  # A function judges a result by the ranking as it was when its step began.
+        assert set(written) >= set(entered) if is_function else written == entered
+
+
 @given(steps, ways, st.integers(1, 4), st.integers(1, 3))
 def test_smoothing_with_a_condition(history, way, smooth, k):
     counted = [
@@ -66,7 +74,7 @@ def test_smoothing_with_a_condition(history, way, smooth, k):
     written, stay = play(history, way, "score", "max", k=k, smooth=smooth, where="cost<=3")
     entered = [n for n in counted if n in top(n)]
     assert stay == set(top(len(history)))
-    assert set(written) <= set(entered) if way[1] else written == entered
+    assert_wrote(written, entered, way)
 
 
 @given(steps, ways)
@@ -84,7 +92,7 @@ def test_a_front(history, way):
     written, stay = play(history, way, ["score", "cost"], ["max", "min"])
     entered = [n for n in points if n in front(n)]
     assert stay == front(len(history))
-    assert set(written) <= set(entered) if way[1] else written == entered
+    assert_wrote(written, entered, way)
 
 
 def test_a_budget_bounds_a_front_and_spares_the_first_metrics_best():

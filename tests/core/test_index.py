@@ -123,7 +123,7 @@ def test_holding_keeps_the_same_and_is_never_further_behind_than_its_seconds(
             owed = [score for _, score, _ in history[: max(now - seconds + 1, 0)]]
             assert max((e.scores["score"] for e in stored), default=-1) >= max(owed, default=-1)
         run.finish()
-        return run.core.written, {entry.iteration for entry in kept(run.core.index)}
+        return run.core.counts["written"], {entry.iteration for entry in kept(run.core.index)}
 
     (held_writes, held), (writes, direct) = simulate(seconds), simulate(0)
     assert held == direct

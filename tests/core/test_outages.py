@@ -5,6 +5,7 @@ import pytest
 from tune_policies.core import commands
 from tune_policies.core.core import Core
 from tune_policies.core.messages import HoldOutcome, Notes
+from tune_policies.core.outside import Driver
 from tune_policies.core.records.types import Run
 from tune_policies.core.rules.plan import Plan
 from tune_policies.core.rules.script import Script
@@ -33,14 +34,19 @@ def test_a_write_is_given_up_after_the_wait_at_a_trials_end_or_ten_times_that_be
     tmp_path, events, given_up
 ):
     clock, run, plan = [0], BareRun(tmp_path), Plan(OBJECTIVE, (), PER_TRIAL)
-    core = Core(Run(id="run"), [plan], Script(), run.writer, now=lambda: clock[0], patience_s=60)
+    core = Core(Run(id="run"), [plan], Script(), run.writer, now=lambda: clock[0], give_up_s=60)
+    given = []
+    core.connect(driver := Driver())
+    driver.carry_out = given.append
     for trial in "abc":
         core.started(TrialRecord(trial, trial, {}, is_function=True))
         held = Notes(token=trial, path=f"{trial}/checkpoint_000000")
         core.result(trial, {"score": 1, "training_iteration": 1}, held)
     for clock[0], trial, what in events:
         state = "written" if what == IS_WRITTEN else "failing"
-        core.holds.take(HoldOutcome(trial, trial, state, None, "down", what == FAILS_AT_ITS_END))
-    updates = [one for one in core.take_commands() if isinstance(one, commands.UpdateHolds)]
+        core.holds_changed(
+            [HoldOutcome(trial, trial, state, None, "down", what == FAILS_AT_ITS_END)]
+        )
+    updates = [one for one in given if isinstance(one, commands.UpdateHolds)]
     assert [one.trial_id for one in updates if one.updates.give_up] == given_up
     run.close(succeeded=False)

@@ -45,7 +45,7 @@ def test_a_crash_at_every_file_operation(tmp_path, monkeypatch, keep, second):
         run = BareRun(root, mirror, keep=keep)
         run.save("a", 1)
         run.start(second)
-        run.core.reviews.review()
+        run.core.step_ended()
         until(lambda run=run: run.idle)
         checkpoint, count, dead = run.write(second, 2), itertools.count(), threading.Event()
 

@@ -111,7 +111,7 @@ def folds(tmp_path):
     for trial, score in {"a0": 7, "a1": 8, "b0": 9, "b1": 1}.items():
         run.start(trial, {"model": trial[0], "fold": trial[1]})
         path, _, result = run.write(trial, score)
-        run.enter(path, trial, {**result, "config": run.core.trials[trial].config})
+        run.enter(path, trial, {**result, "config": run.configs[trial]})
         run.end(trial)
     run.close()
     return groups(tmp_path / "run")

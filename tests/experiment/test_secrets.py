@@ -107,7 +107,7 @@ def test_secrets_stay_in_the_experiment(cli, tmp_path, said):
         run.enter(
             path, trial, {**result, "config": config, "experiment_tag": "0_hf_token=hf_madeup"}
         )
-    run.core.stopped("it was asked to")
+    run.core.suspended("it was asked to")
     run.close()
     assert best(tmp_path / "run").config == config
     promote(best(tmp_path / "run"), tmp_path / "by-hand")

@@ -109,7 +109,7 @@ def add_extending(s, chance):
 def add_node_trouble(s, chance):
     s.holds_folders = chance.random() < 0.6  # Snapshots die with their process, and folders do not.
     s.refuses = chance.random() < 0.08  # Storage refuses the first trial's late writes for good.
-    s.patience_s = 2 if s.refuses else math.inf
+    s.give_up_s = 2 if s.refuses else math.inf
 
 
 def resolve(scenario):

@@ -8,10 +8,11 @@ from tune_policies import TopK
 from tune_policies.core.core import Core
 from tune_policies.core.holds import Holds
 from tune_policies.core.records.types import Saved
+from tune_policies.core.restoring import Remembered
 from tune_policies.core.rules.scores import Objective
 from tune_policies.core.rules.stop import Threshold
 from tune_policies.core.trial import TrialRecord
-from tune_policies.experiment.restore import Remembered, Restore
+from tune_policies.experiment.restore import restore
 from tune_policies.experiment.writer import promotion
 from tune_policies.experiment.writer.writer import Writer
 from tune_policies.worker.write_queue import WriteQueue
@@ -61,7 +62,7 @@ def test_a_number_that_only_tunes_snapshot_lists_is_not_used_again(tmp_path):
     """Seed 88087 found it: a power cut took the folder and its record."""
     run, lost = BareRun(tmp_path), Saved("a/checkpoint_000007", {"score": 1})
     trials = [Remembered(TrialRecord("a", "a", {}), [lost], lost)]
-    Restore(run.core, run.writer, trials, resumes_finished=False)
+    restore(run.core, run.writer, trials)
     assert run.core.first_free("a") == 8
     run.close()
 
@@ -71,7 +72,7 @@ def test_a_save_at_a_trials_end_that_only_tunes_snapshot_lists_is_known_as_one(t
     path, *_ = run.write("a", 1)
     saved = Saved(path, {"training_iteration": 1})
     trials = [Remembered(TrialRecord("a", "a", {}, is_function=True), [saved], saved)]
-    Restore(run.core, run.writer, trials, resumes_finished=False)
+    restore(run.core, run.writer, trials)
     assert run.core.index.entry(path).at_end
     run.close()
 
@@ -109,7 +110,7 @@ def skip_the_flush(patch):
 
 
 def reuse_a_number_after_a_restore(patch):
-    patch.setattr(Core, "first_free", lambda self, folder: self.trials[folder].reserved)
+    patch.setattr(Core, "first_free", lambda self, folder: self._trials[folder].reserved)
 
 
 def drop_a_held_best_when_its_trial_ends(patch):

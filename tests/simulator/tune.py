@@ -1,4 +1,4 @@
-"""A scripted Tune, from one start to its end. It gives the core its events in Tune's order."""
+"""A scripted Tune, from one start to its end. It is the core's driver, as `driver/trials.py` is."""
 
 import copy
 from collections import deque
@@ -8,14 +8,17 @@ from functools import partial
 from tune_policies.core import commands
 from tune_policies.core.core import Core
 from tune_policies.core.messages import OUTCOMES, UPDATES, HoldOutcome
+from tune_policies.core.outside import Driver, NextStep, Shared
 from tune_policies.core.records import layout
 from tune_policies.core.records.types import Reopened, Saved
+from tune_policies.core.restoring import Remembered
 from tune_policies.core.rules.gate import Pause
+from tune_policies.core.stops import Stop
 from tune_policies.core.trial import Ending, TrialRecord
 from tune_policies.experiment import start
 from tune_policies.experiment.reader.listing import read_listing
 from tune_policies.experiment.reader.lookup import Reader
-from tune_policies.experiment.restore import Remembered, Restore
+from tune_policies.experiment.restore import restore
 from tune_policies.worker.write_queue import WriteQueue
 
 from simulator import scenario as scenarios
@@ -34,6 +37,7 @@ class Trial:
     registered: list = field(default_factory=list)
     latest: Saved | None = None
     last: dict = field(default_factory=dict)
+    scores: dict = field(default_factory=dict)  # Those that it keeps when it resumes.
     failures: int = 0
     cut_short: bool = False
     was_lent: bool = False  # At its newest result.
@@ -41,14 +45,14 @@ class Trial:
     reopened: Reopened | None = None
 
 
-class Tune:
+class Tune(Driver):
     def __init__(self, world, scenario, store, mirror, oracle, snapshots, interrupt_after):
         self.world, self.system, self.scenario = world, world.system, scenario
         self.store, self.mirror, self.oracle, self.snapshots = store, mirror, oracle, snapshots
         self.interrupt_after = interrupt_after
         self.events, self.posted, self.mailbox = deque(), self.system.condition(), Mailbox()
         self.actors, self.all_actors, self.saving, self.donor = {}, [], {}, None
-        self.unreported, self.restore, self.reason = [], None, None
+        self.unreported = []
         self.kept_back = {}  # By trial: what Tune does next, once the trial's holds are written.
 
     def fit(self, is_restore, extension=0):
@@ -76,7 +80,7 @@ class Tune:
             [one.plan for one in policies],
             scenario.script,
             self.writer,
-            patience_s=scenario.patience_s,
+            give_up_s=scenario.give_up_s,
         )
         self.writer.recorder.write_run(run)
         for trial in self.trials:
@@ -85,13 +89,13 @@ class Tune:
             self.reopen(extension)
         if carries_on:
             known = [self.remembered(trial) for trial in self.trials if trial.folder]
-            self.restore = Restore(self.core, self.writer, known, False, self.extensions)
-            self.carry_out()
-            self.oracle.restored(self.trials)
-        self.reason = self.core.run.stop_reason
+            restore(self.core, self.writer, known, extensions=self.extensions)
         if self.stopper:
             self.core.stopper_joined("stopper", [self.stopper])
-            self.reason = self.reason or self.core.stops.reason("stopper")
+        self.core.connect(self)
+        if carries_on:
+            self.oracle.restored(self.trials)
+        self.ask_stopper()
         while not self.is_finished() and self.interrupt_after > 0:
             self.step()
         self.end()
@@ -110,6 +114,14 @@ class Tune:
                 trial.status, trial.cut_short, trial.steps = "PENDING", False, trial.steps + 2
         self.stopper, self.extensions = None, extension
         self.snapshot()
+
+    def ask_stopper(self):
+        if self.stopper and not self.reason and (reason := self.core.reason_of("stopper")):
+            self.core.stopping(Stop(reason, "stopper"))
+
+    @property
+    def reason(self):
+        return self.core.stop and self.core.stop.reason
 
     @property
     def total(self):
@@ -133,7 +145,9 @@ class Tune:
     def step(self):
         if self.reason is None:
             self.start_trials()
-        self.take_event(0.1 if self.core.holds.expects_outcome() else 1.0)
+        is_due = any(hold.due <= self.world.now for hold in self.core.pending_holds())
+        self.take_event(0.1 if is_due else 1.0)
+        self.ask_stopper()
         if self.reason is not None and not self.saving:
             self.stop_all()
         if self.reason is None and (
@@ -141,31 +155,19 @@ class Tune:
             > self.scenario.snapshot_s
         ):
             self.snapshot()
-        self.review()
-        awaited = self.core.stops.awaited.get("stopper", [None])[0]
-        if (
-            self.reason
-            and not self.core.run.stop_reason
-            and all(t.folder != awaited for t in self.saving)
-        ):
-            self.core.stopped(self.reason, "stopper")
+        self.core.step_ended()
 
     def end(self):
-        self.write_holds()
-        self.review()
+        if self.interrupt_after <= 0:
+            self.core.before_interruption()
         if self.is_finished():
-            self.wait_for_actors()
-            for trial in self.trials:
-                self.take_ending(trial)
-            self.take_loans()
             self.core.finish()
-            self.carry_out()
             self.snapshot()
         else:
             self.snapshot()
             for trial in list(self.actors):
-                self.release(trial, "INTERRUPTED")
-            self.wait_for_actors()
+                self.stop_actor(trial, "INTERRUPTED")
+            self.wait_for_saves()
         self.core.close(self.unreported)
         given_up = self.writer.close()
         assert not given_up, [(task.purpose, task.error) for task in given_up]
@@ -186,15 +188,12 @@ class Tune:
     # Trials
 
     def record(self, trial):
-        return TrialRecord(trial.folder, trial.id, trial.config, self.scenario.kind != "class")
-
-    def ending(self, trial):
-        score = self.core.index.needs.last_score(trial.last)
-        return Ending(trial.last, score, self.trials.index(trial), trial.cut_short)
+        is_function, actor = self.scenario.kind != "class", self.actors.get(trial)
+        return TrialRecord(trial.folder, trial.id, trial.config, is_function, actor=actor)
 
     def remembered(self, trial):
         record, is_waiting = self.record(trial), trial.status == "PENDING"
-        record.ending = None if is_waiting else self.ending(trial)
+        record.ending = self.ending(trial.folder)
         return Remembered(
             record,
             trial.registered,
@@ -220,9 +219,9 @@ class Tune:
                         steps=self.scenario.steps,
                     )
                 )
-                if self.restore and (folder := self.restore.claim(new.id, new.config)):
+                if folder := self.core.claim(new.id, new.config):
                     new.folder = folder
-                    self.carry_out()
+                    self.core.claimed(self.record(new))
                 continue
             waiting = [
                 t for status in ("PENDING", "PAUSED") for t in self.trials if t.status == status
@@ -236,20 +235,12 @@ class Tune:
         self.actors[trial] = actor = Actor(self, trial)
         self.all_actors.append(actor)
         self.core.started(self.record(trial), trial.latest, trial.number)
-        self.before_step(trial)
         trial.status = "RUNNING"
         self.oracle.resuming(trial)
         if trial.latest is not None:
             actor.call("restore", trial.latest)
-            trial.last = trial.latest.result
+            trial.last, trial.scores = {**trial.scores, **trial.latest.result}, {}
         self.decide(trial, "continue", trial.latest.result if trial.latest else {})
-
-    def before_step(self, trial):
-        if self.scenario.kind != "class" and trial in self.actors:
-            pauses = self.scenario.scheduler in ("pause", "pbt")
-            pause = Pause("training_iteration", EVERY) if pauses else None
-            self.core.update_gate(trial.folder, pause)
-        self.carry_out()
 
     def decide(self, trial, decision, result):
         if trial in self.kept_back:
@@ -259,7 +250,7 @@ class Tune:
         elif decision == "continue" and self.scenario.kind != "class" and self.returns(trial):
             self.saving[trial] = ["stop", False]
         elif decision == "pause":
-            self.release(trial, "PAUSED")
+            self.stop_actor(trial, "PAUSED")
         else:
             self.keep_back(trial, "stop", partial(self.complete, trial))
 
@@ -269,13 +260,12 @@ class Tune:
 
     def go_on(self, trial):
         """Do what was kept back, unless the trial still has a checkpoint to write."""
-        kept, holds = self.kept_back[trial], self.core.holds.pending(trial.folder)
-        self.core.holds.hurry(
-            holds, is_ending=kept.keys() != {"save"} or bool(trial.last.get("done"))
-        )
-        self.carry_out()
-        if holds or (trial.status in ("PENDING", "PAUSED") and "failure" in kept):
-            return
+        kept = self.kept_back[trial]
+        is_ending = kept.keys() != {"save"} or bool(trial.last.get("done"))
+        if self.core.must_wait(trial.folder, is_ending=is_ending):
+            return False
+        if trial.status in ("PENDING", "PAUSED") and "failure" in kept:
+            return False
         if kept.keys() == {"save"}:
             del self.kept_back[trial]
         for what in filter(kept.__contains__, ("save", "failure", "stop")):
@@ -283,23 +273,20 @@ class Tune:
                 kept[what]()
         if self.kept_back.get(trial) is kept:
             del self.kept_back[trial]
+        return True
 
     def complete(self, trial):
         self.oracle.completing(trial)
-        self.release(trial, "TERMINATED")
+        self.core.completing(trial.folder, trial.id)
+        self.stop_actor(trial, "TERMINATED")
 
     def returns(self, trial):
         """Its function returns. Gives whether that has started a save."""
         assert "score" in trial.last or trial.reopened, "Tune refuses a last result with no score"
-        self.about_to_end(trial, trial.last, returned=True)
+        self.core.returned(trial.folder, trial.last)
         return trial in self.saving
 
-    def about_to_end(self, trial, result, returned):
-        score, place = self.core.index.needs.last_score(result), self.trials.index(trial)
-        self.core.about_to_end(trial.folder, result, score, place, returned=returned)
-        self.carry_out()
-
-    def release(self, trial, status):
+    def stop_actor(self, trial, status):
         trial.status = status
         if self.saving.pop(trial, None):
             self.core.gave_up(trial.folder, trial.number)
@@ -307,12 +294,11 @@ class Tune:
             actor.call("stop")
 
     def stop_all(self):
-        self.write_holds()
-        self.review()
+        self.core.before_interruption()
         for trial in self.trials:
             if trial.status not in ("TERMINATED", "ERROR"):
                 trial.cut_short = True
-                self.release(trial, "TERMINATED")
+                self.stop_actor(trial, "TERMINATED")
 
     def save(self, trial):
         self.saving[trial] = ["continue"]
@@ -331,13 +317,12 @@ class Tune:
         result, notes, path = answer
         iteration, decision = result["training_iteration"], "continue"
         is_late = self.reason is not None
-        if self.stopper and self.reason is None:
-            self.reason = self.core.stops.observe("stopper", trial.id, result)
+        stops = is_late or (self.stopper and self.core.observe("stopper", trial.id, result))
         acts = iteration % EVERY == 0 and iteration < trial.steps
         acts &= not (trial.reopened and trial.reopened.is_chosen)
         is_donor = trial.was_lent = False
         if (
-            self.reason
+            stops
             or result["done"]
             or (acts and scenario.scheduler == "asha" and chance.random() < 0.5)
         ):
@@ -347,7 +332,7 @@ class Tune:
         elif acts and scenario.scheduler == "pbt":
             is_donor = self.donor is None or chance.random() < 0.5
             if not is_donor and self.donor[0] is not trial and self.donor[0].status != "TERMINATED":
-                self.release(trial, "PENDING")
+                self.stop_actor(trial, "PENDING")
                 trial.latest, trial.was_lent = self.donor[1], True
                 self.oracle.may_have_missed |= scenario.kind == "class"
         frequency = scenario.script.frequency
@@ -357,19 +342,14 @@ class Tune:
             trial.folder,
             result,
             notes,
-            tune_saves=is_due or trial not in self.actors,
-            may_hold=self.reason is None,
+            tune_saves=is_due,
+            is_replaced=trial not in self.actors,
             is_own_disk=scenario.own_disk,
-            is_stopped=self.reason is not None and trial.cut_short,
+            is_stopped=bool(stops) and trial.cut_short,
         )
-        if hold := self.core.holds.get(notes.token):
-            hold.actor = actor
-        self.before_step(trial)
         trial.last = result
         if trial not in self.actors:
             return None
-        if decision == "stop" and scenario.kind != "class":
-            self.about_to_end(trial, result, returned=False)
         if path is not None:  # Tune registers a function's checkpoint in a turn of its own.
             self.saving[trial] = []
             self.post(self.on_saved, actor, Saved(path, result))
@@ -382,11 +362,9 @@ class Tune:
 
     def on_saved(self, actor, saved):
         trial = actor.trial
-        is_class = self.scenario.kind == "class" or self.core.trials[trial.folder].end_label
         is_running = self.actors.get(trial) is actor
-        if is_class:
+        if not saved.result.get("checkpoint_dir_name"):  # A function's came with its result.
             self.core.saved(trial.folder, saved.path, trial.last if is_running else saved.result)
-            self.carry_out()
         if is_running:
             self.keep_back(trial, "save", partial(self.register, trial, saved.path))
 
@@ -396,7 +374,7 @@ class Tune:
         trial.registered.append(saved)
         trial.latest, trial.number = saved, trial.number + 1
         self.donor = (trial, saved) if is_donor else self.donor
-        self.core.index.dirty.add(trial.folder)
+        self.core.registered(trial.folder)
         return self.decide(trial, decision, trial.last)
 
     def on_failure(self, actor, _):
@@ -405,68 +383,89 @@ class Tune:
 
     def fail(self, trial):
         trial.failures += 1
-        self.release(trial, "ERROR" if trial.failures > 1 else "PENDING")
+        self.stop_actor(trial, "ERROR" if trial.failures > 1 else "PENDING")
         self.core.failed(trial.folder, trial.number)
 
-    # What the session does
+    # As the core's driver
 
-    def carry_out(self):
-        for command in self.core.take_commands():
-            trial = self.by_folder(command.folder) if hasattr(command, "folder") else None
-            actor = self.actors.get(trial)
-            match command:
-                case commands.Save() | commands.SaveAtEnd():
-                    self.save(trial)
-                case commands.CopyState(_, order):
-                    (hold := self.core.holds.get(order.token)).actor = actor
-                    actor.call("hold", order, then=partial(self.on_held, hold))
-                case commands.FailTrial():
-                    self.oracle.may_have_missed = True
-                    self.kept_back.setdefault(trial, {})["failure"] = partial(self.fail, trial)
-                case commands.UpdateHolds(trial_id, updates):
-                    self.mailbox.put(UPDATES + trial_id, updates)
-                case commands.AnnounceSave(_, entry, result):
-                    self.oracle.announced(trial, Saved(entry.path, result))
-                case commands.SendGate(_, gate):
-                    actor.call("set", "gate", gate)
-                case commands.NumberFrom(_, number, starting):
-                    trial.number = max(trial.number, number)
-                    if starting:
-                        actor.call("set", "number", number)
-                case commands.ListCheckpoints(folder, entries, gone, latest, ends_loan):
-                    if entries is None and trial.status != "RUNNING":
-                        entries = self.core.index.manifests[folder].all_entries
-                    kept = [saved for saved in trial.registered if saved.path not in gone]
-                    trial.registered = (
-                        kept if entries is None else [Saved(e.path, e.result) for e in entries]
-                    )
-                    if (
-                        ends_loan
-                        or not trial.latest
-                        or layout.folder_of(trial.latest.path) == folder
-                    ):
-                        trial.latest = latest and Saved(latest.path, latest.result)
-                case commands.EndTrial(_, result):
-                    trial.status, trial.last = "TERMINATED", result
+    def carry_out(self, command):
+        trial = self.by_folder(command.folder) if hasattr(command, "folder") else None
+        actor = self.actors.get(trial)
+        match command:
+            case commands.Save() | commands.SaveAtEnd():
+                self.save(trial)
+            case commands.CopyState(hold, order):
+                hold.actor.call("hold", order, then=partial(self.on_held, hold))
+            case commands.FailTrial():
+                self.oracle.may_have_missed = True
+                self.kept_back.setdefault(trial, {})["failure"] = partial(self.fail, trial)
+            case commands.UpdateHolds(trial_id, updates):
+                self.mailbox.put(UPDATES + trial_id, updates)
+            case commands.AnnounceSave(_, entry, result):
+                self.oracle.announced(trial, Saved(entry.path, result))
+            case commands.SendGate(_, gate) if actor:
+                actor.call("set", "gate", gate)
+            case commands.NumberFrom(_, number, starting):
+                trial.number = max(trial.number, number)
+                if starting:
+                    actor.call("set", "number", number)
+            case commands.ListCheckpoints(folder, entries, gone, latest, ends_loan):
+                if entries is None and trial.status != "RUNNING":
+                    entries = self.core.index.manifests[folder].all_entries
+                kept = [saved for saved in trial.registered if saved.path not in gone]
+                trial.registered = (
+                    kept if entries is None else [Saved(e.path, e.result) for e in entries]
+                )
+                if ends_loan or not trial.latest or layout.folder_of(trial.latest.path) == folder:
+                    trial.latest = latest and Saved(latest.path, latest.result)
+            case commands.ResumeWithScores():
+                trial.scores = trial.last
+            case commands.EndTrial(_, result):
+                trial.status, trial.last = "TERMINATED", result
+
+    def next_step(self, folder):
+        pauses = self.scenario.scheduler in ("pause", "pbt")
+        return NextStep(Pause("training_iteration", EVERY) if pauses else None)
+
+    def standing(self, folder):
+        trial, goal = self.by_folder(folder), self.core.tunes_objective
+        return goal and trial.last.get(goal.metric), self.trials.index(trial)
+
+    def ending(self, folder):
+        if (trial := self.by_folder(folder)).status != "TERMINATED":
+            return None
+        return Ending(trial.last, *self.standing(folder), trial.cut_short)
+
+    def shared(self):
+        if self.scenario.scheduler != "pbt":
+            return None
+        lends = self.donor and self.donor[0].status != "TERMINATED"
+        latest = {t.folder: t.latest.path for t in self.trials if t.latest}
+        borrowed = {f: path for f, path in latest.items() if layout.folder_of(path) != f}
+        return Shared([self.donor[1].path] if lends else [], borrowed)
+
+    def is_saving(self, folder):
+        return self.by_folder(folder) in self.saving
+
+    def release(self):
+        return any([self.go_on(trial) for trial in list(self.kept_back)])  # noqa: C419
 
     def on_held(self, hold, actor, path):
         self.core.copy_made(hold, path)
 
-    def poll_holds(self):
-        holds = self.core.holds
+    def poll(self):
         for event in [event for event in self.events if type(event[0]) is partial]:
             self.events.remove(event)
             event[0](*event[1:])
-        for name in [name for name in self.mailbox if name.startswith(OUTCOMES)]:
-            for outcome in self.mailbox.pop(name):
-                holds.take(HoldOutcome(*outcome))
-        for actor in dict.fromkeys(hold.actor for hold in holds.pending() if hold.actor):
-            own = [hold for hold in holds.pending() if hold.actor is actor]
+        names = [name for name in self.mailbox if name.startswith(OUTCOMES)]
+        self.core.holds_changed(HoldOutcome(*one) for n in names for one in self.mailbox.pop(n))
+        holds = self.core.pending_holds()
+        for actor in dict.fromkeys(hold.actor for hold in holds if hold.actor):
+            own = [hold for hold in holds if hold.actor is actor]
             if not actor.is_alive:
                 self.rescue(actor, own)
             elif self.actors.get(actor.trial) is not actor:
-                holds.hurry(own, is_ending=False)
-        self.carry_out()
+                self.core.left_behind(own)
 
     def rescue(self, actor, holds):
         queue, copies = WriteQueue(self.mailbox, actor.trial.id), {c.token: c for c in actor.copies}
@@ -475,38 +474,13 @@ class Tune:
             hold.actor = None
         queue.close()
 
-    def write_holds(self):
-        while holds := self.core.holds.pending():
-            self.core.holds.hurry(holds, is_ending=True)
-            self.poll_holds()
-            self.system.sleep(0.1)
+    def wait_for_holds(self):
+        self.poll()
+        self.system.sleep(0.1)
 
-    def wait_for_actors(self):
-        self.write_holds()
+    def wait_for_saves(self):
+        self.core.write_holds()
         while self.events or any(actor.is_alive for actor in self.all_actors):
             self.take_event(0.2)
-            self.poll_holds()
-        self.poll_holds()
-
-    def take_ending(self, trial):
-        record = self.core.trials.get(trial.folder)
-        if record and record.ending is None and trial.status == "TERMINATED":
-            self.core.ended(trial.folder, self.ending(trial))
-
-    def take_loans(self):
-        if self.scenario.scheduler == "pbt":
-            lends = self.donor and self.donor[0].status != "TERMINATED"
-            latest = {t.folder: t.latest.path for t in self.trials if t.latest}
-            borrowed = {f: path for f, path in latest.items() if layout.folder_of(path) != f}
-            self.core.lent([self.donor[1].path] if lends else [], borrowed)
-
-    def review(self):
-        self.poll_holds()
-        for trial in self.trials:
-            self.take_ending(trial)
-        if self.core.reviews.is_due:
-            self.take_loans()
-            self.core.reviews.review()
-        self.carry_out()
-        for trial in list(self.kept_back):
-            self.go_on(trial)
+            self.poll()
+        self.poll()

@@ -6,6 +6,7 @@ from pathlib import Path
 
 from tune_policies import Latest, TopK
 from tune_policies.core.core import Core
+from tune_policies.core.outside import Driver
 from tune_policies.core.records import layout
 from tune_policies.core.records.types import Run
 from tune_policies.core.rules.plan import Plan
@@ -13,7 +14,7 @@ from tune_policies.core.rules.scores import Objective
 from tune_policies.core.rules.script import Script
 from tune_policies.core.trial import Ending, TrialRecord
 from tune_policies.experiment import envelope
-from tune_policies.experiment.restore import Restore
+from tune_policies.experiment.restore import restore
 from tune_policies.experiment.start import ResolvedPolicy, make_writer
 from tune_policies.experiment.writer.destination import Destination
 from tune_policies.storage.local import LocalStore
@@ -36,7 +37,7 @@ def tree(folder):
     return {file.relative_to(folder).as_posix(): file.read_bytes() for file in files}
 
 
-class BareRun:
+class BareRun(Driver):
     def __init__(
         self,
         root,
@@ -57,7 +58,8 @@ class BareRun:
         policy = ResolvedPolicy("BareRun", plan, True, places, on_best)
         self.writer = make_writer(self.store, self.run, [policy], restored=False)
         self.core = Core(self.run, [plan], Script(), self.writer)
-        self._count = 0
+        self.core.connect(self)
+        self.configs, self._ended, self._count = {}, set(), 0
 
     def write(self, trial, score, files=None):
         """What a worker does. Returns the arguments of `enter`."""
@@ -69,18 +71,23 @@ class BareRun:
         return path, trial, {"score": score, "training_iteration": self._count}
 
     def start(self, trial, config=None):
-        if trial not in self.core.trials:
+        if trial not in self.configs:
+            self.configs[trial] = config or {}
             self.core.started(TrialRecord(trial, trial, config or {}))
 
     def enter(self, path, trial, result):
         self.start(trial)
         self.core.saved(trial, path, result)
-        self.core.reviews.review()
+        self.core.step_ended()
 
     def end(self, *trials):
         for trial in trials:
-            self.core.ended(trial, Ending({}, None))
-        self.core.reviews.review()
+            self._ended.add(trial)
+            self.core.completing(trial, trial)
+        self.core.step_ended()
+
+    def ending(self, folder):
+        return Ending({}, None) if folder in self._ended else None
 
     def save(self, trial, score, files=None):
         checkpoint = self.write(trial, score, files)
@@ -88,7 +95,7 @@ class BareRun:
         return self.root / checkpoint[0]
 
     def resume(self):
-        Restore(self.core, self.writer, [], resumes_finished=False)
+        restore(self.core, self.writer, [])
         self._count = 100
         return self
 
@@ -117,9 +124,8 @@ class BareRun:
         """Take in what the writer has found, as the driver's next steps would."""
 
         def settled():
-            if self.core.reviews.is_due:
-                self.core.reviews.review()
-            return self.idle and not self.core.reviews.is_due
+            self.core.step_ended()
+            return self.idle and not self.writer.has_news_for(self.core.index)
 
         until(settled)
 

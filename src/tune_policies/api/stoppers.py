@@ -16,6 +16,7 @@ from tune_policies.core.rules.reasons import Why
 from tune_policies.core.rules.scores import Objective, as_number, find, iteration_of, shown
 from tune_policies.core.rules.script import Script
 from tune_policies.core.rules.stop import Patience, Plateau, StopRule, Threshold, judge
+from tune_policies.driver.parts import Parts
 from tune_policies.driver.session import Session, session_of
 from tune_policies.driver.stopping import OwnStopper
 from tune_policies.pickles import Stored
@@ -42,13 +43,13 @@ class JoinableStopper(Stored, OwnStopper):
 
     __rand__ = __and__
 
-    def _session(self) -> Session | None:
-        """The calling run's session. In a run with no policy, the first stopper makes it."""
+    def _live_run(self) -> Parts | None:
+        """The run that is calling. In a run with no policy, the first stopper starts it."""
         if (controller := find_controller()) is None:
             return None
-        session = session_of(controller) or Session(Tune(controller))
-        self._join(session)
-        return session
+        run = (session_of(controller) or Session(Tune(controller))).parts
+        self._join(run)
+        return run
 
 
 class _Global(JoinableStopper):
@@ -72,19 +73,19 @@ class _Global(JoinableStopper):
         rules, typed = (self._rule, *self._others), (self._fresh, *self._fresh_others)
         return [_filled(self, r, t.objective, script) for r, t in zip(rules, typed, strict=True)]
 
-    def _join(self, session: Session) -> None:
-        if session.core.run.id != self._run:
-            self._start(session.core.run.id)
-        known = session.core.stops.rules.get(self._name)
+    def _join(self, run: Parts) -> None:
+        if run.core.run.id != self._run:
+            self._start(run.core.run.id)
+        known = run.core.stoppers.get(self._name)
         if known is None or known[0] is not self._rule:
-            session.check_stopper(self)
-            session.core.stopper_joined(self._name, rules := (self._rule, *self._others))
-            session.reporter.stopper_joined(self._name)
+            run.check_stopper(self)
+            run.core.stopper_joined(self._name, rules := (self._rule, *self._others))
+            run.reporter.stopper_joined(self._name)
             for rule in rules:
-                session.reporter.watch(self._name.partition("(")[0], rule.objective.metric)
+                run.reporter.watch(self._name.partition("(")[0], rule.objective.metric)
 
     def __call__(self, trial_id: str, result: dict[str, Any]) -> bool:
-        session = self._session()
+        run = self._live_run()
         if self._fired_alone:
             return True
         iteration = iteration_of(result)
@@ -93,16 +94,16 @@ class _Global(JoinableStopper):
         self._iterations[trial_id] = iteration
         if is_repeat:
             return False
-        if session is not None:
-            return session.stopping.observe(self._name, trial_id, result)
+        if run is not None:
+            return run.stopping.observe(self._name, trial_id, result)
         self._goals(Script())  # This refuses a mode that was left out.
         wins, reason = judge((self._rule, *self._others), trial_id, iteration, result)
         self._act_alone(result, wins, reason)
         return reason is not None
 
     def stop_all(self) -> bool:
-        session = self._session()
-        return session is not None and session.stopping.has_fired(self._name)
+        run = self._live_run()
+        return run is not None and run.stopping.has_fired(self._name)
 
     def _act_alone(self, result: dict[str, Any], wins: bool, reason: str | None) -> None:
         """Stop trial by trial, when something other than Tune calls this stopper.
@@ -253,13 +254,13 @@ class TrialPatience(JoinableStopper):
     def _goals(self, script: Script) -> list[tuple[str, Objective]]:
         return [_filled(self, self._rule, self._typed, script)]
 
-    def _join(self, session: Session) -> None:
-        if session.core.run.id != self._run:
-            self._run, self._rule.trials = session.core.run.id, {}
-        if session.stopping.is_new(self):
-            session.check_stopper(self)
-            session.reporter.watch(type(self).__name__, self._rule.objective.metric)
-            for entry in session.core.index.entries():
+    def _join(self, run: Parts) -> None:
+        if run.core.run.id != self._run:
+            self._run, self._rule.trials = run.core.run.id, {}
+        if run.stopping.is_new(self):
+            run.check_stopper(self)
+            run.reporter.watch(type(self).__name__, self._rule.objective.metric)
+            for entry in run.core.index.entries():
                 self._rule.catch_up(entry.trial_id, entry.iteration, entry.result)
 
     def _reopen(self, trial_ids: Collection[str]) -> None:
@@ -268,13 +269,13 @@ class TrialPatience(JoinableStopper):
             self._rule.trials[trial_id] = best, 0, iteration
 
     def __call__(self, trial_id: str, result: dict[str, Any]) -> bool:
-        if (session := self._session()) is None:
+        if (run := self._live_run()) is None:
             self._goals(Script())  # This refuses a mode that was left out.
-        news = session.stopping.news(result) if session else result  # It labels no checkpoint.
+        news = run.stopping.news(result) if run else result  # It labels no checkpoint.
         return self._rule.is_out(trial_id, iteration_of(result), news)
 
     def stop_all(self) -> bool:
-        self._session()
+        self._live_run()
         return False
 
 
@@ -305,7 +306,7 @@ class AnyStopper(JoinableStopper):
         return any(answers)
 
     def stop_all(self) -> bool:
-        self._session()
+        self._live_run()
         return any(part.stop_all() for part in self._parts())
 
     def _parts(self) -> Sequence[Stopper]:
@@ -316,10 +317,10 @@ class AnyStopper(JoinableStopper):
         own = [member for member in self._members if isinstance(member, OwnStopper)]
         return [goal for member in own for goal in member._goals(script)]
 
-    def _join(self, session: Session) -> None:
+    def _join(self, run: Parts) -> None:
         for member in self._members:
             if isinstance(member, OwnStopper):
-                member._join(session)
+                member._join(run)
 
     def _exceeds(self, limits: dict[str, float], result: dict[str, Any]) -> bool:
         for key, limit in limits.items():

@@ -11,7 +11,7 @@ from typing import Any
 
 from tune_policies.api.stoppers import JoinableStopper
 from tune_policies.core.rules import arguments
-from tune_policies.driver.session import Session
+from tune_policies.driver.parts import Parts
 from tune_policies.text import Once
 
 _A_TIME = "seconds, a timedelta or a datetime that lies ahead"
@@ -20,11 +20,11 @@ _UNIX_TIME = 1e9  # Over thirty years is no duration.
 
 class _Suspender(JoinableStopper):
     def __call__(self, trial_id: str, result: dict[str, Any]) -> bool:
-        self._session()
+        self._live_run()
         return False
 
     def stop_all(self) -> bool:
-        self._session()
+        self._live_run()
         return False
 
 
@@ -59,15 +59,15 @@ class Deadline(_Suspender):
     def __repr__(self) -> str:
         return f"Deadline({self._text}, grace={self._grace_s:g})"
 
-    def _join(self, session: Session) -> None:
-        started = session.suspension.started
+    def _join(self, run: Parts) -> None:
+        started = run.suspension.started
         at = started + self._after_s if self._at is None else self._at
-        if at <= started and session.tune.settings.resumed:
+        if at <= started and run.tune.settings.resumed:
             Once(self._said).warn(
                 started, "%s has passed, so this restore has no deadline.", repr(self)
             )
         else:
-            session.suspension.at(at, self._grace_s, f"the deadline ({self._text}) was reached")
+            run.suspension.at(at, self._grace_s, f"the deadline ({self._text}) was reached")
 
 
 class OnRequest(_Suspender):
@@ -96,8 +96,8 @@ class OnRequest(_Suspender):
     def __repr__(self) -> str:
         return f"OnRequest(signals={tuple(self._signals)}, grace={self._grace_s:g})"
 
-    def _join(self, session: Session) -> None:
-        session.suspension.on_request(self._signals, self._grace_s)
+    def _join(self, run: Parts) -> None:
+        run.suspension.on_request(self._signals, self._grace_s)
 
 
 def _seconds(

@@ -1,16 +1,16 @@
-"""The commands that the core gives to whoever drives it.
-
-That is the driver's session in a real run, or else a replay or the simulator. Each command names a
-trial by its folder.
-"""
+"""The commands that the core gives to its `Driver`. A command names a trial by its folder."""
 
 from collections.abc import Sequence
-from typing import NamedTuple, TypeAlias
+from typing import TYPE_CHECKING, NamedTuple, TypeAlias
 
 from tune_policies.core.messages import HoldUpdates, Order
 from tune_policies.core.records.types import Entry
+from tune_policies.core.retention.index import Change
 from tune_policies.core.rules.gate import Gate
 from tune_policies.core.rules.scores import Result
+
+if TYPE_CHECKING:
+    from tune_policies.core.holds import Hold
 
 
 class Save(NamedTuple):
@@ -20,6 +20,7 @@ class Save(NamedTuple):
     """
 
     folder: str
+    result: Result
 
 
 class SaveAtEnd(NamedTuple):
@@ -38,7 +39,7 @@ class CopyState(NamedTuple):
     The driver answers with `Core.copy_made`.
     """
 
-    folder: str
+    hold: "Hold"
     order: Order
 
 
@@ -47,6 +48,12 @@ class UpdateHolds(NamedTuple):
 
     trial_id: str
     updates: HoldUpdates
+
+
+class WakeTrial(NamedTuple):
+    """Have a trial that is between two steps read its `UpdateHolds` now."""
+
+    folder: str
 
 
 class AnnounceSave(NamedTuple):
@@ -91,6 +98,12 @@ class ListCheckpoints(NamedTuple):
     ends_loan: bool
 
 
+class ResumeWithScores(NamedTuple):
+    """The trial resumes from a save that has no score, so Tune must keep its last result's."""
+
+    folder: str
+
+
 class EndTrial(NamedTuple):
     """After a restore, tell Tune that a trial ended with this result after the last snapshot."""
 
@@ -98,15 +111,24 @@ class EndTrial(NamedTuple):
     result: Result
 
 
+class ShowChange(NamedTuple):
+    """Show the user what a review has changed."""
+
+    change: Change
+
+
 Command: TypeAlias = (
     Save
     | SaveAtEnd
     | CopyState
     | UpdateHolds
+    | WakeTrial
     | AnnounceSave
     | FailTrial
     | SendGate
     | NumberFrom
     | ListCheckpoints
+    | ResumeWithScores
     | EndTrial
+    | ShowChange
 )

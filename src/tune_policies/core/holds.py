@@ -28,8 +28,8 @@ class Hold:
 
     entry: Entry  # Until the hold is written, the entry's path is the trial's folder and a token.
     due: float  # The time by which its write must begin.
-    is_resume_point: bool = False  # It stays as its trial's newest, whatever its score.
-    result: Result | None = None  # The result as Tune's callbacks saw it.
+    is_resume_point: bool  # It stays as its trial's newest, whatever its score.
+    result: Result  # The result as Tune's callbacks saw it.
     path: str | None = None  # Where it is to be written. This is None until the copy is made.
     on_nodes: Sequence[NodeFolder] = ()  # Where the copy lies. A snapshot in memory has no folder.
     displaces: Sequence["Hold"] = ()  # These are kept until the trial has made this copy.
@@ -56,15 +56,14 @@ class Holds:
         self,
         index: CheckpointIndex,
         send: Callable[[commands.Command], None],
-        written: Callable[[Hold], None],
         delete: Callable[[Iterable[str]], None],
         now: Callable[[], float],
-        patience_s: float,
+        give_up_s: float,
     ) -> None:
         self.losses = 0  # How many wanted checkpoints could not be stored.
         self._index, self._ranking = index, index.held
-        self._send, self._written, self._delete, self._now = send, written, delete, now
-        self._patience_s = patience_s
+        self._send, self._delete, self._now = send, delete, now
+        self._give_up_s = give_up_s
         self._holds: dict[str, Hold] = {}  # By token.
         # An outcome can arrive before the result or the answer that announces its hold.
         self._early: dict[str, HoldOutcome] = {}
@@ -77,9 +76,6 @@ class Holds:
 
     # Questions
 
-    def get(self, token: str) -> Hold | None:
-        return self._holds.get(token)
-
     def pending(self, folder: str | None = None) -> list[Hold]:
         """The holds that may still reach storage, of one trial or of all."""
         return [hold for hold in self._holds.values() if folder in (None, hold.folder)]
@@ -87,11 +83,6 @@ class Holds:
     def wanted(self, folder: str | None = None) -> list[Hold]:
         """The holds that nothing has displaced, of one trial or of all."""
         return [hold for hold in self.pending(folder) if hold.is_wanted]
-
-    def expects_outcome(self) -> bool:
-        """Whether a hold is due, so that its outcome should come soon."""
-        now = self._now()
-        return any(hold.due <= now for hold in self._holds.values())
 
     def unclaimed(self) -> list[str]:
         """The paths that functions wrote for results that never reached Tune.
@@ -116,20 +107,24 @@ class Holds:
         self._holds[hold.token] = hold
         limits = self._index.most_held, trials_per_node
         order = Order(channel, hold.entry.trial_id, hold.token, hold.due - now, *limits)
-        return self._send(commands.CopyState(hold.folder, order))
+        return self._send(commands.CopyState(hold, order))
 
     def add_reported(self, hold: Hold) -> None:
         """A function has reported a result with a copy. `copy_made` follows."""
         hold.displaces = self._ranking.add(hold, self._now())
         self._holds[hold.token] = hold
 
-    def copy_made(self, hold: Hold, path: str, on_nodes: Sequence[NodeFolder] = ()) -> None:
-        """The trial has its copy, so the holds which that displaces can go."""
+    def copy_made(
+        self, hold: Hold, path: str, on_nodes: Sequence[NodeFolder]
+    ) -> HoldOutcome | None:
+        """The trial has its copy, so the holds which that displaces can go.
+
+        Returns the hold's outcome, if that has come first.
+        """
         displaced, hold.displaces = hold.displaces, ()
         hold.path, hold.on_nodes = path, on_nodes
         self._drop(displaced, also_tell=[hold])
-        if hold.token in self._early:
-            self.take(self._early.pop(hold.token))
+        return self._early.pop(hold.token, None)
 
     def copy_failed(self, hold: Hold) -> None:
         """A class could not make its copy. The holds that it was to displace count again."""
@@ -164,8 +159,8 @@ class Holds:
         self._tell(late)
         return bool(late)
 
-    def take(self, outcome: HoldOutcome) -> None:
-        """A trial has said how a write went, or that it has dropped a hold."""
+    def take(self, outcome: HoldOutcome) -> Hold | None:
+        """Note how a write went, or that a hold was dropped. Returns the hold if it was written."""
         hold = self._holds.get(outcome.token)
         if outcome.state == "failing":
             self._write_failed(outcome)
@@ -173,13 +168,14 @@ class Holds:
             self._early[outcome.token] = outcome
         elif outcome.state == "written":
             self._close(hold)
-            self._written(hold)
+            return hold
         else:
             self._close(hold)
             if outcome.problem is not None:
                 self._delete([hold.path])  # A part of it may have been written.
             if hold.is_wanted:
                 self._report_loss(hold, outcome)
+        return None
 
     def _write_failed(self, notice: HoldOutcome) -> None:
         """Give up a trial's writes once they have been failing for too long.
@@ -196,7 +192,7 @@ class Holds:
         if self._outage_since is None:
             self._outage_since = now
         failing_s = now - self._failing_since.setdefault(trial_id, self._outage_since)
-        if failing_s > self._patience_s * (1 if notice.is_ending else _MID_TRIAL_FACTOR):
+        if failing_s > self._give_up_s * (1 if notice.is_ending else _MID_TRIAL_FACTOR):
             own = [hold.token for hold in self.wanted() if hold.entry.trial_id == trial_id]
             self._given_up[trial_id] = list(dict.fromkeys([*own, notice.token]))
             self._send_updates(trial_id)

@@ -4,32 +4,20 @@ The core runs a review in the driver. A review hands its changes to the writer, 
 commands that take deleted checkpoints out of Tune's own lists.
 """
 
-from collections.abc import Callable, Collection, Iterable
-from typing import Protocol
+from collections.abc import Callable, Collection
 
 from tune_policies.core import commands
 from tune_policies.core.holds import Holds
+from tune_policies.core.outside import Shared, Storage
 from tune_policies.core.records import layout
 from tune_policies.core.records.plain import plain
-from tune_policies.core.records.types import Entry, Manifest, Run
+from tune_policies.core.records.types import Entry, Manifest
 from tune_policies.core.retention.index import Change, CheckpointIndex
+from tune_policies.core.rules.reasons import Why
 from tune_policies.core.stops import Stops
 from tune_policies.core.trial import TrialRecord
 
 _MOST_LOSS_ROUNDS = 20
-
-
-class Storage(Protocol):
-    """What the core needs of the `Writer`. A replay has one that writes nothing."""
-
-    copies_trial_bests: bool  # Whether each trial's best also takes room in that trial's `best/`.
-
-    def foreign_checkpoints(self, folder: str) -> frozenset[str]: ...
-    def has_news_for(self, index: CheckpointIndex) -> bool: ...
-    def hand_over(self, index: CheckpointIndex, *, drop: bool = True) -> Change: ...
-    def record_run(self, run: Run) -> None: ...
-    def check(self, index: CheckpointIndex) -> None: ...
-    def delete(self, paths: Iterable[str]) -> None: ...
 
 
 class Reviews:
@@ -42,7 +30,7 @@ class Reviews:
         stops: Stops,
         send: Callable[[commands.Command], None],
     ) -> None:
-        self.donors: set[str] = set()  # The checkpoints that PBT keeps for others to copy.
+        self._donors: set[str] = set()  # The checkpoints that PBT keeps for others to copy.
         self.borrowers: set[TrialRecord] = set()
         self._index, self._storage, self._trials = index, storage, trials
         self._holds, self._stops, self._send = holds, stops, send
@@ -51,6 +39,24 @@ class Reviews:
     def is_due(self) -> bool:
         """Whether a trial's checkpoints have changed, or the writer has found something out."""
         return bool(self._index.dirty) or self._storage.has_news_for(self._index)
+
+    def share(self, shared: Shared | None) -> None:
+        """Note which checkpoints the scheduler needs."""
+        if shared is None:
+            return
+        for trial in self.borrowers:
+            trial.borrowed = None
+        for folder, path in shared.borrowed.items():
+            self._trials[folder].borrowed = path
+        self._donors = set(shared.donors)
+        self.borrowers = {self._trials[folder] for folder in shared.borrowed}
+
+    def go_back(self, folder: str, path: str | None) -> None:
+        """Have a trial resume from this checkpoint of its own, or with None from its newest."""
+        self._trials[folder].goes_back_to = path
+        self._index.needs.spared.pop(folder, None)
+        if path is not None:
+            self._index.needs.spared[folder] = [(path, Why.RESUME_POINT())]
 
     def review(self, *, final: bool = False) -> Change:
         """Work out what stays, and hand the change to the writer.
@@ -63,7 +69,7 @@ class Reviews:
             self._end_if_ready(self._trials[folder])
         winners = {name: entry.path for name, entry in self._stops.winners.items()}
         keeps_last = not index.plans or any(plan.keeps_last for plan in index.plans)
-        lent = self.donors.union(
+        lent = self._donors.union(
             trial.borrowed or ""
             for trial in self.borrowers
             if keeps_last or trial.ending is None or trial.folder == needs.leader

@@ -1,14 +1,21 @@
-"""Deciding when a run stops, and which checkpoint is the winner of each stopper.
-
-The core has one `Stops`. A real run, a replay and the simulator all show it their results.
-"""
+"""Deciding when a run stops, and which checkpoint is the winner of each stopper."""
 
 from collections.abc import Iterable, Sequence
+from typing import NamedTuple
 
 from tune_policies.core.records import layout
 from tune_policies.core.records.types import Entry
+from tune_policies.core.rules.reasons import Why
 from tune_policies.core.rules.scores import Objective, Result, iteration_of, merit, timestamp_of
 from tune_policies.core.rules.stop import AllMarks, Plateau, StopRule, Threshold, judge
+
+
+class Stop(NamedTuple):
+    """Why a run is stopping before its trials have ended."""
+
+    reason: str
+    stopper: str | None = None  # The name of the stopper that has fired, if it is this package's.
+    resumable: bool = False  # Whether a restore may train on.
 
 
 class Stops:
@@ -26,6 +33,12 @@ class Stops:
     def marks(self) -> tuple[AllMarks, ...]:
         """The scores at which a function must save, because the result may be a winner."""
         return tuple(AllMarks(tuple(r.mark() for r in rules)) for rules in self.rules.values())
+
+    def remember(self, recorded: Iterable[Entry]) -> None:
+        """After a restore, take the winners from the records."""
+        for entry in recorded:
+            names = (why.detail for why in entry.reasons if why.kind is Why.WINNER)
+            self.winners.update(dict.fromkeys(names, entry))
 
     def join(self, name: str, rules: Sequence[StopRule], entries: Sequence[Entry]) -> None:
         """Add a stopper, and make it agree with the records.
@@ -75,6 +88,12 @@ class Stops:
         for rule in (rule for rules in self.rules.values() for rule in rules):
             if isinstance(rule, Plateau):
                 rule.trial_ended(trial_id)
+
+    def trial_had_ended(self, trial_id: str, last_result: Result) -> None:
+        """A trial ended after Tune's snapshot. It does not count if a new best came later."""
+        bests = [timestamp_of(entry.metrics) for entry in self.winners.values()]
+        if timestamp_of(last_result) >= max(bests, default=0):
+            self.trial_ended(trial_id)
 
     def trial_failed(self, folder: str, entries: Iterable[Entry]) -> None:
         """If the trial had yet to save a plateau's winner, choose another winner."""

@@ -17,7 +17,7 @@ from tune_policies.ray_compat.trainables import Trainables
 from tune_policies.text import log
 
 
-def check(tune: Tune, scheduler: Scheduler, policies: Sequence[ResolvedPolicy]) -> None:
+def check_policies(tune: Tune, scheduler: Scheduler, policies: Sequence[ResolvedPolicy]) -> None:
     name, trainable = policies[0].name if policies else "A stopper", tune.settings.trainable_name
     if policies and tune.settings.experiments > 1:
         raise ValueError(f"{name}: run one experiment at a time, so that each has its own ranking.")
@@ -50,6 +50,15 @@ def check(tune: Tune, scheduler: Scheduler, policies: Sequence[ResolvedPolicy]) 
             "TUNE_RESULT_BUFFER_LENGTH is ignored: with buffering, a checkpoint would hold "
             "later weights than its score."
         )
+    check_modes(tune, [goal for policy in policies for goal in _goals_of(policy)])
+
+
+def check_stoppers(tune: Tune, script: Script, added: Sequence[OwnStopper]) -> None:
+    """Refuse a bad stop rule before any file is written."""
+    _check_stop_rule(tune, script)
+    for stopper in (*stopping.members(tune), *added):
+        if isinstance(stopper, OwnStopper) and not tune.settings.resumed:
+            check_modes(tune, stopper._goals(script))
 
 
 def check_modes(tune: Tune, goals: Sequence[tuple[str, Objective]]) -> None:
@@ -61,14 +70,14 @@ def check_modes(tune: Tune, goals: Sequence[tuple[str, Objective]]) -> None:
             log.warning("%s", message)  # A restore cannot change its stored plugins.
 
 
-def goals_of(policy: ResolvedPolicy) -> list[tuple[str, Objective]]:
+def _goals_of(policy: ResolvedPolicy) -> list[tuple[str, Objective]]:
     goal = policy.plan.objective
     pairs = [*goal.others, *([] if isinstance(goal.tie_break, str) else [goal.tie_break])]
     fronts = [one for front in policy.plan.fronts for one in front.goals]
     return [(policy.name, one) for one in (goal, *(Objective(*pair) for pair in pairs), *fronts)]
 
 
-def check_stop_rule(tune: Tune, script: Script) -> None:
+def _check_stop_rule(tune: Tune, script: Script) -> None:
     """Under `tune.run(resume=...)`, Tune ignores the script's stop rule for the one it stored."""
     # An extension's rule is meant to differ from the one that the script began with.
     if extending.extension_of(tune).number or (rules := stopping.replaced_rule(tune)) is None:

@@ -1,7 +1,7 @@
 """Asking the trials' actors for copies, and taking in what becomes of each hold.
 
 This runs in the driver. A request for a copy is a call to the actor, and all else goes through the
-mailbox. Tune's loop waits for the trials' writes only when the whole run is ending.
+mailbox.
 """
 
 import time
@@ -11,6 +11,7 @@ from typing import Any
 from ray.exceptions import RayActorError
 from ray.tune.experiment import Trial
 
+from tune_policies import runtime
 from tune_policies.core.core import Core
 from tune_policies.core.holds import Hold
 from tune_policies.core.messages import NEWEST_COPY, OUTCOMES, HoldOutcome, NodeFolder, Order
@@ -18,15 +19,15 @@ from tune_policies.core.records import layout
 from tune_policies.driver import at_exit
 from tune_policies.ray_compat import actors, saves, stopping
 from tune_policies.ray_compat.checkpoint_lists import relative
-from tune_policies.ray_compat.controller import Tune, actor_of, folder_of
+from tune_policies.ray_compat.controller import Tune, actor_of
 from tune_policies.ray_compat.endings import Endings
 from tune_policies.ray_compat.mailbox import Mailbox
-from tune_policies.text import Once, log, plural
+from tune_policies.text import Once
 from tune_policies.worker import node_copies
 from tune_policies.worker.left_copies import LeftCopy
 from tune_policies.worker.write_queue import WriteQueue
 
-_POLL_S, _IDLE_POLL_S, _REPORT_S = 0.02, 1.0, 5.0
+_POLL_S, _IDLE_POLL_S = 0.02, 1.0
 
 
 class LateWrites:
@@ -37,90 +38,77 @@ class LateWrites:
         mailbox: Mailbox,
         endings: Endings,
         trials: Mapping[str, Trial],
-        carry_out: Callable[[], None],
     ) -> None:
         """`trials` has each trial by its folder."""
-        self._tune, self._core, self._holds, self._trials = tune, core, core.holds, trials
-        self._mailbox, self._endings, self._carry_out = mailbox, endings, carry_out
+        self._tune, self._core, self._trials = tune, core, trials
+        self._mailbox, self._endings = mailbox, endings
         self._rescues: list[WriteQueue] = []  # These write what dead actors have left.
         self._polled_at = 0.0
         self._once = Once()
 
-    def request_copy(self, trial: Trial, order: Order) -> None:
+    def request_copy(self, hold: Hold, order: Order) -> None:
         """Ask a class Trainable's actor for a copy. The answer is read in `take_answers`."""
-        if (hold := self._holds.get(order.token)) is not None:
-            hold.actor = actor_of(trial)
-            hold.call = actors.call(hold.actor, _hold_or_save(), tuple(order))
+        hold.call = actors.call(hold.actor, _hold_or_save(), tuple(order))
 
-    def must_wait(self, trial: Trial, *, is_ending: bool) -> bool:
-        """Hurry the trial's holds, and say whether it has any."""
-        holds = self._holds.pending(folder_of(trial))
-        if self._holds.hurry(holds, is_ending=is_ending):
-            self._carry_out()
-            if any(hold.path and hold.actor is actor_of(trial) is not None for hold in holds):
-                actors.call(actor_of(trial), node_copies.read_updates)
-        return bool(holds)
+    def wake(self, folder: str) -> None:
+        actor = actor_of(self._trials[folder])
+        if any(
+            hold.path and hold.actor is actor is not None
+            for hold in self._core.pending_holds(folder)
+        ):
+            actors.call(actor, node_copies.read_updates)
 
-    def poll(self, *, now: bool = False) -> None:
+    def poll(self, *, at_once: bool = False) -> None:
         """Take in what the trials have written, and see to the holds of actors that have left."""
         self.take_answers()
-        holds = self._holds.pending()
+        holds, now = self._core.pending_holds(), runtime.now()
         # The trial was paused, and its actor writes these before it ends or takes another trial.
-        if left := [
-            hold for hold in holds if hold.actor is not actor_of(self._trials[hold.folder])
-        ]:
-            self._holds.hurry(left, is_ending=False)
+        if left := [h for h in holds if h.actor is not actor_of(self._trials[h.folder])]:
+            self._core.left_behind(left)
             stopping.put_off_kills(self._tune)
-        pause_s = _POLL_S if self._holds.expects_outcome() else _IDLE_POLL_S
-        if now or time.monotonic() - self._polled_at >= pause_s:
-            self._polled_at = time.monotonic()
+        pause_s = _POLL_S if any(hold.due <= now for hold in holds) else _IDLE_POLL_S
+        if at_once or now - self._polled_at >= pause_s:
+            self._polled_at = now
             # Look for dead actors before reading the outcomes, so that none of theirs is missed.
             dead = [h for h in holds if h.path and h.actor is not None and actors.is_dead(h.actor)]
             self.take_outcomes()
-            self._rescue([hold for hold in dead if self._holds.get(hold.token)])
-        self._carry_out()
+            self._rescue([hold for hold in dead if hold in self._core.pending_holds(hold.folder)])
 
-    def wait(self) -> None:
-        """Have all the run's holds written at once, and wait until each is written or given up.
+    def wait_a_moment(self) -> None:
+        at_exit.note_step()
+        self.poll(at_once=True)
+        time.sleep(_POLL_S / 4)
 
-        There is no time limit, since a slow upload looks the same as a stuck one from outside.
-        The core gives up a write that keeps failing.
-        """
-        reported = time.monotonic()
-        while left := self._holds.pending():
-            if time.monotonic() - reported >= _REPORT_S:
-                reported = time.monotonic()
-                log.info("Waiting for the trials to write %s.", plural(len(left), "checkpoint"))
-            at_exit.note_step()
-            self._holds.hurry(left, is_ending=True)
-            self.poll(now=True)
-            time.sleep(_POLL_S / 4)
+    def close(self) -> None:
+        """Take in the last outcomes, and wait until the copies of dead actors are cleared away."""
+        self.take_outcomes()
         while self._rescues:
             self._rescues.pop().drain()
 
     def take_outcomes(self) -> None:
-        for batch in self._mailbox.take_all(OUTCOMES):
-            for outcome in map(HoldOutcome._make, batch):
-                hold = self._holds.get(outcome.token)
-                # Tune has not seen this death, and would call the trial complete.
-                is_unseen = hold and self._endings.is_stopping(self._trials[hold.folder])
-                if outcome.state == "lost" and is_unseen:
-                    outcome = outcome._replace(state="refused")
-                self._holds.take(outcome)
+        batches = self._mailbox.take_all(OUTCOMES)
+        outcomes = [HoldOutcome._make(one) for batch in batches for one in batch]
+        self._core.holds_changed(map(self._as_tune_needs_it, outcomes))
+
+    def _as_tune_needs_it(self, outcome: HoldOutcome) -> HoldOutcome:
+        """Tune does not notice a death while it stops a trial, so a lost copy must fail it."""
+        for hold in self._core.pending_holds() if outcome.state == "lost" else ():
+            if hold.token == outcome.token and self._endings.is_stopping(self._trials[hold.folder]):
+                return outcome._replace(state="refused")
+        return outcome
 
     def take_answers(self) -> None:
-        for hold in self._holds.pending():
+        for hold in self._core.pending_holds():
             if hold.call is not None and actors.is_answered(hold.call):
                 answer, hold.call = actors.answer(hold.call), None
                 self._take_answer(hold, answer)
-                self._carry_out()
 
     def _take_answer(self, hold: Hold, answer: Any) -> None:
         if isinstance(answer, RayActorError):
             posted = self._mailbox.get(NEWEST_COPY + hold.entry.trial_id) or {}
             answer = (*posted[hold.token], None) if hold.token in posted else answer
         if isinstance(answer, Exception):
-            self._holds.copy_failed(hold)
+            self._core.copy_failed(hold)
             return self._endings.fail(self._trials[hold.folder], answer)
         path, on_nodes, problem, saved = answer
         if problem is not None:
@@ -132,7 +120,9 @@ class LateWrites:
             hold, path := path or relative(saved), list(map(NodeFolder._make, on_nodes))
         )
         if saved:
-            self._holds.take(HoldOutcome(hold.entry.trial_id, hold.token, "written", path))
+            self._core.holds_changed(
+                [HoldOutcome(hold.entry.trial_id, hold.token, "written", path)]
+            )
         return None
 
     def _rescue(self, holds: list[Hold]) -> None:

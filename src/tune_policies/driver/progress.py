@@ -42,6 +42,10 @@ class LiveStatus:
         self._last_states: dict[str, int] = {}
         # The best score so far for each threshold's objective.
         self._nearest: dict[Objective, float] = {}
+
+    def start(self) -> None:
+        """Write the first heartbeat. Call this once the stoppers have joined."""
+        tune, core, writer = self._tune, self._core, self._writer
         for entry in core.index.entries():
             self._note_scores(entry.result)
         earlier = codec.read_heartbeat(writer.store, core.run.id) if tune.settings.resumed else None
@@ -57,16 +61,16 @@ class LiveStatus:
 
     def unreached(self) -> list[tuple[str, str, float | None]]:
         """The thresholds that never fired: each one's name, metric and best score."""
-        if self._core.run.winner is not None and self._stopping.fired is None:
+        if self._core.run.winner is not None and not self._stopping.has_own_fired:
             return []  # A stopper fired before this restore.
         return [
             (name, rule.objective.metric, self._nearest.get(rule.objective))
             for name, rule in self._thresholds()
-            if self._core.stops.reason(name) is None
+            if self._core.reason_of(name) is None
         ]
 
     def _thresholds(self) -> list[tuple[str, Threshold]]:
-        stoppers = self._core.stops.rules.items()
+        stoppers = self._core.stoppers.items()
         return [(name, r) for name, rules in stoppers for r in rules if isinstance(r, Threshold)]
 
     def _note_scores(self, result: Result) -> None:
@@ -128,7 +132,7 @@ class LiveStatus:
         if not self._core.index.plans:
             return None, False
         stored = self._core.index.best(self._goal)
-        held = [] if self._goal.over else [hold.entry for hold in self._core.holds.wanted()]
+        held = [] if self._goal.over else self._core.held()
         leader = next(iter(ranked(filter(None, [stored, *held]), self._goal)), None)
         return leader, leader is not None and leader is not stored
 
@@ -146,5 +150,5 @@ class LiveStatus:
             deadline=self._suspension.deadline,
             thresholds=self._distances(),
             mirror_lag={mirror.url: each.lag_s for mirror, each in mirrors.items()},
-            saves=list(core.saves.points),
+            saves=core.sampled_saves,
         )

@@ -39,7 +39,7 @@ class Reporter:
         kind: summary.Kind,
     ) -> None:
         self._core, self._writer, self._index = core, writer, core.index
-        self._is_restored = bool(core.results)
+        self._is_restored = bool(core.counts["results"])
         self._board = TensorBoardRun(staging_path)
         self._watches: dict[str, MetricWatch | GroupWatch] = {}
         self._refreshed = runtime.now()
@@ -86,14 +86,16 @@ class Reporter:
         said = watch.said if isinstance(watch, MetricWatch) else ""
         return said or self._core.run.hints.get(metric, "")
 
-    def on_step(self, change: Change | None) -> None:
+    def on_step(self) -> None:
         if runtime.now() - self._refreshed >= _REFRESH_S:
             self._refreshed = runtime.now()
             if (hints := self._core.hints()) != self._core.run.hints:
                 self._core.record(hints=hints)
-        elif change is None or not any(manifest.entries for manifest in change.manifests):
-            return
-        self._plot()
+            self._plot()
+
+    def on_change(self, change: Change) -> None:
+        if any(manifest.entries for manifest in change.manifests):
+            self._plot()
 
     def close(
         self,
@@ -143,7 +145,7 @@ class Reporter:
         for threshold in unreached:
             summary.unreached(*threshold)
         summary.failed(failed)
-        summary.lost(core.holds.losses)
+        summary.lost(core.losses)
         self._report_deliveries(given_up, undelivered)
 
     def _compare_with_tune(self, goal: Objective, picked: Picked) -> None:
@@ -155,8 +157,7 @@ class Reporter:
             score = goal.bare.score(picked.result, last) if own is None else own
             trial_id = str(picked.result.get("trial_id"))
             summary.other_model(goal, best, trial_id, score, has_checkpoint=entry is not None)
-        trial = self._core.trials.get(picked.folder)
-        if trial is not None and trial.skipped_at is not None and entry is not None:
+        if self._core.has_skipped_last(picked.folder) and entry is not None:
             summary.lagging(entry.iteration, last)
 
     def _report_deliveries(
@@ -188,7 +189,7 @@ class Reporter:
             scalars["checkpoints_written"] = counts["written"]
             scalars["checkpoints_skipped"] = counts["skipped"]
             scalars["bytes_kept"] = self._writer.files.total_size
-            scalars["checkpoints_held"] = len(self._core.holds.wanted())
+            scalars["checkpoints_held"] = len(self._core.held())
             if lags := [follower.lag_s for follower in self._writer.deliveries.mirrors.values()]:
                 scalars["mirror_lag_seconds"] = max(lags)
             if index.limit is not None:

@@ -4,20 +4,21 @@ A stopper of this package only claims a stop. Inside a user's own Stopper that m
 so nothing happens until the stopper that Tune holds says that the run is over.
 """
 
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Collection, Sequence
 from typing import Any
 
 from ray.tune import Stopper
 from ray.tune.experiment import Trial
 from ray.tune.stopper import TimeoutStopper
 
+from tune_policies.core.core import Core
 from tune_policies.core.messages import Notes, take_notes
 from tune_policies.core.records import layout
 from tune_policies.core.rules.scores import Objective, Result
 from tune_policies.core.rules.script import Script
-from tune_policies.core.stops import Stops
+from tune_policies.core.stops import Stop
 from tune_policies.ray_compat import stopping
-from tune_policies.ray_compat.controller import Tune, last_result
+from tune_policies.ray_compat.controller import Tune, folder_of, last_result
 
 _STEP_GRACE_S = 1.0  # A trial whose step ends this soon after the stop still gets its cleanup().
 
@@ -25,8 +26,8 @@ _STEP_GRACE_S = 1.0  # A trial whose step ends this soon after the stop still ge
 class OwnStopper(Stopper):
     """A stopper of this package."""
 
-    def _join(self, session: Any) -> None:
-        """Register this stopper with the run's `Session`. This may be called many times."""
+    def _join(self, run: Any) -> None:
+        """Register this stopper with the run's `Parts`. This may be called many times."""
 
     def _goals(self, script: Script) -> list[tuple[str, Objective]]:
         """The objectives that this stopper watches, each with the name of its class.
@@ -43,28 +44,14 @@ class OwnStopper(Stopper):
 
 
 class Stopping:
-    def __init__(
-        self,
-        tune: Tune,
-        stops: Stops,
-        reason: str | None,
-        added: Sequence[OwnStopper],
-        before_stop: Callable[[], None],
-        on_return: Callable[[Trial], None],
-    ) -> None:
-        """Take the place of Tune's stopper.
-
-        `on_return` is called when a trial's function has returned, which Tune tells no callback in
-        time.
-        """
-        self.reason = reason
-        self.resumable = False  # Whether a restore may train on.
-        self.fired: str | None = None  # The name of the stopper whose claim ended the run.
-        self._stops = stops
+    def __init__(self, tune: Tune, core: Core, added: Sequence[OwnStopper]) -> None:
+        """Take the place of Tune's stopper. `added` are stoppers that the script does not have."""
         self.notes = Notes()  # The notes that came with the result that Tune is handling.
-        self._tune, self._before_stop, self._on_return = tune, before_stop, on_return
+        self._tune, self._core = tune, core
         self._members = [*stopping.members(tune), *added]
         stopping.intercept(tune, self._on_result, self._on_step)
+        # Each function's step that a stop cut off, with its folder and its first free number.
+        self._last_steps: list[tuple[str, int, stopping.Work]] = []
         self._seen: dict[int, OwnStopper] = {}
         self._deciding: str | None = None  # The last stopper that said that it has fired.
         # The calls of the trials that were running at the stop.
@@ -84,15 +71,16 @@ class Stopping:
     @property
     def has_cut_trials(self) -> bool:
         """Whether the run is stopping for good, so that it ends trials before their time."""
-        return self.reason is not None and not self.resumable
+        return self._core.stop is not None and not self._core.stop.resumable
+
+    @property
+    def has_own_fired(self) -> bool:
+        """Whether a stopper of this package has ended the run since it was last started."""
+        return self._core.stop is not None and self._core.stop.stopper is not None
 
     @property
     def own_stoppers(self) -> list[OwnStopper]:
         return [member for member in self._members if isinstance(member, OwnStopper)]
-
-    def scored(self, result: Result) -> Result:
-        """The current result, without the values that its checkpoint's weights did not earn."""
-        return self.notes.scored(result)
 
     def news(self, result: Result) -> Result:
         """The current result, without the values that it repeats from an earlier one."""
@@ -100,25 +88,47 @@ class Stopping:
 
     def observe(self, name: str, trial_id: str, result: Result) -> bool:
         """Show a stopper the current result. Returns whether that makes it fire."""
-        if fires := self._stops.observe(name, trial_id, self.scored(result)) is not None:
+        if fires := self._core.observe(name, trial_id, self.notes.scored(result)) is not None:
             self._deciding = name
         return fires
 
     def has_fired(self, name: str) -> bool:
-        if fired := self._stops.reason(name) is not None:
+        if fired := self._core.reason_of(name) is not None:
             self._deciding = name
         return fired
 
     def ask(self) -> bool:
-        """Whether the run is to end now. Sets the reason, where one is known."""
-        if self.reason is not None:
+        """Whether the run is to end now. Tells the core the reason, where one is known."""
+        if self._core.stop is not None:
             return True
         for member in self.own_stoppers:
             for part in member._parts():
                 if self._ends(part):
-                    self.reason = self.reason or f"{type(part).__name__} ended the experiment"
+                    unexplained = Stop(f"{type(part).__name__} ended the experiment")
+                    self._core.stopping(self._core.stop or unexplained)
                     return True
         return any(self._ends(m) for m in self._members if not isinstance(m, OwnStopper))
+
+    def before_stop(self) -> None:
+        """Tune is about to stop every trial.
+
+        Note each function's step in progress, which may store a checkpoint whose result never
+        arrives.
+        """
+        self._core.before_interruption()
+        for trial in filter(self._tune.owns, self._tune.running):
+            if self._core.is_function(folder := folder_of(trial)):
+                step = stopping.work_of(self._tune, trial)
+                self._last_steps.append((folder, self._core.first_free(folder), step))
+
+    def unreported(self) -> list[str]:
+        """The checkpoints that functions stored in the steps that the stop cut off."""
+        return [
+            layout.join(folder, name)
+            for folder, first_free, step in self._last_steps
+            for name in step.checkpoint_names()
+            if layout.number_after([name]) > first_free
+        ]
 
     def kill_busy(self) -> None:
         """Kill the actors that are still in a step. Call this once Tune has stopped the trials."""
@@ -130,9 +140,10 @@ class Stopping:
             return False
         if isinstance(stopper, TimeoutStopper):
             if stopper in self._members:
-                self.reason, self.resumable = "Tune's time budget (time_budget_s) ran out", True
-        elif self._deciding is not None:
-            self.fired, self.reason = self._deciding, self._stops.reason(self._deciding)
+                reason = "Tune's time budget (time_budget_s) ran out"
+                self._core.stopping(Stop(reason, resumable=True))
+        elif self._deciding is not None and (why := self._core.reason_of(self._deciding)):
+            self._core.stopping(Stop(why, self._deciding))
         return True
 
     def _on_result(self, trial_id: str, result: dict[str, Any]) -> bool:
@@ -148,9 +159,11 @@ class Stopping:
         if result.get("done"):
             self._at_their_end.add(trial_id)
             for trial in self._tune.running:
-                if result is last_result(trial):  # Tune shows that result again, marked as done.
-                    self._on_return(trial)
-        stops = self.reason is not None or self._ask_members(trial_id, result)
+                # When a function returns, Tune shows its last result again, marked as done. It
+                # tells no callback in time.
+                if result is last_result(trial) and self._tune.owns(trial):
+                    self._core.returned(folder_of(trial), result)
+        stops = self._core.stop is not None or self._ask_members(trial_id, result)
         if stops and trial_id not in self._at_their_end:
             self.stopped_trials.append(trial_id)
         return stops
@@ -176,8 +189,8 @@ class Stopping:
             stopping.drop_waiting(self._tune)
             if any(trial.is_saving for trial in self._tune.running) and not self._tune.fails_fast:
                 return False
-            self._before_stop()
+            self.before_stop()
             self._works = [stopping.work_of(self._tune, trial) for trial in self._tune.running]
         elif ends or self._tune.fails_fast:
-            self._before_stop()
+            self.before_stop()
         return ends

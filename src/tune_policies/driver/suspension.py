@@ -18,7 +18,6 @@ from tune_policies.text import log
 
 class Suspension:
     def __init__(self, tune: Tune, store: Store, core: Core, mailbox: Mailbox) -> None:
-        self.active = False
         self.started = time.time()  # A restore starts a fresh clock.
         self._tune, self._store, self._core, self._mailbox = tune, store, core, mailbox
         self._deadline = (math.inf, 0.0, "")  # The time of the deadline, its grace and its reason.
@@ -52,21 +51,32 @@ class Suspension:
         return (reason, grace_s) if time.time() >= when else None
 
     def saved(self, trial: Trial) -> None:
-        if self.active:
+        if self._core.is_suspending:
             self._saved.add(trial)
             stopping.withhold_next_step(self._tune, trial)
 
-    def wind_down(
-        self, reason: str, grace_s: float, after_event: Callable[[], None]
-    ) -> list[Trial]:
+    def suspend(self, reason: str, grace_s: float, has_ended: Callable[[], bool]) -> None:
+        """Save every running trial, and end Tune's loop as Ctrl-C would.
+
+        `has_ended` says whether the run has ended by itself in the meantime.
+        """
+        self._core.suspending()
+        late = self._wind_down(reason, grace_s)
+        self._core.before_interruption()
+        if not has_ended():
+            stopping.kill_busy([stopping.work_of(self._tune, trial) for trial in late], 0)
+            self._core.suspended(reason)
+            self._tune.interrupted.set()
+
+    def _wind_down(self, reason: str, grace_s: float) -> list[Trial]:
         """Let each running trial finish its step and save. Returns those that did not in time."""
         log.info("Suspending, because %s. Running trials have %g s to save.", reason, grace_s)
-        self.active, deadline = True, time.monotonic() + grace_s
+        deadline = time.monotonic() + grace_s
         self._mailbox.put(SUSPENDING, True)
         stopping.cancel_starts(self._tune)
         while self._tune.running - self._saved and time.monotonic() < deadline:
             stopping.take_event(self._tune)
-            after_event()
+            self._core.step_ended()
         late = sorted(self._tune.running - self._saved, key=lambda trial: trial.trial_id)
         if late:
             log.warning(

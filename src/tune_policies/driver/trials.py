@@ -1,6 +1,6 @@
-"""Translating in the driver between Tune's trials and the core.
+"""The core's `Driver` in a real run.
 
-It describes each trial to the core, and carries out the core's commands on the trial.
+It answers the core's questions about Tune's trials, and carries out the core's commands on them.
 """
 
 import math
@@ -12,13 +12,17 @@ from ray.tune.experiment import Trial
 from tune_policies.core import commands
 from tune_policies.core.core import Core
 from tune_policies.core.messages import UPDATES
+from tune_policies.core.outside import Driver, NextStep, Shared
 from tune_policies.core.records import layout
+from tune_policies.core.restoring import Remembered
+from tune_policies.core.retention.index import Change
 from tune_policies.core.rules.scores import Result, merit
 from tune_policies.core.trial import Ending, TrialRecord
 from tune_policies.driver.late_writes import LateWrites
-from tune_policies.driver.saves_in_flight import SavesInFlight
-from tune_policies.driver.summary import Kind
-from tune_policies.experiment.restore import Remembered
+from tune_policies.driver.saves_in_flight import SavesInFlight, result_of
+from tune_policies.driver.stopping import Stopping
+from tune_policies.driver.suspension import Suspension
+from tune_policies.experiment.writer.background import wait_seconds
 from tune_policies.ray_compat import (
     actors,
     checkpoint_lists,
@@ -27,9 +31,10 @@ from tune_policies.ray_compat import (
     restoring,
     saves,
 )
-from tune_policies.ray_compat.controller import Tune, folder_of, last_result, last_score
+from tune_policies.ray_compat.controller import Tune, actor_of, folder_of, last_result, last_score
 from tune_policies.ray_compat.endings import Endings
 from tune_policies.ray_compat.mailbox import Mailbox
+from tune_policies.ray_compat.schedulers import Scheduler
 from tune_policies.ray_compat.trainables import Trainables
 from tune_policies.text import log
 from tune_policies.worker import end_save
@@ -39,44 +44,40 @@ _PROBLEM = "tune_policies_problem"
 _SaveCall = Callable[[Any], tuple[Any, Result]]
 
 
-class Trials:
+class Trials(Driver):
     def __init__(
         self,
         tune: Tune,
+        scheduler: Scheduler,
         core: Core,
         mailbox: Mailbox,
-        endings: Endings,
-        on_ended: Callable[[Trial], None],
+        stopping: Stopping,
+        suspension: Suspension,
+        show: Callable[[Change], None],
     ) -> None:
-        """`on_ended` is called for each trial that a restore ends, since Tune then calls no
-        callback.
-        """
-        self._endings, self._on_ended = endings, on_ended
-        self._end_saves: dict[Trial, Any] = {}
         self.by_folder: dict[str, Trial] = {}
-        self.in_flight = SavesInFlight()
-        self.holds = LateWrites(tune, core, mailbox, endings, self.by_folder, self.carry_out)
-        self._tune, self._core, self._mailbox = tune, core, mailbox
+        self.endings, self.in_flight = Endings(tune), SavesInFlight()
+        self.holds = LateWrites(tune, core, mailbox, self.endings, self.by_folder)
+        self.reported: list[Trial] = []  # The trials that have reported since the last `poll`.
+        self._tune, self._scheduler, self._core, self._mailbox = tune, scheduler, core, mailbox
+        self._stopping, self._suspension, self._show = stopping, suspension, show
         self._trainables = Trainables()
+        self._end_saves: dict[Trial, Any] = {}
         self._places: dict[Trial, int] = {}
 
-    @property
-    def kind(self) -> Kind:
-        name = self._tune.settings.trainable_name
-        if not isinstance(name, str) or not self._trainables.is_function(name):
-            return "class"
-        return "trainer" if self._trainables.is_trainer(name) else "function"
+    # What the session asks
 
     def adopt(self, trial: Trial) -> TrialRecord:
         self.by_folder[folder_of(trial)] = trial
         checkpoint_lists.take_over_retention(self._tune, trial)
         kind, name = self._trainables, trial.trainable_name
         facts = kind.is_function(name), kind.can_save(name), kind.has_snapshot(name)
-        return TrialRecord(folder_of(trial), trial.trial_id, trial.config, *facts)
+        return TrialRecord(folder_of(trial), trial.trial_id, trial.config, *facts, actor_of(trial))
 
     def remembered(self, trial: Trial) -> Remembered:
         record = self.adopt(trial)
-        record.ending = self.ending(trial, False) if trial.status == Trial.TERMINATED else None
+        if trial.status == Trial.TERMINATED:
+            record.ending = Ending(last_result(trial), *self.standing(record.folder))
         return Remembered(
             record,
             checkpoint_lists.registered(trial),
@@ -86,24 +87,6 @@ class Trials:
             extending.extension_of(self._tune).trials.get(trial.trial_id),
             last_result(trial),
         )
-
-    def ending(self, trial: Trial, cut_short: bool) -> Ending:
-        judge = self._core.index.needs.judge
-        score = last_score(trial, judge.metric) if judge else None
-        return Ending(last_result(trial), score, self._place(trial), cut_short)
-
-    def about_to_end(self, trial: Trial, result: Result, label: Result, *, returned: bool) -> None:
-        """Let the core have a function save as it ends.
-
-        `label` is the result without the values that other weights earned.
-        """
-        needs = self._core.index.needs
-        if needs.judge is not None and self._core.trials[folder_of(trial)].is_function:
-            score = needs.last_score(result)
-            score = last_score(trial, needs.judge.metric) if score is None else score
-            place = self._place(trial)
-            self._core.about_to_end(folder_of(trial), label, score, place, returned=returned)
-            self.carry_out()
 
     def save_ended(self, trial: Trial) -> None:
         save = self._end_saves.pop(trial, None)
@@ -116,53 +99,104 @@ class Trials:
 
     def tunes_pick(self) -> Trial | None:
         """The trial that `get_best_result()` gives, by the script's metric or the policy's."""
-        if (judge := self._core.index.needs.judge) is None:
+        if (judge := self._core.tunes_objective) is None:
             return None
         scores = {trial: last_score(trial, judge.metric) for trial in self._tune.trials}
         finite = {t: s for t, s in scores.items() if s is not None and math.isfinite(s)}
         return max(finite, key=lambda trial: merit(finite[trial], judge.mode), default=None)
 
-    def borrowed(self) -> dict[str, str]:
-        """For each trial that is to resume from another trial's checkpoint: its folder, and that
-        checkpoint's path.
-        """
-        latest = {folder: checkpoint_lists.latest(t) for folder, t in self.by_folder.items()}
-        return {f: one.path for f, one in latest.items() if one and layout.folder_of(one.path) != f}
+    # The core's questions
 
-    def carry_out(self, result: Result | None = None) -> None:
-        """Carry out the core's commands.
+    def next_step(self, folder: str) -> NextStep:
+        trial = self.by_folder[folder]
+        pause = self._scheduler.next_pause(trial) if self._core.is_function(folder) else None
+        return NextStep(pause, self._suspension.is_possible, self._tune.trials_per_node(trial))
 
-        `result` is the one that Tune is handling, and has not yet stored on the trial.
-        """
-        tune = self._tune
-        for command in self._core.take_commands():
-            match command:
-                case commands.Save(folder):
-                    saves.request(tune, self.by_folder[folder], result or {})
-                    self.in_flight.watch(self.by_folder[folder])
-                case commands.SaveAtEnd(folder, label):
-                    saves.call_as_save(tune, trial := self.by_folder[folder], _save_at_end(label))
-                    self._end_saves[trial] = saves.in_flight(trial)
-                    self.in_flight.watch(trial)
-                case commands.CopyState(folder, order):
-                    self.holds.request_copy(self.by_folder[folder], order)
-                case commands.UpdateHolds(trial_id, updates):
-                    self._mailbox.put(UPDATES + trial_id, updates)
-                case commands.AnnounceSave(folder, entry, its_result):
-                    listeners.announce(tune, self.by_folder[folder], entry, its_result)
-                case commands.FailTrial(folder, message):
-                    self._endings.refuse(self.by_folder[folder], message)
-                case commands.SendGate(folder, gate):
-                    actors.send_gate(self.by_folder[folder], gate)
-                case commands.NumberFrom(folder, number, starting):
-                    (saves.skip_to if starting else saves.count_to)(
-                        tune, self.by_folder[folder], number
-                    )
-                case commands.ListCheckpoints():
-                    self._list(self.by_folder[command.folder], command)
-                case commands.EndTrial(folder, last):
-                    restoring.finish(tune, self.by_folder[folder], last)
-                    self._on_ended(self.by_folder[folder])
+    def standing(self, folder: str) -> tuple[float | None, int]:
+        trial, goal = self.by_folder[folder], self._core.tunes_objective
+        return last_score(trial, goal.metric) if goal else None, self._place(trial)
+
+    def ending(self, folder: str) -> Ending | None:
+        if (trial := self.by_folder[folder]).status != Trial.TERMINATED:
+            return None
+        is_whole = self._stopping.ended_by_itself(trial) or self._scheduler.has_run_out(trial)
+        return Ending(last_result(trial), *self.standing(folder), cut_short=not is_whole)
+
+    def shared(self) -> Shared | None:
+        if not self._scheduler.lends:
+            return None
+        borrowed = {
+            folder: latest.path
+            for folder, trial in self.by_folder.items()
+            if (latest := checkpoint_lists.latest(trial))
+            and layout.folder_of(latest.path) != folder
+        }
+        return Shared(self._scheduler.donors(), borrowed)
+
+    def is_saving(self, folder: str) -> bool:
+        return bool(self.by_folder[folder].is_saving)
+
+    def poll(self) -> None:
+        watches_all = self._scheduler.lends or self._core.is_suspending
+        for trial in self._tune.running if watches_all else self.reported:
+            is_watched = trial.is_saving and self._tune.owns(trial)
+            if is_watched and not self._core.is_function(folder_of(trial)):
+                self.in_flight.watch(trial)
+        self.reported.clear()
+        self.take_dropped_saves(0)
+        self.holds.poll()
+
+    def wait_for_holds(self) -> None:
+        self.holds.wait_a_moment()
+
+    def wait_for_saves(self) -> None:
+        self.take_dropped_saves(wait_seconds())
+
+    def take_dropped_saves(self, timeout_s: float) -> None:
+        """Tell the core of the saves that Tune has dropped, and that the actors have completed."""
+        if self.in_flight:
+            for trial in self.in_flight.newly_cancelled():
+                self._core.gave_up(folder_of(trial), saves.next_number(trial))
+            for trial, (path, result) in self.in_flight.collect(timeout_s):
+                self._core.saved(folder_of(trial), path, result_of(trial, result))
+
+    def release(self) -> bool:
+        return self.endings.release()
+
+    # The core's commands
+
+    def carry_out(self, command: commands.Command) -> None:
+        tune, trials = self._tune, self.by_folder
+        match command:
+            case commands.Save(folder, result):
+                saves.request(tune, trials[folder], result)
+                self.in_flight.watch(trials[folder])
+            case commands.SaveAtEnd(folder, label):
+                saves.call_as_save(tune, trial := trials[folder], _save_at_end(label))
+                self._end_saves[trial] = saves.in_flight(trial)
+                self.in_flight.watch(trial)
+            case commands.CopyState(hold, order):
+                self.holds.request_copy(hold, order)
+            case commands.UpdateHolds(trial_id, updates):
+                self._mailbox.put(UPDATES + trial_id, updates)
+            case commands.WakeTrial(folder):
+                self.holds.wake(folder)
+            case commands.AnnounceSave(folder, entry, result):
+                listeners.announce(tune, trials[folder], entry, result)
+            case commands.FailTrial(folder, message):
+                self.endings.refuse(trials[folder], message)
+            case commands.SendGate(folder, gate):
+                actors.send_gate(trials[folder], gate)
+            case commands.NumberFrom(folder, number, starting):
+                (saves.skip_to if starting else saves.count_to)(tune, trials[folder], number)
+            case commands.ListCheckpoints():
+                self._list(trials[command.folder], command)
+            case commands.ResumeWithScores(folder):
+                restoring.resume_with_scores(trials[folder])
+            case commands.EndTrial(folder, result):
+                restoring.finish(tune, trials[folder], result)
+            case commands.ShowChange(change):
+                self._show(change)
 
     def _list(self, trial: Trial, command: commands.ListCheckpoints) -> None:
         if command.entries is None and trial.status == Trial.RUNNING:

@@ -20,8 +20,8 @@ class Undelivered:
         self._core, self._writer = core, writer
         # A restore of a finished run may be unable to reach a mirror that already has the best.
         self._had_it: set[str] = set()
-        self._results = core.results
-        before = unless_damaged(codec.read_run, writer.store, layout.RUN) if core.results else None
+        self._results = results = core.counts["results"]
+        before = unless_damaged(codec.read_run, writer.store, layout.RUN) if results else None
         if before is not None and before.id == core.run.id and before.state == "finished":
             beat = codec.read_heartbeat(writer.store, before.id)
             if beat is not None and "running" not in beat.trials:
@@ -30,7 +30,7 @@ class Undelivered:
     def messages(self, why_unscored: Callable[[str], str]) -> dict[MirrorWriter, str]:
         """For each mirror that lacks this run's best, the message for the user."""
         found = _lacking(self._core, self._writer, why_unscored)
-        had_it = self._had_it if self._core.results == self._results else ()
+        had_it = self._had_it if self._core.counts["results"] == self._results else ()
         return {mirror: message for mirror, message in found.items() if mirror.url not in had_it}
 
 

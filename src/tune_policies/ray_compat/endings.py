@@ -41,6 +41,7 @@ class _Waiting:
     saves: list[tuple[Any, Any]] = field(default_factory=list)  # Each with the actor that made it.
     stops: bool = False
     failure: Exception | None = None
+    refusals: list[str] = field(default_factory=list)  # Why storage has failed the trial.
 
     @property
     def ends(self) -> bool:
@@ -48,26 +49,31 @@ class _Waiting:
 
 
 class Endings:
-    def __init__(self, tune: Tune, run: Run) -> None:
-        self._controller, self._run = tune.controller, run
+    _run: Run
+
+    def __init__(self, tune: Tune) -> None:
+        self._controller = tune.controller
         self._waiting: dict[Trial, _Waiting] = {}
-        self._refusals: dict[Trial, list[str]] = {}  # Why storage has failed each waiting trial.
         self._tunes_own = type(tune.controller)
+
+    def intercept(self, run: Run) -> None:
+        """From now on, ask `run` before Tune ends a trial or registers a save."""
+        self._run = run
         # Tune's snapshot has every attribute of the controller, but not its class. So this run's
         # controller gets a subclass, and a restore starts with a plain one.
-        tune.controller.__class__ = self._subclass()
+        self._controller.__class__ = self._subclass()
 
     def fail(self, trial: Trial, error: Exception) -> None:
-        """Fail a trial at the next `release`, as a save that raises does in Tune alone."""
+        """Fail a trial at the next call of `release`, as a save that raises does in Tune alone."""
         waiting = self._waiting.setdefault(trial, _Waiting())
         waiting.failure = waiting.failure or error
 
     def refuse(self, trial: Trial, message: str) -> None:
         """Fail a trial because of a checkpoint that could not be stored."""
         waiting = self._waiting.setdefault(trial, _Waiting())
-        if waiting.failure is None or trial in self._refusals:
-            self._refusals.setdefault(trial, []).append(message)
-            error = StorageError(" ".join(self._refusals[trial]))
+        if waiting.failure is None or waiting.refusals:
+            waiting.refusals.append(message)
+            error = StorageError(" ".join(waiting.refusals))
             # Tune's results give an error its own type only if it came from a task.
             task_error = RayTaskError("save", f"StorageError: {error}", error)
             waiting.failure = task_error.as_instanceof_cause()
@@ -100,7 +106,6 @@ class Endings:
         if waiting.failure is not None and is_parked and not waiting.stops:
             return False  # Tune can fail a trial only once it runs again.
         del self._waiting[trial]
-        self._refusals.pop(trial, None)
         if waiting.failure is not None and not trial.is_finished():
             controller._set_trial_status(trial, Trial.RUNNING)
             own._trial_task_failure(controller, trial, waiting.failure)

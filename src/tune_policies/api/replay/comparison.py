@@ -67,7 +67,12 @@ def compare(
     script = snapshot.read_script(store)
     on_write = curves.saved if curves else _ignore
     make_player = partial(
-        Player, plan, stop_at, size or 0, patience=patience, is_on_disk=store.local is not None
+        Player,
+        plan,
+        stop_at,
+        size or 0,
+        patience=patience,
+        has_best_dirs=store.local is not None,
     )
     run = make_player(on_write, script, saves_own=_saves_own(listing))
     edited, edit = None, ""
@@ -114,7 +119,7 @@ def compare(
         ),
         replayed=_figures(run, size, first, last),
         edited=(edit, _figures(edited, size, first, last)) if edited else None,
-        peak_bytes=size and size * run.most_kept,
+        peak_bytes=size and size * run.storage.most_kept,
         stop_reason=run.stop[1] if run.stop else None,
         writes_are_exact=is_exact,
     )
@@ -144,7 +149,7 @@ def _figures(player: Player, size: int | None, first: float, last: float) -> Fig
     index = player.core.index
     kept, goal = index.entries(), index.objectives[0]
     return Figures(
-        writes=player.core.written,
+        writes=player.core.counts["written"],
         kept=ranked(kept, goal) + [entry for entry in kept if entry.score(goal) is None],
         bytes=size and size * len(kept),
         seconds=(player.stop[0] if player.stop else last) - first,

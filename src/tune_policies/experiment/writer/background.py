@@ -13,7 +13,7 @@ from tune_policies.storage.disk import is_held_open
 from tune_policies.text import Once, cause, log, size
 
 _PATIENCE = "TUNE_POLICIES_WAIT_SECONDS"
-_DEFAULT_PATIENCE_S = 60.0
+_DEFAULT_WAIT_S = 60.0
 _LONGEST_PAUSE_S = 15.0
 _REPORT_EVERY_S = 5.0
 _REST_FACTOR = 10
@@ -30,9 +30,9 @@ class _Abandoned(Exception):
     pass
 
 
-def patience() -> float:
+def wait_seconds() -> float:
     """How many seconds the end of a trial or of a run waits for work that keeps failing."""
-    text = os.environ.get(_PATIENCE, _DEFAULT_PATIENCE_S)
+    text = os.environ.get(_PATIENCE, _DEFAULT_WAIT_S)
     try:
         return max(arguments.number("", _PATIENCE, float(text), 0), _LEAST_PATIENCE_S)
     except ValueError:
@@ -44,7 +44,7 @@ def silence_limit(*, remote: bool = False) -> float:
 
     A low `TUNE_POLICIES_WAIT_SECONDS` shortens this only for a remote mirror.
     """
-    return max(patience(), 0 if remote else _DEFAULT_PATIENCE_S) * _SILENCE_FACTOR
+    return max(wait_seconds(), 0 if remote else _DEFAULT_WAIT_S) * _SILENCE_FACTOR
 
 
 class TaskGroup:
@@ -55,7 +55,7 @@ class TaskGroup:
         self.tasks: list[Task] = []
         self.closing = False
         self.waited_s = 0.0  # The trials have already waited this long for storage that is failing.
-        patience()  # A wrong setting fails before training.
+        wait_seconds()  # A wrong setting fails before training.
 
     def close(self) -> None:
         """Wait until each task is idle, or has failed for so long that it is given up."""
@@ -176,8 +176,8 @@ class Task:
         is_lasting |= isinstance(error, NoMatchError | SecretError)
         if self._fruitless <= _RETRIES_TO_CATCH_UP:  # A retry must first redo what had been sent.
             stalled_s = runtime.now() - max(self._moved, self._advanced)
-        is_lasting |= stalled_s + self._group.waited_s > patience()
-        return (is_lasting and self._failures >= 2) or stalled_s > patience()
+        is_lasting |= stalled_s + self._group.waited_s > wait_seconds()
+        return (is_lasting and self._failures >= 2) or stalled_s > wait_seconds()
 
     def status(self) -> str:
         if self.error is not None:
