@@ -12,7 +12,7 @@ from tune_policies.errors import NoMatchError, SecretError
 from tune_policies.storage.disk import is_held_open
 from tune_policies.text import Once, cause, log, size
 
-_PATIENCE = "TUNE_POLICIES_WAIT_SECONDS"
+_WAIT_VARIABLE = "TUNE_POLICIES_WAIT_SECONDS"
 _DEFAULT_WAIT_S = 60.0
 _LONGEST_PAUSE_S = 15.0
 _REPORT_EVERY_S = 5.0
@@ -22,7 +22,7 @@ _TRIES_TO_CLEAN_UP = 4  # These take under a second.
 # A single flush or request shows no progress while it runs. So the wait for a task that is silent,
 # but not failing, is this many times longer.
 _SILENCE_FACTOR = 10
-_LEAST_PATIENCE_S = 0.5
+_LEAST_WAIT_S = 0.5
 _LASTING = (errno.ENOSPC, errno.EDQUOT, errno.EROFS, errno.EACCES, errno.EPERM, errno.ENOENT)
 
 
@@ -32,11 +32,11 @@ class _Abandoned(Exception):
 
 def wait_seconds() -> float:
     """How many seconds the end of a trial or of a run waits for work that keeps failing."""
-    text = os.environ.get(_PATIENCE, _DEFAULT_WAIT_S)
+    text = os.environ.get(_WAIT_VARIABLE, _DEFAULT_WAIT_S)
     try:
-        return max(arguments.number("", _PATIENCE, float(text), 0), _LEAST_PATIENCE_S)
+        return max(arguments.number("", _WAIT_VARIABLE, float(text), 0), _LEAST_WAIT_S)
     except ValueError:
-        arguments.refuse("tune-policies", _PATIENCE, "a number of seconds", text)
+        arguments.refuse("tune-policies", _WAIT_VARIABLE, "a number of seconds", text)
 
 
 def silence_limit(*, remote: bool = False) -> float:

@@ -7,8 +7,8 @@ from tune_policies import runtime
 from tune_policies.core.records import layout
 from tune_policies.experiment.writer.background import Task, TaskGroup
 from tune_policies.experiment.writer.file_cache import FileCache
+from tune_policies.experiment.writer.in_use import InUse
 from tune_policies.experiment.writer.pending import Pending
-from tune_policies.experiment.writer.pins import Pins
 from tune_policies.experiment.writer.recorder import collecting
 from tune_policies.experiment.writer.user_files import spare_added
 
@@ -20,11 +20,11 @@ class Deleter:
         self,
         tasks: TaskGroup,
         files: FileCache,
-        pins: Pins,
+        in_use: InUse,
         pending: Pending,
     ) -> None:
-        self._tasks, self._files, self._pins, self._pending = tasks, files, pins, pending
-        pins.on_release = self.wake
+        self._tasks, self._files, self._in_use, self._pending = tasks, files, in_use, pending
+        in_use.on_release = self.wake
         purpose = "delete the checkpoints that are not kept"
         self._task = Task(tasks, purpose, self._step, is_clean_up=True)
         self._lock = threading.Lock()
@@ -52,7 +52,7 @@ class Deleter:
     def _step(self) -> None:
         errors: list[Exception] = []
         # A dropped checkpoint is never pinned again, so a path that is free now stays free.
-        for path in sorted(self.pending() - self._pins.paths()):
+        for path in sorted(self.pending() - self._in_use.paths()):
             with collecting(errors), self._deleting:
                 if path in self._paths:
                     self._delete(path)

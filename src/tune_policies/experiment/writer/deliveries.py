@@ -14,9 +14,9 @@ from tune_policies.experiment.writer import best_dir
 from tune_policies.experiment.writer.background import Task, TaskGroup
 from tune_policies.experiment.writer.file_cache import FileCache
 from tune_policies.experiment.writer.follower import Follower, delay_for
+from tune_policies.experiment.writer.in_use import InUse
 from tune_policies.experiment.writer.mirror import MirrorWriter
 from tune_policies.experiment.writer.pending import Pending
-from tune_policies.experiment.writer.pins import Pins
 from tune_policies.text import Once, cause
 
 OnBest = Callable[[SavedCheckpoint, bool], object]
@@ -29,7 +29,7 @@ class Deliveries:
         self,
         tasks: TaskGroup,
         files: FileCache,
-        pins: Pins,
+        in_use: InUse,
         pending: Pending,
         run: Run,
         *,
@@ -52,7 +52,7 @@ class Deliveries:
             purpose: str, deliver: Callable[[Top, Task], None], *, remote: bool = False
         ) -> Follower:
             guarded = partial(self._unless_gone, deliver)
-            return Follower(tasks, purpose, guarded, pins, delay=delay, remote=remote)
+            return Follower(tasks, purpose, guarded, in_use, delay=delay, remote=remote)
 
         self._copies = {
             goal: follower(f"copy and hash the best {goal.metric}", self._copy)
@@ -71,7 +71,7 @@ class Deliveries:
                     tasks,
                     f"call {_name(call)}",
                     partial(self._call, call),
-                    pins,
+                    in_use,
                     longest_rest_s=0,
                 ),
             )

@@ -6,7 +6,7 @@ from collections.abc import Callable
 from tune_policies import runtime
 from tune_policies.core.records.types import Top
 from tune_policies.experiment.writer.background import Task, TaskGroup
-from tune_policies.experiment.writer.pins import Pins
+from tune_policies.experiment.writer.in_use import InUse
 from tune_policies.runtime.threads import MANY_FILES
 
 LONGEST_COPY_REST_S = 15.0
@@ -29,7 +29,7 @@ class Follower:
         tasks: TaskGroup,
         purpose: str,
         deliver: Callable[[Top, Task], None],
-        pins: Pins,
+        in_use: InUse,
         *,
         longest_rest_s: float = LONGEST_COPY_REST_S,
         delay: Callable[[Top], float] = lambda top: 0.0,
@@ -37,7 +37,7 @@ class Follower:
     ) -> None:
         self.task = Task(tasks, purpose, self._step, longest_rest_s, remote=remote)
         self.offered: tuple[object, ...] | None = None
-        self._deliver, self._pins, self._delay = deliver, pins, delay
+        self._deliver, self._in_use, self._delay = deliver, in_use, delay
         self._lock = threading.Lock()
         self._next: Top | None = None
         self._offers = 0
@@ -48,7 +48,7 @@ class Follower:
             if top.identity == self.offered and not again:
                 return
             self._next, self.offered = top, top.identity
-            self._pins.set((self, "next"), (entry.path for entry in top.entries))
+            self._in_use.set((self, "next"), (entry.path for entry in top.entries))
             self._offers += 1
             self._behind_since = self._behind_since or runtime.now()
         self.task.wake()
@@ -67,7 +67,7 @@ class Follower:
         with self._lock:
             if (top := self._next) is None:
                 return None
-            self._pins.set((self, "current"), (entry.path for entry in top.entries))
+            self._in_use.set((self, "current"), (entry.path for entry in top.entries))
             offers = self._offers
         started = runtime.now()
         try:
@@ -77,8 +77,8 @@ class Follower:
             with self._lock:
                 if self._offers == offers:
                     self._next = None
-                    self._pins.set((self, "next"))
+                    self._in_use.set((self, "next"))
                 self._behind_since = None if self._next is None else started
             return None
         finally:
-            self._pins.set((self, "current"))
+            self._in_use.set((self, "current"))

@@ -15,8 +15,8 @@ from tune_policies.core.records.types import Entry, Manifest
 from tune_policies.experiment.writer import best_dir
 from tune_policies.experiment.writer.background import Task, TaskGroup
 from tune_policies.experiment.writer.file_cache import FileCache
+from tune_policies.experiment.writer.in_use import InUse
 from tune_policies.experiment.writer.pending import Pending
-from tune_policies.experiment.writer.pins import Pins
 from tune_policies.experiment.writer.recorder import collecting, trial_best
 
 # A trial that is improving soon drops its checkpoint, so copying and hashing wait this long, or
@@ -31,14 +31,14 @@ class TrialFolders:
         self,
         tasks: TaskGroup,
         files: FileCache,
-        pins: Pins,
+        in_use: InUse,
         pending: Pending,
         *,
         trial_dirs: bool,
         hashed_elsewhere: Callable[[str], bool],
     ) -> None:
         self._tasks, self._files, self._trial_dirs = tasks, files, trial_dirs
-        self._pins, self._pending, self._hashed_elsewhere = pins, pending, hashed_elsewhere
+        self._in_use, self._pending, self._hashed_elsewhere = in_use, pending, hashed_elsewhere
         self._task = Task(tasks, "write the trials' best/ folders and checksums", self._step, 0.25)
         self._lock = threading.Lock()
         self._wanted: dict[str, str] = {}  # What each trial's best/ was last asked to hold.
@@ -63,7 +63,7 @@ class TrialFolders:
                 due = self._to_copy.get(folder, (runtime.now() + _SETTLE_S,))[0]
                 self._to_copy[folder] = 0 if is_due else due, manifest
                 self._wanted[folder] = wanted
-                self._pins.set((self, folder), [wanted])
+                self._in_use.set((self, folder), [wanted])
             for entry in entries:
                 if self._files.is_hashed(entry) or entry.path in self._ready:
                     continue
@@ -115,7 +115,7 @@ class TrialFolders:
     def _copy_best(self, folder: str) -> None:
         with self._lock:
             job, path = self._to_copy[folder], self._wanted[folder]
-            self._pins.set(self, [path])
+            self._in_use.set(self, [path])
         files, manifest = self._files, job[1]
         with self._reading():
             if self._trial_dirs and (best := trial_best(manifest)) is not None:
@@ -129,7 +129,7 @@ class TrialFolders:
             # The same manifest may have been offered again meanwhile, and needs no second copy.
             if self._to_copy[folder] == job:
                 del self._to_copy[folder]
-                self._pins.set((self, folder))
+                self._in_use.set((self, folder))
             elif not self._to_copy[folder][1].ended:  # A better one came during the copy.
                 self._to_copy[folder] = runtime.now() + _SETTLE_S, self._to_copy[folder][1]
         self._pending.touch(folder)  # The manifest can now get the hashes, or be removed.
@@ -137,7 +137,7 @@ class TrialFolders:
     def _hash(self, path: str) -> None:
         with self._lock:
             entry = self._ready.get(path)
-            self._pins.set(self, [path] if entry else [])
+            self._in_use.set(self, [path] if entry else [])
         with self._reading():
             if entry is not None:
                 self._files.hashed(entry, self._task.progress)
@@ -153,4 +153,4 @@ class TrialFolders:
             with suppress(FileNotFoundError):
                 yield
         finally:
-            self._pins.set(self)
+            self._in_use.set(self)

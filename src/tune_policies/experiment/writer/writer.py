@@ -15,10 +15,10 @@ from tune_policies.experiment.writer.background import Task, TaskGroup
 from tune_policies.experiment.writer.deleter import Deleter
 from tune_policies.experiment.writer.deliveries import Deliveries, OnBest
 from tune_policies.experiment.writer.file_cache import FileCache
+from tune_policies.experiment.writer.in_use import InUse
 from tune_policies.experiment.writer.losses import Losses
 from tune_policies.experiment.writer.mirror import MirrorWriter
 from tune_policies.experiment.writer.pending import Batch, Pending
-from tune_policies.experiment.writer.pins import Pins
 from tune_policies.experiment.writer.recorder import Recorder
 from tune_policies.experiment.writer.trial_folders import TrialFolders
 from tune_policies.storage.store import Store, each
@@ -55,8 +55,8 @@ class Writer:
         # Under `max_bytes` there is no rest, since it would also put off the deletes.
         rest_s = 0 if has_budget else _LONGEST_RECORD_REST_S
         self._records = Task(tasks, purpose, self._record, rest_s)
-        self._pins, self._pending = Pins(), Pending(self._records.wake)
-        shared = tasks, files, self._pins, self._pending
+        self._in_use, self._pending = InUse(), Pending(self._records.wake)
+        shared = tasks, files, self._in_use, self._pending
         self.deleter = Deleter(*shared)
         self.deliveries = Deliveries(
             *shared, run, mirrors=mirrors, on_best=on_best, best_dir=best_dir
@@ -152,7 +152,7 @@ class Writer:
         is_over = self.tasks.closing and not self.deleter.pending()
         self.recorder.write_run(replace(run, kept_bytes=self.files.total_size if is_over else None))
         spent = self._pending.spent(
-            self.deleter.pending() | self._pins.paths(), closing=self.tasks.closing
+            self.deleter.pending() | self._in_use.paths(), closing=self.tasks.closing
         )
         each(self.store, self.recorder.retire, spent)
         self._pending.retired(spent)

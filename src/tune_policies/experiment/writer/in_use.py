@@ -4,10 +4,10 @@ import threading
 from collections.abc import Callable, Iterable
 
 
-class Pins:
-    """The deleter skips a pinned checkpoint.
+class InUse:
+    """The deleter skips a checkpoint that is in use.
 
-    A checkpoint may be pinned only while it is still kept.
+    A checkpoint may be marked only while it is still kept.
     """
 
     def __init__(self) -> None:
@@ -16,7 +16,7 @@ class Pins:
         self._by_owner: dict[object, frozenset[str]] = {}
 
     def set(self, owner: object, paths: Iterable[str] = ()) -> None:
-        """Pin these in place of whatever the owner had pinned."""
+        """Mark these as in use, in place of whatever the owner had marked."""
         with self._lock:
             before, after = self._by_owner.pop(owner, frozenset()), frozenset(paths)
             if after:
