@@ -13,7 +13,8 @@ HF_TOKEN = "hf_" + "MadeUpForATest" + "q" * 20
 
 SECRET_KEYS = """api_key apiKey APIKEY WANDB_API_KEY hf_token token auth_token accessToken password
     db_password PGPASSWORD db_pass client_secret aws_secret_access_key aws_access_key_id passphrase
-    private_key credentials Authorization X-Api-Key secret_key_base api_key_2 wandb.api_key"""
+    private_key credentials Authorization X-Api-Key secret_key_base api_key_2 wandb.api_key
+    mlflow_token NEPTUNE_TOKEN telegramToken password_hash secret_url"""
 HARMLESS_KEYS = """max_tokens pad_token eos_token mask_token tokenizer tokenizer_name sort_key key
     label_key author monkey keyword password_file secret_name token_type forward_pass header"""
 
@@ -23,6 +24,10 @@ def test_a_secret_is_known_by_its_key(key):
     found = Secrets({"outer": {key: "abc", "lr": 0.1}})
     assert found.config == {"outer": {key: "<hidden>", "lr": 0.1}}
     assert found.keys == {f"outer/{key}"}
+
+
+def test_a_key_that_may_name_a_column_is_a_secret_if_its_value_is_no_name():
+    assert Secrets({"user_key": "uQ1x7"}).keys == {"user_key"}
 
 
 @pytest.mark.parametrize(

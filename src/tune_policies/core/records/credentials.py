@@ -22,8 +22,16 @@ _POINTERS = {
     "checksum", "column", "dir", "env", "field", "file", "hash", "header", "id", "method", "mode",
     "model", "name", "path", "revision", "type", "url", "var",
 }  # fmt: skip
+# Any other "token" is a credential, unless it follows one of these words, as a tokenizer's do.
+_VOCABULARY = {
+    "assistant", "audio", "blank", "bos", "class", "cls", "delimiter", "end", "eos", "eot", "first",
+    "image", "init", "initializer", "instance", "last", "mask", "modifier", "new", "next", "oov",
+    "pad", "padding", "per", "placeholder", "pooling", "prefix", "sep", "separator", "sos",
+    "special", "start", "stop", "sub", "trigger", "unk", "unknown", "video",
+}  # fmt: skip
 _COUNTS = {"max", "min", "n", "num"}
 _SPECIAL_TOKEN = re.compile(r"<.*>|\[.*\]|[\w ]*:|\W*", re.DOTALL)
+_NAME = re.compile(r"[a-z]+(_[a-z]+)*")
 _TOKEN_TEXT = re.compile(r"[\w+/=.%:~-]{16,}", re.ASCII)
 _LONG_RUN = re.compile(r"[a-zA-Z0-9]{12}")
 _PIECE = re.compile(r"[A-Z]?[a-z]+|[A-Z]+|\d+")
@@ -98,8 +106,11 @@ def is_secret(path: str, value: object) -> bool:
         return isinstance(value, str) or bool(is_last)
     if not isinstance(value, str):
         return False
-    if last.endswith("token"):  # Most are a vocabulary's, as in pad_token="<pad>".
-        return not _SPECIAL_TOKEN.fullmatch(value) and (words == ["token"] or _is_token(value))
+    if last.endswith("token"):
+        is_a_word = not _VOCABULARY.isdisjoint([*words[-2:], last.removesuffix("token")])
+        return not _SPECIAL_TOKEN.fullmatch(value) and (not is_a_word or _is_token(value))
+    if words[-2:] == ["user", "key"]:  # It may also be the name of a column, such as "user_id".
+        return not _NAME.fullmatch(value)
     if last in ("key", "sig", "signature", "pass"):
         return last == "sig" or _is_token(value)
     # As in "token_prod", and in {"tokens": {"hf": ...}}.
@@ -112,6 +123,8 @@ def names_a_credential(path: str) -> bool:
     words = _words(path)
     if words[-3:] == ["access", "key", "id"]:
         return True
+    if words[-1:] in (["hash"], ["url"]):  # A password's hash and a secret address are secret too.
+        return any(map(_PASSWORD.fullmatch, words))
     if not words or words[-1] in _POINTERS:
         return False
     return (
