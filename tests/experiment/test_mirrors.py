@@ -7,7 +7,7 @@ import threading
 import pytest
 
 from tune_policies import StorageError, best
-from tune_policies.experiment.writer import background, follower
+from tune_policies.experiment.writer import background, deliveries
 from tune_policies.storage import s3_settings
 from tune_policies.storage.locations import open_store, without_secrets
 from tune_policies.text import redact
@@ -59,7 +59,7 @@ def test_a_multipart_file_and_over_a_thousand_files(tmp_path, bucket):
 
 @pytest.mark.costly
 def test_a_burst_of_bests_with_many_files_is_copied_once(tmp_path, monkeypatch):
-    monkeypatch.setattr(follower, "_DELAY_PER_FILE_S", 1)
+    monkeypatch.setattr(deliveries, "_DELAY_PER_FILE_S", 1)
     files, mirror = {f"shards/{n}": b"w" for n in range(200)}, tmp_path / "mirror"
     run = BareRun(tmp_path / "run", mirror, keep=PER_TRIAL)
     copies = [run.root / "best", run.root / "a/best", mirror / "best"]
@@ -71,7 +71,7 @@ def test_a_burst_of_bests_with_many_files_is_copied_once(tmp_path, monkeypatch):
     assert run.close() == []
     assert [(copy / "score").read_text() for copy in copies] == ["2"] * 3
 
-    monkeypatch.setattr(follower, "_DELAY_PER_FILE_S", 0.001)
+    monkeypatch.setattr(deliveries, "_DELAY_PER_FILE_S", 0.001)
     run = BareRun(tmp_path / "next", tmp_path / "other", keep=PER_TRIAL)
     run.save("a", 1, files)
     until(lambda: all((tmp_path / at / "best").exists() for at in ("next", "next/a", "other")))

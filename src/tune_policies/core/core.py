@@ -276,7 +276,7 @@ class Core:
         self.index.dirty.add(folder)
 
     def completing(self, folder: str, trial_id: str) -> None:
-        """Tune has decided to end a trial, which may still save. Each review asks if it has ended."""
+        """Tune is to end a trial, which may still save. Each review asks whether it has ended."""
         self._stops.trial_ended(trial_id)
         if folder in self._trials:
             self._completing[folder] = None

@@ -4,7 +4,8 @@ of a run.
 
 import errno
 import os
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 
 from tune_policies import runtime
 from tune_policies.core.rules import arguments
@@ -45,6 +46,15 @@ def silence_limit(*, remote: bool = False) -> float:
     A low `TUNE_POLICIES_WAIT_SECONDS` shortens this only for a remote mirror.
     """
     return max(wait_seconds(), 0 if remote else _DEFAULT_WAIT_S) * _SILENCE_FACTOR
+
+
+@contextmanager
+def collecting(errors: list[Exception]) -> Iterator[None]:
+    """Add a storage error to the list and go on, so that one bad folder holds up no other."""
+    try:
+        yield
+    except OSError as error:
+        errors.append(error)
 
 
 class TaskGroup:

@@ -5,11 +5,10 @@ from collections.abc import Iterable
 
 from tune_policies import runtime
 from tune_policies.core.records import layout
-from tune_policies.experiment.writer.background import Task, TaskGroup
+from tune_policies.experiment.writer.background import Task, TaskGroup, collecting
 from tune_policies.experiment.writer.file_cache import FileCache
 from tune_policies.experiment.writer.in_use import InUse
 from tune_policies.experiment.writer.pending import Pending
-from tune_policies.experiment.writer.recorder import collecting
 from tune_policies.experiment.writer.user_files import spare_added
 
 
@@ -51,7 +50,7 @@ class Deleter:
 
     def _step(self) -> None:
         errors: list[Exception] = []
-        # A dropped checkpoint is never pinned again, so a path that is free now stays free.
+        # A dropped checkpoint never comes into use again, so a path that is free now stays free.
         for path in sorted(self.pending() - self._in_use.paths()):
             with collecting(errors), self._deleting:
                 if path in self._paths:

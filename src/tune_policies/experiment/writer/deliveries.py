@@ -1,5 +1,6 @@
 """Delivering the best checkpoint to `best/`, to the mirrors and to the `on_best` callables."""
 
+import threading
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from functools import partial
@@ -13,13 +14,45 @@ from tune_policies.experiment.reader.saved import SavedCheckpoint
 from tune_policies.experiment.writer import best_dir
 from tune_policies.experiment.writer.background import Task, TaskGroup
 from tune_policies.experiment.writer.file_cache import FileCache
-from tune_policies.experiment.writer.follower import Follower, delay_for
 from tune_policies.experiment.writer.in_use import InUse
 from tune_policies.experiment.writer.mirror import MirrorWriter
 from tune_policies.experiment.writer.pending import Pending
+from tune_policies.experiment.writer.scheduler import Job, Scheduler
+from tune_policies.runtime.threads import MANY_FILES
 from tune_policies.text import Once, cause
 
 OnBest = Callable[[SavedCheckpoint, bool], object]
+
+_LONGEST_REST_S = 15.0
+_DELAY_PER_FILE_S = 0.001
+
+
+class Follower(Scheduler):
+    """Keeps one destination up to date with the head of the ranking."""
+
+    offered: tuple[object, ...] | None = None
+
+    def __init__(
+        self,
+        tasks: TaskGroup,
+        purpose: str,
+        in_use: InUse,
+        deliver: Callable[[Top, Task], None],
+        delay: Callable[[Top], float] | None = None,
+        *,
+        remote: bool = False,
+    ) -> None:
+        """One with no `delay` takes no rests either."""
+        super().__init__(tasks, purpose, in_use, _LONGEST_REST_S if delay else 0, remote=remote)
+        self._deliver, self._delay = deliver, delay or (lambda top: 0.0)
+        self._offering = threading.Lock()
+
+    def offer(self, top: Top, *, again: bool = False) -> None:
+        with self._offering:
+            if again or top.identity != self.offered:
+                self.offered, paths = top.identity, frozenset(e.path for e in top.entries)
+                run, delay = partial(self._deliver, top, self.task), partial(self._delay, top)
+                self.put("top", Job(run, paths, delay))
 
 
 class Deliveries:
@@ -42,17 +75,11 @@ class Deliveries:
         self._final = self._interrupted = False
         self._once = Once()
 
-        def delay(top: Top) -> float:
-            with suppress(FileNotFoundError):  # The delivery itself handles a missing checkpoint.
-                count = sum(len(files.files(entry.path)) for entry in top.entries)
-                return 0.0 if tasks.closing else delay_for(count)
-            return 0.0
-
         def follower(
             purpose: str, deliver: Callable[[Top, Task], None], *, remote: bool = False
         ) -> Follower:
             guarded = partial(self._unless_gone, deliver)
-            return Follower(tasks, purpose, guarded, in_use, delay=delay, remote=remote)
+            return Follower(tasks, purpose, in_use, guarded, self._delay, remote=remote)
 
         self._copies = {
             goal: follower(f"copy and hash the best {goal.metric}", self._copy)
@@ -65,16 +92,7 @@ class Deliveries:
             for mirror in mirrors
         }
         self._calls = [
-            (
-                goal,
-                Follower(
-                    tasks,
-                    f"call {_name(call)}",
-                    partial(self._call, call),
-                    in_use,
-                    longest_rest_s=0,
-                ),
-            )
+            (goal, Follower(tasks, f"call {_name(call)}", in_use, partial(self._call, call)))
             for goal, call in on_best
         ]
 
@@ -97,10 +115,8 @@ class Deliveries:
                 follower.offer(best)
 
     def will_hash(self, path: str) -> bool:
-        """Whether this checkpoint is about to be copied to `best/`, which hashes it in the same
-        pass.
-        """
-        return any(follower.is_due(path) for follower in self._copies.values())
+        """Whether this checkpoint is about to be copied to `best/`, which also hashes it."""
+        return any(follower.will_read("top", path) for follower in self._copies.values())
 
     def retry(self, top: Top) -> None:
         """Repeat the deliveries that failed for a missing checkpoint, which may have
@@ -122,6 +138,13 @@ class Deliveries:
         for objective, follower in self._calls:
             if objective == top.objective:
                 follower.offer(_best_alone(top), again=True)
+
+    def _delay(self, top: Top) -> float:
+        """A copy of many files is put off, since a better checkpoint often follows at once."""
+        with suppress(FileNotFoundError):  # The delivery itself handles a missing checkpoint.
+            count = sum(len(self._files.files(entry.path)) for entry in top.entries)
+            return min(count * _DELAY_PER_FILE_S, _LONGEST_REST_S) if count >= MANY_FILES else 0.0
+        return 0.0
 
     def _unless_gone(self, deliver: Callable[[Top, Task], None], top: Top, task: Task) -> None:
         """Run a delivery.

@@ -1,7 +1,7 @@
 """Writing a change to the records, in the order that makes a crash harmless."""
 
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager, suppress
+from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import replace
 
 from tune_policies.core.records import layout
@@ -9,19 +9,9 @@ from tune_policies.core.records.types import Best, Entry, Manifest, Page, Run, T
 from tune_policies.core.rules.scores import Objective
 from tune_policies.errors import RecordError
 from tune_policies.experiment import codec
+from tune_policies.experiment.writer.background import collecting
 from tune_policies.experiment.writer.file_cache import FileCache
 from tune_policies.storage.store import Progress
-
-
-@contextmanager
-def collecting(errors: list[Exception]) -> Iterator[None]:
-    """Add a storage error to the list and go on, so that one bad folder does not hold up the
-    others.
-    """
-    try:
-        yield
-    except OSError as error:
-        errors.append(error)
 
 
 def trial_best(manifest: Manifest) -> Entry | None:
