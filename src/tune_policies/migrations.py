@@ -3,6 +3,8 @@
 Releases up to 0.3 pickled the plugins by module and class, with fewer attributes, and recorded only
 the words of why a checkpoint stays. `pickles.py` and the records' codec call this module. A record
 that merely lacks an optional key needs nothing here, since the codec gives that key its default.
+Where the value of such a key can be worked out from other files, the code that reads those files
+does so, under a comment that names the release.
 """
 
 import re
@@ -15,6 +17,7 @@ from typing import Any, cast
 # These packages and modules of `tune_policies` are gone, but old pickles name classes and functions
 # in them. If a module that defines a public name moves, its old name must be added here.
 _OLD_MODULES = ("plugins", "preflight", "promoting", "reader", "results", "rules", "watching")
+_OLD_TORCH_MODULES = ("integrations._averaging", "integrations._frozen")
 
 
 class OldModules:
@@ -22,7 +25,8 @@ class OldModules:
 
     def find_spec(self, name: str, *_: object) -> ModuleSpec | None:
         package, _dot, inner = name.partition(".")
-        if package == "tune_policies" and inner.partition(".")[0] in _OLD_MODULES:
+        is_old = inner.partition(".")[0] in _OLD_MODULES or inner in _OLD_TORCH_MODULES
+        if package == "tune_policies" and is_old:
             return ModuleSpec(name, cast(Any, self), is_package=True)
         return None
 
@@ -41,6 +45,8 @@ def _moved(name: str) -> Any:
         return getattr(package, name)
     if name == "FromEnvironment":  # Tune adds it to the script's own list of callbacks.
         return import_module("tune_policies.cli.attach").FromEnvironment
+    if name in ("average", "without_frozen"):
+        return getattr(import_module("tune_policies.integrations.torch"), name)
     raise AttributeError(f"{name} is not in a module of this name. Import it from tune_policies.")
 
 

@@ -74,3 +74,14 @@ def test_a_run_that_a_release_left_killed_is_restored_and_finished(
     assert (tp.best(results).score, tp.best(mirror).score) == (8, 8)
     assert tp.stop_reason(results).startswith("score reached 8")
     assert_sound(results)
+
+
+@SLOW
+@pytest.mark.parametrize(
+    ("module", "name"), [("_averaging", "average"), ("_frozen", "without_frozen")]
+)
+def test_a_torch_helper_that_release_4_pickled_by_its_module_is_found(module, name):
+    from tune_policies.integrations import torch
+
+    stored = f"ctune_policies.integrations.{module}\n{name}\n.".encode()
+    assert pickle.loads(stored) is getattr(torch, name)

@@ -102,7 +102,7 @@ def test_a_fresh_model_gives_the_same_outputs(tmp_path, device, change, dtype):
 
 @pytest.mark.parametrize("dtype", ["float32", "float16", "uint8"])
 def test_the_checksum_for_a_gpu_sees_small_changes(device, dtype):
-    from tune_policies.integrations._frozen import _checksum
+    from tune_policies.integrations._saving.frozen_weights import _checksum
 
     values = (torch.rand(3_000_000) * 100).to(getattr(torch, dtype))
     swapped, flipped = values.clone(), values.clone()

@@ -53,8 +53,8 @@ def swaps_nothing(net, inputs):
 def test_each_layer_counts_with_the_weights_that_it_ran_with(device, validate, swapped):
     import torch
 
-    from tune_policies.integrations._evaluation import Evaluation
-    from tune_policies.integrations._torch_weights import ForwardWatch, TorchWeights
+    from tune_policies.integrations._scoring.evaluation import Evaluation
+    from tune_policies.integrations._scoring.torch_weights import ForwardWatch, TorchWeights
 
     layers = {
         "encoder": torch.nn.Linear(2, 2),

@@ -54,7 +54,7 @@ def make_model(fill=0.0, width=3):
 @pytest.mark.parametrize("fits,width", [(True, 4), (False, 3), (True, 1100)])
 def test_a_snapshot_is_what_a_save_would_have_been(tmp_path, monkeypatch, device, fits, width):
     if not fits:
-        monkeypatch.setattr("tune_policies.integrations._buffers._SMALL", 0)
+        monkeypatch.setattr("tune_policies.integrations._saving.buffers._SMALL", 0)
         monkeypatch.setattr("tune_policies.ray_compat.worker.free_memory", lambda: 0)
     model = make_model(1, width=width)
     state = ours.State(model=model, optimizer=torch.optim.Adam(model.parameters()))
@@ -76,7 +76,7 @@ def test_a_snapshot_is_what_a_save_would_have_been(tmp_path, monkeypatch, device
 
 
 def test_snapshots_use_their_memory_again(device):
-    from tune_policies.integrations._buffers import Copy
+    from tune_policies.integrations._saving.buffers import Copy
 
     weights, places = {"w": torch.zeros(100_000)}, set()
     gc.disable()

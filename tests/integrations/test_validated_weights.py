@@ -172,12 +172,13 @@ def test_where_nothing_swaps_an_evaluation_that_saves_nothing_copies_nothing(
     """Outside Tune nothing is saved."""
     from accelerate.state import GradientState
 
-    from tune_policies.integrations import _torch_weights, keras
+    from tune_policies.integrations import keras
+    from tune_policies.integrations._scoring import torch_weights
 
     # Training leaves weak references in this, after which no trainer of the process can be pickled.
     monkeypatch.setattr(GradientState, "_shared_state", {})
     copied = []
-    for kind in (_torch_weights.TorchWeights, keras._KerasWeights):
+    for kind in (torch_weights.TorchWeights, keras._KerasWeights):
 
         def counting(self, names, real=kind.copy):
             copied.extend(names := list(names))

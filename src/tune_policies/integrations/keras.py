@@ -12,8 +12,8 @@ from ray import tune
 from ray.tune import Checkpoint
 
 from tune_policies.errors import needs_extra
-from tune_policies.integrations._checkpoints import TRAINING_WEIGHTS, ModelSource, as_folder
-from tune_policies.integrations._evaluation import (
+from tune_policies.integrations._common.checkpoints import TRAINING_WEIGHTS, ModelSource, as_folder
+from tune_policies.integrations._scoring.evaluation import (
     Earned,
     Evaluation,
     Fingerprints,
@@ -21,7 +21,7 @@ from tune_policies.integrations._evaluation import (
     in_place,
     report_earned,
 )
-from tune_policies.integrations._metrics import Names, Selection, hooks
+from tune_policies.integrations._scoring.metrics import Names, Selection, hooks
 from tune_policies.ray_compat import worker
 
 with needs_extra("keras", "tune_policies.integrations.keras"):

@@ -11,11 +11,16 @@ from typing import Any
 
 from tune_policies.api.reporting import ranked_metrics, should_save
 from tune_policies.core.rules import arguments
-from tune_policies.integrations._evaluation import Earned, report_earned
-from tune_policies.integrations._lightning_files import CheckpointWriter, pl, resume_training
-from tune_policies.integrations._lightning_scores import Logged, Scores, changed, still_logged
-from tune_policies.integrations._metrics import Names, Selection, hooks
-from tune_policies.integrations._torch_weights import from_rank_zero
+from tune_policies.integrations._saving.lightning_files import CheckpointWriter, pl, resume_training
+from tune_policies.integrations._scoring.evaluation import Earned, report_earned
+from tune_policies.integrations._scoring.lightning_scores import (
+    Logged,
+    Scores,
+    changed,
+    still_logged,
+)
+from tune_policies.integrations._scoring.metrics import Names, Selection, hooks
+from tune_policies.integrations._scoring.torch_weights import from_rank_zero
 from tune_policies.worker.capture import Save
 
 __all__ = ["RayTrainReportCallback", "TuneReportCheckpointCallback"]

@@ -8,7 +8,7 @@ from pathlib import Path
 from tune_policies.errors import needs_extra
 from tune_policies.experiment.reader.rows import flattened
 from tune_policies.experiment.reader.saved import SavedCheckpoint
-from tune_policies.integrations._tracker import Tracker
+from tune_policies.integrations._common.tracker import Tracker
 
 with needs_extra("mlflow", "tune_policies.integrations.mlflow"):
     from mlflow import MlflowClient

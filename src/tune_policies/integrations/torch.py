@@ -13,19 +13,30 @@ from tune_policies.api.results import Source, best
 from tune_policies.core.rules.arguments import Mode
 from tune_policies.errors import needs_extra
 from tune_policies.experiment.reader.saved import SavedCheckpoint
-from tune_policies.integrations._checkpoints import as_folder
+from tune_policies.integrations._common.checkpoints import as_folder
 
 with needs_extra("torch", "tune_policies.integrations.torch"):
     import numpy
     import torch
 
-    from tune_policies.integrations import _adapters, _frozen, _huggingface, _sharded, _torch_files
-    from tune_policies.integrations._averaging import average
-    from tune_policies.integrations._buffers import Copy, require_room
-    from tune_policies.integrations._builds import Builds
-    from tune_policies.integrations._frozen import without_frozen
-    from tune_policies.integrations._layouts import find_weights
-    from tune_policies.integrations._modules import inner, load_into, quantization_keys, state_of
+    from tune_policies.integrations._loading import huggingface
+    from tune_policies.integrations._loading.averaging import average
+    from tune_policies.integrations._loading.builds import Builds
+    from tune_policies.integrations._loading.layouts import find_weights
+    from tune_policies.integrations._saving import (
+        adapters,
+        frozen_weights,
+        sharded_state,
+        torch_files,
+    )
+    from tune_policies.integrations._saving.buffers import Copy, require_room
+    from tune_policies.integrations._saving.frozen_weights import without_frozen
+    from tune_policies.integrations._saving.modules import (
+        inner,
+        load_into,
+        quantization_keys,
+        state_of,
+    )
 
 __all__ = ["State", "average", "load_best", "without_frozen"]
 
@@ -61,7 +72,7 @@ class State:
                     f"State: {name} is a {type(value).__name__}, which has no state_dict(). "
                     "Pass a model, optimizer, scheduler, scaler or torch.Generator."
                 )
-            _sharded.refuse_unhandled(name, value)
+            sharded_state.refuse_unhandled(name, value)
         self._objects, self._builds = objects, Builds(objects)
         if "ray" in sys.modules:
             from tune_policies.ray_compat import worker
@@ -78,7 +89,7 @@ class State:
     def save(self, folder: str | os.PathLike[str]) -> None:
         plain, sharded = self._parts()
         for name, shards in sharded.items():
-            _sharded.write(Path(folder), name, shards)
+            sharded_state.write(Path(folder), name, shards)
         _write_all(plain, sharded, self._random(), Path(folder))
 
     def snapshot(self) -> Callable[[Any], object]:
@@ -98,7 +109,7 @@ class State:
             from tune_policies.worker.capture import spill  # It needs pyarrow, unlike load_best.
 
             return spill(self.save)
-        writes = [_sharded.serialize(name, shards) for name, shards in sharded.items()]
+        writes = [sharded_state.serialize(name, shards) for name, shards in sharded.items()]
         places, chance = {name: list(shards) for name, shards in sharded.items()}, self._random()
 
         def write(folder: Any) -> None:
@@ -115,11 +126,11 @@ class State:
         that saved, the new settings are used, at the step that was reached.
         """
         folder, rank = Path(folder), _rank() or 0
-        objects = {name: _frozen.unwrapped(value) for name, value in self._objects.items()}
+        objects = {name: frozen_weights.unwrapped(value) for name, value in self._objects.items()}
         self._builds.note_changes()
         # Another base, or a change that a schedule cannot take, is refused before any is loaded.
         states = {name: _read(folder, name, value, rank) for name, value in objects.items()}
-        states = self._builds.resumed(_torch_files.read(folder, _RANDOM).get(_BUILT), states)
+        states = self._builds.resumed(torch_files.read(folder, _RANDOM).get(_BUILT), states)
         for name, value in objects.items():
             if isinstance(value, torch.Generator):
                 value.set_state(states.pop(name))
@@ -128,7 +139,7 @@ class State:
         self._builds.note_progress()
         # A rank that the saving run lacked keeps the random state that it has.
         if not rank or (folder / f"{_of_rank(_RANDOM, rank)}.pt").exists():
-            _set_random_state(_torch_files.read(folder, _of_rank(_RANDOM, rank)))
+            _set_random_state(torch_files.read(folder, _of_rank(_RANDOM, rank)))
 
     def resume(self) -> int:
         """In a function or a Train worker: load any checkpoint. Returns the reports behind it."""
@@ -145,7 +156,7 @@ class State:
             return 0
         with checkpoint.as_directory() as folder:
             self.load(folder)
-            behind = _torch_files.read(Path(folder), _RANDOM).get("reports")
+            behind = torch_files.read(Path(folder), _RANDOM).get("reports")
         if not in_train:
             return worker.trial_progress()[0]
         if behind is not None:
@@ -159,7 +170,7 @@ class State:
             if isinstance(value, torch.Generator):
                 plain[_of_rank(name, rank or 0)] = value.get_state()
                 continue
-            rest, shards = _sharded.split(name, state_of(value))
+            rest, shards = sharded_state.split(name, state_of(value))
             if shards and rank is None:
                 raise TypeError(
                     f"State: {name} is sharded, which State handles only in a worker of Ray Train, "
@@ -206,7 +217,7 @@ def load_best(
     if not isinstance(source, SavedCheckpoint):
         source = best(source, metric=metric, mode=mode, storage_options=storage_options)
     with as_folder(source) as folder:
-        _load_weights(_frozen.unwrapped(model), folder, name, file, key)
+        _load_weights(frozen_weights.unwrapped(model), folder, name, file, key)
     return source
 
 
@@ -217,23 +228,23 @@ def _load_weights(model: Any, folder: Path, name: str, file: str | None, key: An
     extra = [one for one in state if one.endswith("_extra_state")]
     for other in (*quantization_keys(inner(model), state), *extra):
         state[other] = copy.deepcopy(state[other])
-    if _huggingface.is_adapter(path):
-        _adapters.load_adapter(inner(model), path, state)
+    if huggingface.is_adapter(path):
+        adapters.load_adapter(inner(model), path, state)
     else:
-        load_into(model, _frozen.completed(state, model))
+        load_into(model, frozen_weights.completed(state, model))
 
 
 def _read(folder: Path, name: str, value: Any, rank: int) -> Any:
     if isinstance(value, torch.Generator):
         own = _of_rank(name, rank)
-        return _torch_files.read(folder, own if (folder / f"{own}.pt").exists() else name)
-    home = folder / f"{name}{_sharded.SUFFIX}"
+        return torch_files.read(folder, own if (folder / f"{own}.pt").exists() else name)
+    home = folder / f"{name}{sharded_state.SUFFIX}"
     state = (
-        _sharded.read(home, _counterparts(value))
+        sharded_state.read(home, _counterparts(value))
         if home.exists()
-        else _torch_files.read(folder, name)
+        else torch_files.read(folder, name)
     )
-    return _frozen.completed(state, value) if isinstance(value, torch.nn.Module) else state
+    return frozen_weights.completed(state, value) if isinstance(value, torch.nn.Module) else state
 
 
 def _write_all(
@@ -244,9 +255,9 @@ def _write_all(
 ) -> None:
     for name, state in {**states, **chance}.items():
         if name in sharded:
-            _sharded.write_rest(folder, name, state, list(sharded[name]))
+            sharded_state.write_rest(folder, name, state, list(sharded[name]))
         else:
-            _torch_files.write(folder, name, state)
+            torch_files.write(folder, name, state)
 
 
 def _rank() -> int | None:
@@ -275,7 +286,7 @@ def _counterparts(value: Any) -> Callable[[Any], Any]:
     if isinstance(value, torch.optim.Optimizer):  # A fresh one has no state of its own yet.
         weights = [weight for group in value.param_groups for weight in group["params"]]
         return lambda place: weights[place[1]] if place[0] == "state" else None
-    return dict(_sharded.leaves(state_of(value))).get
+    return dict(sharded_state.leaves(state_of(value))).get
 
 
 def _random_state() -> dict[str, Any]:

@@ -13,8 +13,8 @@ from pathlib import Path
 from typing import Any
 
 from tune_policies.errors import needs_extra
-from tune_policies.integrations._checkpoints import TRAINING_WEIGHTS
-from tune_policies.integrations._evaluation import (
+from tune_policies.integrations._common.checkpoints import TRAINING_WEIGHTS
+from tune_policies.integrations._scoring.evaluation import (
     Earned,
     Evaluation,
     in_place,
@@ -26,9 +26,13 @@ with needs_extra("transformers", "tune_policies.integrations.transformers"):
     from transformers import Trainer, TrainerCallback, TrainerState, TrainingArguments
 
     import torch  # isort: skip
-    from tune_policies.integrations import _adapters, _modules, _torch_files
-    from tune_policies.integrations._builds import Builds
-    from tune_policies.integrations._torch_weights import ForwardWatch, TorchWeights, from_rank_zero
+    from tune_policies.integrations._loading.builds import Builds
+    from tune_policies.integrations._saving import adapters, modules, torch_files
+    from tune_policies.integrations._scoring.torch_weights import (
+        ForwardWatch,
+        TorchWeights,
+        from_rank_zero,
+    )
 
 __all__ = ["RayTrainReportCallback", "TuneCheckpointCallback"]
 
@@ -50,7 +54,7 @@ class _EvaluationCallback(TrainerCallback):
         self._watch: ForwardWatch | None = None
         self._is_first_batch = True
         self._waiting: Callable[[], None] | None = None
-        self._base: _adapters.Base | None = None
+        self._base: adapters.Base | None = None
         self._builds: Builds | None = None
         self._warnings: list[str] = []
 
@@ -75,16 +79,16 @@ class _EvaluationCallback(TrainerCallback):
 
     def _note_base(self) -> None:
         """Sharded weights cannot be read here, and only rank 0 writes the model."""
-        model = _modules.inner(self._trainer.model)
+        model = modules.inner(self._trainer.model)
         if self._base is None or self._base.model is not model:
-            is_readable = _adapters.has_adapter(model) and TorchWeights(model).can_copy
-            self._base = _adapters.Base(model) if is_readable else None
+            is_readable = adapters.has_adapter(model) and TorchWeights(model).can_copy
+            self._base = adapters.Base(model) if is_readable else None
 
     def _resume(self, folder: Path) -> None:
         """Finish what the trainer has just loaded from this folder."""
         trainer = self._trainer
-        if (folder / _adapters.REST).exists():
-            _adapters.load_rest(trainer.model, folder)
+        if (folder / adapters.REST).exists():
+            adapters.load_rest(trainer.model, folder)
         if (file := folder / TRAINING_WEIGHTS).exists():
             trained = torch.load(file, map_location="cpu", weights_only=True)
             trainer.model.load_state_dict(trained, strict=False)
@@ -210,7 +214,7 @@ class _EvaluationCallback(TrainerCallback):
             self._warnings.append(_BEYOND_THE_ADAPTER.format(changed[0]))
         if written.exists():
             if self._builds is not None:
-                torch.save(_torch_files.storable(self._builds.describe()), written / _BUILT)
+                torch.save(torch_files.storable(self._builds.describe()), written / _BUILT)
             if displaced:
                 torch.save(displaced, written / TRAINING_WEIGHTS)
             if (arguments := written / "training_args.bin").exists():

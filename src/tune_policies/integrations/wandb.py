@@ -6,7 +6,7 @@ from typing import Any
 
 from tune_policies.errors import needs_extra
 from tune_policies.experiment.reader.saved import SavedCheckpoint
-from tune_policies.integrations._tracker import Tracker
+from tune_policies.integrations._common.tracker import Tracker
 
 with needs_extra("wandb", "tune_policies.integrations.wandb"):
     import wandb

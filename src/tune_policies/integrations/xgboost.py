@@ -6,9 +6,9 @@ from pathlib import Path
 from typing import Any
 
 from tune_policies.errors import needs_extra
-from tune_policies.integrations._boosting import BoostingCallback
-from tune_policies.integrations._checkpoints import ModelSource, as_folder
-from tune_policies.integrations._metrics import Names, Postprocess
+from tune_policies.integrations._common.boosting import BoostingCallback
+from tune_policies.integrations._common.checkpoints import ModelSource, as_folder
+from tune_policies.integrations._scoring.metrics import Names, Postprocess
 
 with needs_extra("xgboost", "tune_policies.integrations.xgboost"):
     from xgboost import Booster

@@ -9,9 +9,9 @@ import torch
 
 from tune_policies.core.rules.scores import merit
 from tune_policies.experiment.reader.saved import SavedCheckpoint
-from tune_policies.integrations import _frozen, _modules
-from tune_policies.integrations._checkpoints import as_folder
-from tune_policies.integrations._layouts import find_weights
+from tune_policies.integrations._common.checkpoints import as_folder
+from tune_policies.integrations._loading.layouts import find_weights
+from tune_policies.integrations._saving import frozen_weights, modules
 from tune_policies.text import cause, log
 
 
@@ -40,14 +40,14 @@ def average(
         raise ValueError(
             "average: give at least one checkpoint, as in average(ranking(source)[:3])."
         )
-    means, base, model = _Means(), dict[str, str](), _frozen.unwrapped(model)
+    means, base, model = _Means(), dict[str, str](), frozen_weights.unwrapped(model)
     for saved in ordered:
         with as_folder(saved) as folder:
             state = find_weights(folder, name, file, key, model)[1]
-            left_out = _frozen.left_out_of(state)
+            left_out = frozen_weights.left_out_of(state)
             base = left_out if saved is ordered[0] else base
             if model is not None:
-                state = _frozen.completed(state, model)
+                state = frozen_weights.completed(state, model)
             else:
                 _require_same_base(base, left_out, state, f"{ordered[0].path} and {saved.path}")
             base = {key: base[key] for key in base if key in left_out}
@@ -56,7 +56,7 @@ def average(
     mean = means.result()
     for frozen in base:
         mean.pop(frozen, None)
-    return _frozen.with_left_out(mean, base) if base else mean
+    return frozen_weights.with_left_out(mean, base) if base else mean
 
 
 def _require_same_base(
@@ -68,8 +68,8 @@ def _require_same_base(
                 f"average: only one of {pair} leaves {key!r} out as frozen. Pass the model that "
                 "has its values, as in average(checkpoints, model)."
             )
-        if one[key] != other[key] and not _frozen.is_unused_head(key, [*state, *other]):
-            how = _frozen.difference(one[key], other[key])
+        if one[key] != other[key] and not frozen_weights.is_unused_head(key, [*state, *other]):
+            how = frozen_weights.difference(one[key], other[key])
             raise ValueError(f"average: {pair} have different bases: {key!r} {how}.")
 
 
@@ -98,9 +98,7 @@ class _Means:
         places: dict[object, str] = {}
         for key, value in state.items():
             try:
-                first = places.setdefault(
-                    _modules.memory_of(value) if _is_real(value) else key, key
-                )
+                first = places.setdefault(modules.memory_of(value) if _is_real(value) else key, key)
                 if count == 1:
                     self._begin(key, value, first)
                 else:

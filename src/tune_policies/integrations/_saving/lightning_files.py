@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from tune_policies.errors import needs_extra
-from tune_policies.integrations._checkpoints import TRAINING_WEIGHTS
+from tune_policies.integrations._common.checkpoints import TRAINING_WEIGHTS
 from tune_policies.worker.capture import Save, spill
 
 with needs_extra("lightning", "tune_policies.integrations.lightning"):
@@ -23,10 +23,10 @@ with needs_extra("lightning", "tune_policies.integrations.lightning"):
 
     import torch
 
-    from tune_policies.integrations._buffers import Copy
-    from tune_policies.integrations._builds import Builds
-    from tune_policies.integrations._torch_files import storable
-    from tune_policies.integrations._torch_weights import TorchWeights, fingerprint
+    from tune_policies.integrations._loading.builds import Builds
+    from tune_policies.integrations._saving.buffers import Copy
+    from tune_policies.integrations._saving.torch_files import storable
+    from tune_policies.integrations._scoring.torch_weights import TorchWeights, fingerprint
 
 __all__ = ["CheckpointWriter", "pl", "resume_training"]
 

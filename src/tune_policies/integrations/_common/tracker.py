@@ -9,7 +9,7 @@ from tune_policies.core.records.plain import plain
 from tune_policies.core.records.secrets import Secrets
 from tune_policies.experiment.reader.saved import SavedCheckpoint
 from tune_policies.experiment.writer.credentials import refuse_credentials
-from tune_policies.integrations._checkpoints import as_folder
+from tune_policies.integrations._common.checkpoints import as_folder
 from tune_policies.pickles import Stored
 from tune_policies.storage.local import LocalStore
 from tune_policies.storage.locations import without_secrets

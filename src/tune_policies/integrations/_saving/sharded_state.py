@@ -15,8 +15,8 @@ from typing import Any
 
 import torch
 
-from tune_policies.integrations import _torch_files
-from tune_policies.integrations._torch_files import Place
+from tune_policies.integrations._saving import torch_files
+from tune_policies.integrations._saving.torch_files import Place
 
 SUFFIX = ".sharded"
 # By module, the plain records that a `.metadata` file is made of.
@@ -66,7 +66,7 @@ def split(name: str, state: Any) -> tuple[Any, dict[Place, Any]]:
         if is_shard(leaf):
             shards[place] = leaf
     for place in shards:
-        state = _torch_files.replaced(state, place, lambda _: None)
+        state = torch_files.replaced(state, place, lambda _: None)
     return state, shards
 
 
@@ -100,7 +100,7 @@ def serialize(name: str, shards: Mapping[Place, Any]) -> Callable[[Path], None]:
 
 def write_rest(folder: Path, name: str, rest: Any, places: list[Place]) -> None:
     (home := folder / f"{name}{SUFFIX}").mkdir(exist_ok=True)
-    _torch_files.write(home, "rest", {"state": rest, "places": places})
+    torch_files.write(home, "rest", {"state": rest, "places": places})
 
 
 def read(home: Path, like: Callable[[Place], Any] = lambda place: None) -> Any:
@@ -108,11 +108,11 @@ def read(home: Path, like: Callable[[Place], Any] = lambda place: None) -> Any:
 
     A tensor is sharded like the one that `like` gives for its place, and is otherwise whole.
     """
-    rest = _torch_files.read(home, "rest")
+    rest = torch_files.read(home, "rest")
     tensors = _load(home, _metadata(home), {repr(place): like(place) for place in rest["places"]})
     state = rest["state"]
     for place in rest["places"]:
-        state = _torch_files.replaced(state, place, lambda _, at=place: tensors[repr(at)])  # type: ignore[misc]
+        state = torch_files.replaced(state, place, lambda _, at=place: tensors[repr(at)])  # type: ignore[misc]
     return state
 
 

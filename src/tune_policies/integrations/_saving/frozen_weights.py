@@ -13,7 +13,7 @@ from weakref import WeakKeyDictionary
 import torch
 
 from tune_policies.errors import needs_extra
-from tune_policies.integrations import _modules, _sharded, _torch_files
+from tune_policies.integrations._saving import modules, sharded_state, torch_files
 
 _LEFT_OUT = "tune_policies_left_out"
 _CHUNK = 1 << 24  # So many bytes of a tensor on a GPU are handled at a time.
@@ -29,8 +29,8 @@ class WithoutFrozen:
     def __init__(self, model: torch.nn.Module) -> None:
         self.model = model
         self._base: _Base = {}
-        _as_built.setdefault(_modules.inner(model), self._base)
-        state = _modules.state_of(model)
+        _as_built.setdefault(modules.inner(model), self._base)
+        state = modules.state_of(model)
         for key in self._parameters(state):
             if _can_be_read(tensor := state.get(key)):
                 sums = {} if tensor.is_cpu else {tensor.device.type: _checksum(tensor)}
@@ -40,7 +40,7 @@ class WithoutFrozen:
         return f"without_frozen(<{type(self.model).__name__}>)"
 
     def state_dict(self) -> dict[str, Any]:
-        state: Any = _modules.state_of(self.model)
+        state: Any = modules.state_of(self.model)
         left_out = {
             key: self._base[key][0]
             for key, parameter in self._parameters(state).items()
@@ -51,20 +51,20 @@ class WithoutFrozen:
         return with_left_out(state, left_out)
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        _modules.load_into(self.model, completed(state, self.model))
+        modules.load_into(self.model, completed(state, self.model))
 
     def _parameters(self, state: Mapping[str, Any]) -> dict[str, torch.nn.Parameter]:
         """The parameter to which each key belongs. A 4-bit weight has several keys."""
-        model = _modules.inner(self.model)
-        _sharded.refuse_unhandled("without_frozen's model", model)
+        model = modules.inner(self.model)
+        sharded_state.refuse_unhandled("without_frozen's model", model)
         named = dict(model.named_parameters(remove_duplicate=False))
-        if any(map(_sharded.is_shard, named.values())):
+        if any(map(sharded_state.is_shard, named.values())):
             raise TypeError(
                 "without_frozen does not support FSDP2 (fully_shard), or any other model whose "
                 "weights are DTensors. Give State the model itself."
             )
-        named = {_torch_files.plain_key(key): parameter for key, parameter in named.items()}
-        scales = _modules.quantization_keys(model, state)
+        named = {torch_files.plain_key(key): parameter for key, parameter in named.items()}
+        scales = modules.quantization_keys(model, state)
         return named | {key: named[weight] for key, weight in scales.items()}
 
     def _is_unchanged(self, key: str, tensor: Any) -> bool:
@@ -114,14 +114,14 @@ def completed(state: Any, model: Any) -> Any:
     if not (left_out := left_out_of(state)):
         return state
     require_base(left_out, state, model)
-    own, whole = _modules.state_of(model), with_left_out(state, {})
+    own, whole = modules.state_of(model), with_left_out(state, {})
     whole.update((key, own[key]) for key in left_out)
     return whole
 
 
 def require_base(left_out: Mapping[str, str], state: Mapping[str, Any], model: Any) -> None:
     """Refuse a model that lacks the values which a checkpoint has left out."""
-    own, as_built = _modules.state_of(model), _as_built.get(_modules.inner(model), {})
+    own, as_built = modules.state_of(model), _as_built.get(modules.inner(model), {})
     for key, expected in left_out.items():
         found = fingerprint(own[key]) if _can_be_read(own.get(key)) else None
         if found == expected or (found is not None and is_unused_head(key, [*state, *left_out])):

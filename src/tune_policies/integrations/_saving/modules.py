@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from tune_policies.integrations import _torch_files
+from tune_policies.integrations._saving import torch_files
 
 
 def inner(value: Any) -> Any:
@@ -22,7 +22,7 @@ def inner(value: Any) -> Any:
 
 def state_of(value: Any) -> Any:
     state = inner(value).state_dict()
-    return _torch_files.renamed(state) if isinstance(value, torch.nn.Module) else state
+    return torch_files.renamed(state) if isinstance(value, torch.nn.Module) else state
 
 
 def load_into(value: Any, state: Any) -> None:
@@ -35,7 +35,7 @@ def load_into(value: Any, state: Any) -> None:
         value.load_state_dict(state)
         return
     keys = [*dict(value.named_modules()), *value.state_dict()]
-    state = _torch_files.renamed(state, {_torch_files.plain_key(key): key for key in keys})
+    state = torch_files.renamed(state, {torch_files.plain_key(key): key for key in keys})
     # bitsandbytes saves how a 4-bit weight is scaled, but `load_state_dict` refuses those keys.
     scales: dict[str, dict[str, Any]] = defaultdict(dict)
     for key, name in quantization_keys(value, state).items():
@@ -71,6 +71,6 @@ def with_ties(state: dict[str, Any], wanted: Mapping[str, Any]) -> dict[str, Any
     """Add the keys that a file stores under one name only, because `wanted` has them tied."""
     stored = {memory_of(wanted[key]): state[key] for key in wanted if key in state}
     places = {key: memory_of(wanted[key]) for key in wanted if key not in state}
-    whole: dict[str, Any] = _torch_files.renamed(state)
+    whole: dict[str, Any] = torch_files.renamed(state)
     whole.update((key, stored[place]) for key, place in places.items() if place in stored)
     return whole

@@ -5,8 +5,8 @@ from pathlib import Path
 from typing import Any
 
 from tune_policies.core.rules import arguments
-from tune_policies.integrations._evaluation import Earned, report_earned
-from tune_policies.integrations._metrics import Names, Postprocess, Selection
+from tune_policies.integrations._scoring.evaluation import Earned, report_earned
+from tune_policies.integrations._scoring.metrics import Names, Postprocess, Selection
 from tune_policies.ray_compat import worker
 from tune_policies.worker.capture import Save
 

@@ -9,8 +9,8 @@ from typing import Any, NamedTuple
 
 import torch
 
-from tune_policies.integrations._evaluation import Evaluation, Fingerprints, Role
-from tune_policies.integrations._sharded import is_shard
+from tune_policies.integrations._saving.sharded_state import is_shard
+from tune_policies.integrations._scoring.evaluation import Evaluation, Fingerprints, Role
 
 _INTEGERS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 # The most looks at one layer in one batch, since a recurrent model calls it at every token.

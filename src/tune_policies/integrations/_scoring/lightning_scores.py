@@ -14,9 +14,9 @@ from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
-from tune_policies.integrations._evaluation import Evaluation, Fingerprints
-from tune_policies.integrations._lightning_files import pl
-from tune_policies.integrations._torch_weights import ForwardWatch, TorchWeights
+from tune_policies.integrations._saving.lightning_files import pl
+from tune_policies.integrations._scoring.evaluation import Evaluation, Fingerprints
+from tune_policies.integrations._scoring.torch_weights import ForwardWatch, TorchWeights
 
 Logged = Mapping[str, Any]  # By name, the very tensors that the trainer had at some moment.
 

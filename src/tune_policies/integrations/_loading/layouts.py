@@ -9,10 +9,11 @@ from typing import Any, NoReturn
 import torch
 
 from tune_policies.errors import needs_extra
-from tune_policies.integrations import _frozen, _huggingface, _modules, _sharded, _torch_files
-from tune_policies.integrations._checkpoints import TRAINING_WEIGHTS
+from tune_policies.integrations._common.checkpoints import TRAINING_WEIGHTS
+from tune_policies.integrations._loading import huggingface
+from tune_policies.integrations._saving import frozen_weights, modules, sharded_state, torch_files
 
-_SUFFIXES = (".pt", ".pth", ".ckpt", ".bin", ".safetensors", _sharded.SUFFIX)
+_SUFFIXES = (".pt", ".pth", ".ckpt", ".bin", ".safetensors", sharded_state.SUFFIX)
 _MOST_NESTED = 3
 # In Lightning's checkpoint, the last two are what training resumes from, and earned no score.
 _NOT_THE_MODEL = (
@@ -31,13 +32,13 @@ def find_weights(
 ) -> tuple[Path, dict[str, Any]]:
     """The one entry that fits the model or, with no model, that could be one's; and its file."""
     files = _weight_files(folder)
-    named = [one for one in files if one in (f"{name}.pt", f"{name}{_sharded.SUFFIX}")]
+    named = [one for one in files if one in (f"{name}.pt", f"{name}{sharded_state.SUFFIX}")]
     if file is not None and not (folder / file).exists():
         _refuse_missing(file, files)
     if name != "model" and file is None and not named:
         _refuse_missing(f"{name}.pt", files)
     pretrained = _pretrained(folder, files, model)
-    wanted = None if model is None else _modules.state_of(model)
+    wanted = None if model is None else modules.state_of(model)
     searched = [file] if file is not None else named or pretrained or files
     must_load = file is not None or bool(named) or len(files) == 1
     choices, refused = _choices(folder, searched, wanted or {}, must_load=must_load)
@@ -51,17 +52,17 @@ def find_weights(
     if len(allowed) != 1:
         _refuse_choice(fitting, choices, refused)
     only, _, state = allowed[0]  # It does not fit, and PyTorch will say how it differs.
-    is_transformers = hasattr(type(_modules.inner(model)), "config_class")
-    if is_transformers and only in pretrained and not _huggingface.is_adapter(folder / only):
-        state = _huggingface.as_transformers_loads_it((folder / only).parent, _modules.inner(model))
+    is_transformers = hasattr(type(modules.inner(model)), "config_class")
+    if is_transformers and only in pretrained and not huggingface.is_adapter(folder / only):
+        state = huggingface.as_transformers_loads_it((folder / only).parent, modules.inner(model))
     return folder / only, state
 
 
 def _pretrained(folder: Path, files: list[str], model: Any) -> list[str]:
     """The weights of `save_pretrained`, beside which a trainer stores its optimizer's state."""
-    if model is not None and not hasattr(_modules.inner(model), "save_pretrained"):
+    if model is not None and not hasattr(modules.inner(model), "save_pretrained"):
         return []
-    return [one for one in files if _huggingface.is_weights(folder / one)]
+    return [one for one in files if huggingface.is_weights(folder / one)]
 
 
 def _choices(
@@ -72,7 +73,7 @@ def _choices(
     for one in files:
         try:
             for at, found in _entries(_read(folder / one)):
-                choices.append((one, at, _modules.with_ties(found, wanted)))
+                choices.append((one, at, modules.with_ties(found, wanted)))
         except pickle.UnpicklingError as error:
             if must_load:
                 raise
@@ -81,7 +82,7 @@ def _choices(
 
 
 def _fits(state: dict[str, Any], wanted: Mapping[str, Any] | None) -> bool:
-    return wanted is None or {*state, *_frozen.left_out_of(state)} == set(wanted)
+    return wanted is None or {*state, *frozen_weights.left_out_of(state)} == set(wanted)
 
 
 def _refuse_missing(file: str, files: list[str]) -> NoReturn:
@@ -100,14 +101,14 @@ def _refuse_choice(fitting: list[Choice], choices: list[Choice], refused: list[s
 def _weight_files(folder: Path) -> list[str]:
     """The files and folders that may hold weights. An index stands for its shards."""
     indexes = [
-        path for suffix in _SUFFIXES for path in folder.rglob(f"*{suffix}{_huggingface.INDEX}")
+        path for suffix in _SUFFIXES for path in folder.rglob(f"*{suffix}{huggingface.INDEX}")
     ]
-    shards = {shard for index in indexes for shard in _huggingface.shards(index)}
+    shards = {shard for index in indexes for shard in huggingface.shards(index)}
     others = (
         path
         for path in folder.rglob("*")
         if (path.suffix in _SUFFIXES or (path.name == "checkpoint" and _is_saved_whole(path)))
-        and path.parent.suffix != _sharded.SUFFIX
+        and path.parent.suffix != sharded_state.SUFFIX
     )
     return sorted(path.relative_to(folder).as_posix() for path in {*indexes, *others} - shards)
 
@@ -118,18 +119,18 @@ def _is_saved_whole(path: Path) -> bool:
 
 
 def _read(path: Path) -> Any:
-    if path.name.endswith(_huggingface.INDEX):
-        return {k: v for shard in _huggingface.shards(path) for k, v in _read(shard).items()}
-    if path.suffix == _sharded.SUFFIX:
-        return _sharded.read(path)
+    if path.name.endswith(huggingface.INDEX):
+        return {k: v for shard in huggingface.shards(path) for k, v in _read(shard).items()}
+    if path.suffix == sharded_state.SUFFIX:
+        return sharded_state.read(path)
     if path.is_dir():
-        return _sharded.read_lightning(path)
+        return sharded_state.read_lightning(path)
     if path.suffix == ".safetensors":
         with needs_extra("torch", "A .safetensors file"):
             from safetensors.torch import load_file
         return load_file(path)
     if path.with_suffix(".arrays").exists():
-        return _torch_files.read(path.parent, path.stem, mmap=True)
+        return torch_files.read(path.parent, path.stem, mmap=True)
     return torch.load(path, map_location="cpu", weights_only=True, mmap=zipfile.is_zipfile(path))
 
 
@@ -138,7 +139,7 @@ def _entries(
 ) -> Iterator[tuple[str | None, dict[str, Any]]]:
     """Each dict of tensors under names that may be a module's, with its keys joined by `/`."""
     if isinstance(state, dict) and _is_weights(state, is_top=not place):
-        yield "/".join(place) or None, _torch_files.renamed(state)
+        yield "/".join(place) or None, torch_files.renamed(state)
     if isinstance(state, Mapping | list | tuple) and len(place) < _MOST_NESTED:
         for key, inner in state.items() if isinstance(state, Mapping) else enumerate(state):
             is_optimizer = isinstance(inner, Mapping) and "param_groups" in inner

@@ -13,7 +13,7 @@ from typing import Any
 import torch
 
 from tune_policies.errors import needs_extra
-from tune_policies.integrations import _frozen, _modules
+from tune_policies.integrations._saving import frozen_weights, modules
 from tune_policies.text import log
 
 REST = "adapter_rest"  # With no suffix, no loader takes this file for the model's weights.
@@ -31,32 +31,32 @@ _REPEATABLE_STARTS = ("pissa", "olora", "loftq")  # These rewrite one base alike
 
 
 def has_adapter(model: Any) -> bool:
-    return bool(getattr(_modules.inner(model), "peft_config", None))
+    return bool(getattr(modules.inner(model), "peft_config", None))
 
 
 class Base:
     """A peft model as it was built, from which `write_rest` tells what has changed."""
 
     def __init__(self, model: torch.nn.Module) -> None:
-        self.model = _modules.inner(model)
-        self._without_frozen = _frozen.without_frozen(self.model)
-        self._buffers = _frozen.fingerprints(dict(self.model.named_buffers()))
+        self.model = modules.inner(model)
+        self._without_frozen = frozen_weights.without_frozen(self.model)
+        self._buffers = frozen_weights.fingerprints(dict(self.model.named_buffers()))
 
     def write_rest(self, folder: Path) -> list[str]:
         """Add to a folder that peft has written. Returns the changed keys that its files lack."""
-        state, whole = self._without_frozen.state_dict(), _modules.state_of(self.model)
-        saved = {_modules.memory_of(tensor) for tensor in self._in_pefts_files(folder, whole)}
-        lacking = {key for key, value in whole.items() if _modules.memory_of(value) not in saved}
+        state, whole = self._without_frozen.state_dict(), modules.state_of(self.model)
+        saved = {modules.memory_of(tensor) for tensor in self._in_pefts_files(folder, whole)}
+        lacking = {key for key, value in whole.items() if modules.memory_of(value) not in saved}
         rest = {_plain(key): value for key, value in state.items() if key in lacking}
         left_out = {
             _plain(key): fingerprint
-            for key, fingerprint in _frozen.left_out_of(state).items()
-            if key in lacking and not _frozen.is_unused_head(key, whole)
+            for key, fingerprint in frozen_weights.left_out_of(state).items()
+            if key in lacking and not frozen_weights.is_unused_head(key, whole)
         }
-        torch.save(_frozen.with_left_out(rest, left_out), folder / REST)
-        now = _frozen.fingerprints({key: state[key] for key in lacking & state.keys()})
+        torch.save(frozen_weights.with_left_out(rest, left_out), folder / REST)
+        now = frozen_weights.fingerprints({key: state[key] for key in lacking & state.keys()})
         changed = (key for key in now if now[key] != self._buffers.get(key))
-        statistics = _modules.quantization_keys(self.model, whole)
+        statistics = modules.quantization_keys(self.model, whole)
         return sorted(_plain(key) for key in changed if key not in statistics)
 
     def _in_pefts_files(self, folder: Path, whole: Mapping[str, Any]) -> list[Any]:
@@ -117,12 +117,12 @@ def load_adapter(model: Any, file: Path, state: Mapping[str, Any]) -> None:
 def load_rest(model: Any, folder: Path) -> None:
     """Check the model's base, and load what had changed beside the adapter."""
     saved = torch.load(folder / REST, map_location="cpu", weights_only=True)
-    own = _modules.state_of(model)
+    own = modules.state_of(model)
     keys = {_plain(key): key for key in own}
     rest = {keys.get(key, key): value for key, value in saved.items()}
-    left_out = {keys.get(key, key): one for key, one in _frozen.left_out_of(saved).items()}
-    _frozen.require_base(left_out, rest, model)
-    _modules.load_into(model, {**own, **rest})
+    left_out = {keys.get(key, key): one for key, one in frozen_weights.left_out_of(saved).items()}
+    frozen_weights.require_base(left_out, rest, model)
+    modules.load_into(model, {**own, **rest})
 
 
 def _plain(key: str) -> str:

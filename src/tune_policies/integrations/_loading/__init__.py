@@ -1,0 +1,1 @@
+"""Finding, averaging and resuming what a PyTorch checkpoint holds."""

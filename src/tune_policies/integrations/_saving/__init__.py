@@ -1,0 +1,1 @@
+"""Copying and writing a PyTorch model's state."""

@@ -1,0 +1,1 @@
+"""Which metrics a framework's callback reports, and which weights earned them."""
