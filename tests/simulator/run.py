@@ -71,14 +71,9 @@ def _small(bugs):
         yield
 
 
-def simulate(seed, chooses=True):
-    world = World(random.Random(seed))
-    scenario = scenarios.draw(world.chance)
-    if chooses:
-        scenarios.add_choosing(scenario, random.Random(f"choosing {seed}"))
-        scenarios.add_promoting(scenario, random.Random(f"promoting {seed}"))
-    scenarios.add_extending(scenario, random.Random(f"extending {seed}"))
-    scenarios.add_node_trouble(scenario, random.Random(f"node trouble {seed}"))
+def simulate(seed, scenario=None):
+    """The seed picks the scores, the faults and the order of threads, and any scenario left out."""
+    world, scenario = World(random.Random(seed)), scenario or scenarios.of_seed(seed)
     try:
         with _small(bugs := _Bugs(world)):
             crashes = _lives(world, scenario, bugs)

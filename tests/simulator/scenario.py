@@ -1,6 +1,9 @@
 """The features of one run, as its seed draws them."""
 
+import json
 import math
+import random
+from pathlib import Path
 from types import SimpleNamespace
 
 from tune_policies import Mirror
@@ -76,7 +79,6 @@ def draw(chance):
 
 
 def add_choosing(s, chance):
-    """From a source of chance of its own, so that a seed can also be run without."""
     if not s.policies or chance.random() > 0.3:
         return
     first = s.policies[0]
@@ -110,6 +112,43 @@ def add_node_trouble(s, chance):
     s.holds_folders = chance.random() < 0.6  # Snapshots die with their process, and folders do not.
     s.refuses = chance.random() < 0.08  # Storage refuses the first trial's late writes for good.
     s.give_up_s = 2 if s.refuses else math.inf
+
+
+def of_seed(seed):
+    """Each group of features has a source of chance of its own, so a new one changes no other."""
+    s = draw(random.Random(f"scenario {seed}"))
+    for add in (add_choosing, add_promoting, add_extending, add_node_trouble):
+        add(s, random.Random(f"{add.__name__} {seed}"))
+    return s
+
+
+_PLAIN = {
+    **dict.fromkeys(["scheduler", "user_files", "mirror", "extension", "stopper"]),
+    **dict.fromkeys(["on_bucket", "mirror_on_bucket", "own_disk", "from_best", "refuses"], False),
+    **dict.fromkeys(["fault_rate", "death_rate", "stall_rate", "late_failure_rate", "people"], 0),
+    "endings": [],
+    "holds_folders": True,
+    "give_up_s": math.inf,
+}
+
+
+def stored():
+    """The scenarios in `once_failed.json`, by name. A feature that one leaves out is off."""
+    found, goal = {}, Objective("score", "max")
+    for name, settings in json.loads(
+        Path(__file__).with_name("once_failed.json").read_text()
+    ).items():
+        found[name] = s = SimpleNamespace(**_PLAIN | settings)
+        keeps_by = Objective("loss", "min") if s.script.pop("keeps_by_loss", False) else None
+        s.script = Script(**s.script, keeps_by=keeps_by)
+        s.stopper = {
+            "plateau": Plateau(goal, 4, 0),
+            **{f"threshold {n}": Threshold(goal, 8, n) for n in (1, 2)},
+        }.get(s.stopper)
+        for policy in s.policies:
+            if isinstance(policy.get("tie_break"), list):
+                policy["tie_break"] = tuple(policy["tie_break"])
+    return found
 
 
 def resolve(scenario):

@@ -24,22 +24,6 @@ from simulator.tune import Tune
 from support.bare_run import BareRun
 
 SEEDS, COSTLY = 300, pytest.mark.costly
-FAILED_ONCE = [
-    2468,
-    5587,
-    11403,
-    13432,
-    15539,
-    16349,
-    19939,
-    24408,
-    28674,
-    29253,
-    34195,
-    34450,
-    41223,
-    76335,
-]
 
 
 @pytest.mark.parametrize("first", [0, *(pytest.param(n, marks=COSTLY) for n in (100, 200))])
@@ -48,7 +32,6 @@ def test_the_promises_hold(first):
 
 
 def test_a_swap_that_a_crash_cut_off_is_cleared_when_its_trial_has_no_best(tmp_path):
-    """Seeds 5587 and 13432 found it. A new feature changes what a seed draws."""
     run = BareRun(tmp_path, keep=(TopK(1, "experiment"),))
     run.save("a", 1)
     (swap := tmp_path / f"a/policies/swap-{run.id}/new").mkdir(parents=True)
@@ -59,7 +42,7 @@ def test_a_swap_that_a_crash_cut_off_is_cleared_when_its_trial_has_no_best(tmp_p
 
 
 def test_a_number_that_only_tunes_snapshot_lists_is_not_used_again(tmp_path):
-    """Seed 88087 found it: a power cut took the folder and its record."""
+    """A power cut has taken the folder and its record."""
     run, lost = BareRun(tmp_path), Saved("a/checkpoint_000007", {"score": 1})
     trials = [Remembered(TrialRecord("a", "a", {}), [lost], lost)]
     restore(run.core, run.writer, trials)
@@ -77,9 +60,19 @@ def test_a_save_at_a_trials_end_that_only_tunes_snapshot_lists_is_known_as_one(t
     run.close()
 
 
-@pytest.mark.parametrize("seed", FAILED_ONCE)
-def test_a_seed_that_once_failed(seed):
-    assert simulate(seed).trace and simulate(seed, chooses=False).trace
+@pytest.mark.parametrize("name", scenario.stored())
+def test_a_scenario_that_once_failed(name):
+    """Each is named after the seed that drew it at the time. The seeds here vary its course."""
+    assert all(simulate(seed, scenario.stored()[name]).trace for seed in range(3))
+
+
+@COSTLY
+def test_a_stored_scenario_still_finds_its_fault(monkeypatch):
+    """A run's own clean-up deleted a checkpoint while a person was promoting it."""
+    monkeypatch.setattr(promotion, "has_claim", lambda items: False)
+    with pytest.raises(Failure, match="the best, policies/runs"):
+        for seed in range(SEEDS):
+            simulate(seed, scenario.stored()["41223"])
 
 
 @pytest.mark.costly
