@@ -10,33 +10,23 @@ import tempfile
 from pathlib import Path
 
 import choosing
-import distributed
 import fine_tuning
 import growth
-import overhead
 import ray
 import sweep
-import upload
 
 PARTS = {
     "link": sweep.slow_link,
     "sweep": sweep.run,
     "unedited": sweep.own_checkpoints,
-    "callbacks": sweep.rays_callbacks,
     "large": sweep.large,
-    "curves": sweep.other_curves,
-    "train": distributed.run,
     "lora": fine_tuning.run,
     "choosing": choosing.run,
     "memory": growth.memory,
     "long": growth.long_trial,
     "files": growth.many_files,
     "reports": growth.reports_of_many_files,
-    "trials": overhead.many_trials,
-    "experiments": overhead.many_experiments,
-    "driver": overhead.driver_time,
-    "upload": upload.run,
-    "replay": growth.replay,
+    "trials": growth.many_trials,
 }
 
 

@@ -19,7 +19,6 @@ DATA = {
 }
 RULES = {
     "tie_break by loss": {"tie_break": ("loss", "min")},
-    "smooth=3": {"smooth": 3},
     "smooth=5": {"smooth": 5},
 }
 
@@ -58,27 +57,28 @@ def train(x, y, training, chance):
 
 
 def picks(accuracy, loss, **settings):
-    """The (epoch, net) of each checkpoint that `KeepBest` would rank, best first."""
-    plan = (
-        KeepBestSettings("accuracy", "max", scope="experiment", **settings)._resolve(Script()).plan
-    )
-    player = Player(plan, None, 0, lambda entry: None)
-    for net in range(NETS):
-        for epoch in range(EPOCHS):
-            result = {"accuracy": float(accuracy[epoch, net]), "loss": float(loss[epoch, net])}
-            player.take(
-                Event(
-                    0,
-                    net,
-                    str(net),
-                    {**result, "training_iteration": epoch + 1},
-                    epoch + 1 == EPOCHS,
-                )
-            )
-    kept = ranked(
-        (e for m in player.core.index.manifests.values() for e in m.entries), plan.objective
-    )
+    """The (epoch, net) of each checkpoint that `KeepBest` would keep, best first.
+
+    The script saves at each trial's end, as a Tuner has a class do.
+    """
+    plan = KeepBestSettings("accuracy", "max", **settings)._resolve(Script()).plan
+    player = Player(plan, None, 0, lambda entry: None, Script(at_end=True))
+    for net, epoch in np.ndindex(NETS, EPOCHS):
+        result = {"accuracy": float(accuracy[epoch, net]), "loss": float(loss[epoch, net])}
+        result["training_iteration"] = epoch + 1
+        player.take(Event(0, net, str(net), result, epoch + 1 == EPOCHS))
+    player.finish()
+    kept = ranked(player.core.index.entries(), plan.objective)
     return [(entry.iteration - 1, int(entry.trial_id)) for entry in kept]
+
+
+def finalists(kept):
+    """Of the trials' bests the top five, and of their newest checkpoints the top five."""
+    bests, newest = {}, {}
+    for epoch, net in kept:
+        bests.setdefault(net, epoch)
+        newest[net] = max(newest.get(net, 0), epoch)
+    return [[(e, net) for e, net in kept if kind[net] == e][:5] for kind in (bests, newest)]
 
 
 def one_sweep(x, y, training, sizes, noise, chance):
@@ -94,13 +94,19 @@ def one_sweep(x, y, training, sizes, noise, chance):
     again, test = right[..., sizes[1] : 2 * sizes[1]].mean(2), right[..., 2 * sizes[1] :].mean(2)
     for size in sizes:
         accuracy, loss = right[..., :size].mean(2), losses[..., :size].mean(2)
-        top = picks(accuracy, loss, k=5, per_trial=1)
-        found = {"Tune's pick, by last score": test[-1, accuracy[-1].argmax()]}
-        found |= {name: test[picks(accuracy, loss, **rule)[0]] for name, rule in RULES.items()}
-        found["five trials' bests, scored again"] = test[max(top, key=lambda at: again[at])]
+        bests, newest = finalists(top := picks(accuracy, loss))
+        both_sets = size * accuracy + sizes[1] * again
+        found = {
+            "five bests and five newest, by both sets": max(
+                bests + newest, key=both_sets.__getitem__
+            ),
+            "five bests, by the fresh set alone": max(bests, key=again.__getitem__),
+            "Tune's pick, by last score": (-1, accuracy[-1].argmax()),
+            **{name: picks(accuracy, loss, **rule)[0] for name, rule in RULES.items()},
+        }
         # Against data that is labelled as the validation set is, so that only luck differs.
         luck = {"the best's score, less its score on fresh data": accuracy[top[0]] - again[top[0]]}
-        yield {name: score - test[top[0]] for name, score in found.items()} | luck
+        yield {name: test[at] - test[top[0]] for name, at in found.items()} | luck
 
 
 def run(scratch, settings):

@@ -1,6 +1,5 @@
-"""Costs that must not grow: with a trial's steps, a checkpoint's files or a log's length."""
+"""Costs that must not grow: with a trial's steps, a checkpoint's files or a sweep's trials."""
 
-import json
 import os
 import shutil
 import statistics
@@ -140,62 +139,44 @@ def reports_of_many_files(scratch, settings):
     table([f"6 reports of {config['files']} files", "seconds", "ratio"], rows)
 
 
-_REPLAY = """
-import sys
-from tune_policies.cli.main import main
-main(["replay", sys.argv[1], "--metric", "accuracy", "--mode", "max", "--k", "3", "--json"])
-print(next(line for line in open("/proc/self/status") if "VmHWM" in line), file=sys.stderr)
-"""
-_PARSE = """
-import glob, json, sys
-for file in glob.glob(sys.argv[1] + "/*/result.json"):
-    for line in open(file):
-        json.loads(line)
-"""
+def many_trials(scratch, settings):
+    """1,000 trials of three steps, and then `best` and `status` on what they leave."""
+    count = 10 if settings.small else 1000
+    curves = [CURVES[n % 48][n % 27 :][:3] for n in range(count)]
+
+    def once(callbacks):
+        shutil.rmtree(scratch / "sweep", ignore_errors=True)
+        with measured() as found:
+            fit(scratch, curves, size=1000, callbacks=callbacks)
+        records = [file.stat().st_size for file in scratch.glob("sweep/**/policies/**/*.json")]
+        return {**found, "records": sum(records)}
+
+    contenders = {"without": [], "KeepBest": [KeepBest("accuracy", "max", k=5, scope="experiment")]}
+    fit(scratch, CURVES[:2])
+    medians = in_turn(contenders, settings.repeats, once)
+    base = medians["without"]["seconds"]
+    table(
+        [f"{count} trials", "seconds", "ratio", "records, kB"],
+        [
+            [name, figures["time"], f"{figures['seconds'] / base:.2f}", figures["records"] // 1000]
+            for name, figures in medians.items()
+        ],
+    )
+
+    time_commands(scratch / "sweep", "best", "status")
 
 
-def replay(scratch, settings):
-    """`tune-policies replay` on the logs of 100 trials that ran ten at a time."""
-    rows = []
-    for steps in (3, 30) if settings.small else (1000, 10_000):
-        (scratch / "tuner.pkl").touch()
-        for trial in range(100):
-            (scratch / f"t{trial}").mkdir(exist_ok=True)
-            with (scratch / f"t{trial}/result.json").open("w") as log:
-                for step in range(steps):
-                    place = {
-                        "training_iteration": step + 1,
-                        "time_total_s": step,
-                        "timestamp": 1 + trial // 10 * steps + step,
-                    }
-                    tunes = {
-                        "trial_id": f"t{trial}",
-                        "done": False,
-                        "pid": 1,
-                        "hostname": "node",
-                        "time_this_iter_s": 1.0,
-                    }
-                    score = CURVES[trial % 48][step * 30 // steps] - step * 7919 % 1000 / 1e5
-                    print(
-                        json.dumps({"accuracy": score, "config": {"lr": 0.1}, **place, **tunes}),
-                        file=log,
-                    )
+def time_commands(source, *names):
+    def seconds(*arguments):
+        with measured() as found:
+            subprocess.run([sys.executable, *arguments], check=True, capture_output=True)
+        return found["seconds"]
 
-        def once(script):
-            with measured() as found:
-                ended = subprocess.run(
-                    [sys.executable, "-c", script, scratch], capture_output=True, check=True
-                )
-            return found["seconds"], ended.stderr
-
-        runs = [once(_REPLAY) for _ in range(settings.repeats)]
-        seconds = statistics.median(seconds for seconds, _ in runs)
-        rows.append(
-            [
-                100 * steps,
-                f"{seconds:.1f}",
-                f"{seconds / once(_PARSE)[0]:.1f}",
-                int(runs[0][1].split()[-2]) // 1000,
-            ]
-        )
-    table(["results", "seconds", "time / parsing alone", "peak memory, MB"], rows)
+    commands = {"Python's own start": ("-c", "")}
+    commands |= {f"`tune-policies {name}`": ("-m", "tune_policies", name, source) for name in names}
+    rows = [
+        [name, f"{statistics.median(seconds(*one) for _ in range(5)):.2f}"]
+        for name, one in commands.items()
+    ]
+    print()
+    table(["command", "seconds"], rows)

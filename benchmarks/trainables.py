@@ -1,6 +1,5 @@
 """Trainables that replay real learning curves, with a PyTorch state of a given size."""
 
-import copy
 import json
 import os
 import tempfile
@@ -12,7 +11,6 @@ from pathlib import Path
 import torch
 from ray import tune
 
-from tune_policies import report
 from tune_policies.integrations.torch import State
 
 _FILE = Path(__file__).parents[1] / "tests/data/digits-curves.json"
@@ -66,34 +64,6 @@ class Snapshotting(Unchanged):
         return counted(self.config, self.state.snapshot())
 
 
-class ByHand(Unchanged):
-    """What an expert would write: a copy of the best state, saved once at the trial's end."""
-
-    def step(self):
-        result = super().step()
-        if self.iteration == 0 or result["accuracy"] > self.best[0]:
-            self.best = (
-                result["accuracy"],
-                copy.deepcopy(model_of(self.config["bytes"]).state_dict()),
-            )
-        return {**result, "should_checkpoint": result["done"]}
-
-    def save_checkpoint(self, folder):
-        counted(self.config, lambda to: torch.save(self.best[1], Path(to, "model.pt")))(folder)
-
-
-def function(config):
-    state = State(model=model_of(config["bytes"]))
-    for index in range(len(config["curve"])):
-        report(take_step(config, index), snapshot=lambda: counted(config, state.snapshot()))
-
-
-def function_with_save(config):
-    save = counted(config, State(model=model_of(config["bytes"])).save)
-    for index in range(len(config["curve"])):
-        report(take_step(config, index), save=save)
-
-
 def unedited(config):
     """The commonest script: a temporary folder and `tune.report` at every step."""
     save = counted(config, State(model=model_of(config["bytes"])).save)
@@ -104,73 +74,12 @@ def unedited(config):
             tune.report(metrics, checkpoint=tune.Checkpoint.from_directory(folder))
 
 
-def with_rays_lightning_callback(config):
-    import lightning
-    from ray.tune.integration.pytorch_lightning import TuneReportCheckpointCallback
-
-    class Module(lightning.LightningModule):
-        def __init__(self):
-            super().__init__()
-            self.model = model_of(config["bytes"])
-
-        def training_step(self, batch):
-            self.score = take_step(config, self.current_epoch)["accuracy"]
-
-        def validation_step(self, batch):
-            self.log("accuracy", self.score, batch_size=1)
-
-        def configure_optimizers(self):
-            return None
-
-    quiet = {"logger": False, "enable_checkpointing": False, "enable_progress_bar": False}
-    trainer = lightning.Trainer(
-        max_epochs=len(config["curve"]),
-        num_sanity_val_steps=0,
-        callbacks=[TuneReportCheckpointCallback()],
-        **quiet,
-    )
-    trainer.fit(Module(), [0], [0])
-
-
-def with_rays_xgboost_callback(config):
-    import numpy
-    import xgboost
-    from ray.tune.integration.xgboost import TuneReportCheckpointCallback
-
-    steps = iter(range(len(config["curve"])))
-
-    class Padded(TuneReportCheckpointCallback):
-        """A booster of this size would take hours to train, so its folder is filled up."""
-
-        def _save_and_report_checkpoint(self, report_dict, model):
-            with self._get_checkpoint(model=model) as checkpoint:
-                State(model=model_of(config["bytes"])).save(checkpoint.path)
-                tune.report(report_dict, checkpoint=checkpoint)
-
-    data = xgboost.DMatrix(numpy.eye(3), label=numpy.arange(3))
-    callback = Padded(
-        frequency=1,
-        checkpoint_at_end=False,
-        results_postprocessing_fn=lambda _: take_step(config, next(steps)),
-    )
-    xgboost.train(
-        {},
-        data,
-        len(config["curve"]),
-        evals=[(data, "val")],
-        verbose_eval=False,
-        callbacks=[callback],
-    )
-
-
-def floor(config, scope):
-    """Only the writes that must survive. It knows the curves, so it copies and deletes nothing."""
+def floor(config):
+    """Writes only the trial's best. It knows the curve, so it copies and deletes nothing."""
     curve, number = config["curve"], config["number"]
-    last_best = max(map(max, config["curves"])) if scope == "experiment" else max(curve)
-    is_first = scope == "trial" or all(max(one) < last_best for one in config["curves"][:number])
     for index in range(len(curve)):
         metrics = take_step(config, index)
-        if is_first and last_best in curve and index == curve.index(last_best):
+        if index == curve.index(max(curve)):
             folder = Path(config["tally"]).with_name("sweep") / f"floor-{number}/checkpoint_000000"
             folder.mkdir(parents=True)
             counted(config, State(model=model_of(config["bytes"])).save)(folder)
@@ -195,7 +104,6 @@ def fit(
         param_space={
             "number": tune.grid_search(range(len(curves))),
             "curve": tune.sample_from(lambda config: curves[config["number"]]),
-            **({"curves": curves} if getattr(trainable, "func", None) is floor else {}),
             "step_s": step_s,
             "bytes": size,
             "tally": str(folder / "tally"),

@@ -99,8 +99,8 @@ def test_the_picture_is_drawn(run, tmp_path):
 
 
 @pytest.mark.release
-@pytest.mark.timeout(2400)  # It takes 12 minutes on two cores, and other tests share them.
+@pytest.mark.timeout(1200)
 def test_the_benchmark_runs(run, bucket):
     output = run("../benchmarks", "--small", "--repeats=1", "--s3", bucket.uri, own_ray=True)
-    assert len(re.findall(r"^## (\w+)", output, re.MULTILINE)) == 18
-    assert re.search(r"^\| trial, snapshot, function \|.*\| yes \| 2 \|$", output, re.MULTILINE)
+    assert len(re.findall(r"^## (\w+)", output, re.MULTILINE)) == 11
+    assert re.search(r"^\| trial, snapshot \|.*\| yes \| 2 \|$", output, re.MULTILINE)
