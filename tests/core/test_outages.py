@@ -40,7 +40,7 @@ def test_a_write_is_given_up_after_the_wait_at_a_trials_end_or_ten_times_that_be
     driver.carry_out = given.append
     for trial in "abc":
         core.started(TrialRecord(trial, trial, {}, is_function=True))
-        held = Notes(token=trial, path=f"{trial}/checkpoint_000000")
+        held = Notes(hold_id=trial, path=f"{trial}/checkpoint_000000")
         core.result(trial, {"score": 1, "training_iteration": 1}, held)
     for clock[0], trial, what in events:
         state = "written" if what == IS_WRITTEN else "failing"

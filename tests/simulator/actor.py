@@ -28,13 +28,13 @@ class Mailbox(dict):
 class Held(Copy):
     """A copy on the node. Its write may stall, or fail with a part of the files written."""
 
-    def __init__(self, actor, token, path, result):
-        super().__init__(token, path)
+    def __init__(self, actor, hold_id, path, result):
+        super().__init__(hold_id, path)
         self.actor, self.result, self.is_retry = actor, result, False
 
     def left_behind(self):
         """The same copy, as the driver finds it once its process has died."""
-        left = Held(self.actor, self.token, self.path, self.result)
+        left = Held(self.actor, self.hold_id, self.path, self.result)
         left.is_retry, left.problem = True, "its process died"
         return left
 
@@ -145,7 +145,7 @@ class Actor:
         order = Order("", self.trial.id, self.system.token(4), within, self.gate.most_held)
         return (
             result,
-            notes._replace(token=order.token, path=self.hold(order), within_s=within),
+            notes._replace(hold_id=order.hold_id, path=self.hold(order), within_s=within),
             None,
         )
 
@@ -157,7 +157,7 @@ class Actor:
         self.queue = self.queue or WriteQueue(self.tune.mailbox, self.trial.id)
         due = self.system.now() + order.within_s
         self.queue.make_room(order.most)
-        self.copies.append(copy := Held(self, order.token, self.next_path(), self.result))
+        self.copies.append(copy := Held(self, order.hold_id, self.next_path(), self.result))
         self.tune.oracle.check_copies(self)
         self.queue.add(copy, due - self.system.now())
         return copy.path

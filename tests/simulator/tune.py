@@ -409,14 +409,18 @@ class Tune(Driver):
                 trial.number = max(trial.number, number)
                 if starting:
                     actor.call("set", "number", number)
-            case commands.ListCheckpoints(folder, entries, gone, latest, ends_loan):
+            case commands.ListCheckpoints(folder, entries, gone, latest, replaces_borrowed):
                 if entries is None and trial.status != "RUNNING":
                     entries = self.core.index.manifests[folder].all_entries
                 kept = [saved for saved in trial.registered if saved.path not in gone]
                 trial.registered = (
                     kept if entries is None else [Saved(e.path, e.result) for e in entries]
                 )
-                if ends_loan or not trial.latest or layout.folder_of(trial.latest.path) == folder:
+                if (
+                    replaces_borrowed
+                    or not trial.latest
+                    or layout.folder_of(trial.latest.path) == folder
+                ):
                     trial.latest = latest and Saved(latest.path, latest.result)
             case commands.ResumeWithScores():
                 trial.scores = trial.last
@@ -439,10 +443,10 @@ class Tune(Driver):
     def shared(self):
         if self.scenario.scheduler != "pbt":
             return None
-        lends = self.donor and self.donor[0].status != "TERMINATED"
+        shares_checkpoints = self.donor and self.donor[0].status != "TERMINATED"
         latest = {t.folder: t.latest.path for t in self.trials if t.latest}
         borrowed = {f: path for f, path in latest.items() if layout.folder_of(path) != f}
-        return Shared([self.donor[1].path] if lends else [], borrowed)
+        return Shared([self.donor[1].path] if shares_checkpoints else [], borrowed)
 
     def is_saving(self, folder):
         return self.by_folder(folder) in self.saving
@@ -468,9 +472,12 @@ class Tune(Driver):
                 self.core.left_behind(own)
 
     def rescue(self, actor, holds):
-        queue, copies = WriteQueue(self.mailbox, actor.trial.id), {c.token: c for c in actor.copies}
+        queue, copies = (
+            WriteQueue(self.mailbox, actor.trial.id),
+            {c.hold_id: c for c in actor.copies},
+        )
         for hold in holds:
-            queue.add(copies[hold.token].left_behind(), 0)
+            queue.add(copies[hold.hold_id].left_behind(), 0)
             hold.actor = None
         queue.close()
 

@@ -95,7 +95,7 @@ class ListCheckpoints(NamedTuple):
     gone: Sequence[str]
     latest: Entry | None
     # If this is False, a trial that is to resume from another trial's checkpoint still does.
-    ends_loan: bool
+    replaces_borrowed: bool
 
 
 class ResumeWithScores(NamedTuple):

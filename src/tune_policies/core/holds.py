@@ -26,7 +26,7 @@ _MID_TRIAL_FACTOR = 10
 class Hold:
     """A checkpoint that a trial has copied, or is to copy, and that is not on storage yet."""
 
-    entry: Entry  # Until the hold is written, the entry's path is the trial's folder and a token.
+    entry: Entry  # Until the hold is written, the entry's path is the trial's folder and the hold's id.
     due: float  # The time by which its write must begin.
     is_resume_point: bool  # It stays as its trial's newest, whatever its score.
     result: Result  # The result as Tune's callbacks saw it.
@@ -44,8 +44,8 @@ class Hold:
         return layout.folder_of(self.entry.path)
 
     @property
-    def token(self) -> str:
-        """The hold's name in messages, which is unique in the run."""
+    def hold_id(self) -> str:
+        """The hold's id in messages, which is unique in the run."""
         return layout.name_of(self.entry.path)
 
 
@@ -64,14 +64,16 @@ class Holds:
         self._index, self._ranking = index, index.held
         self._send, self._delete, self._now = send, delete, now
         self._give_up_s = give_up_s
-        self._holds: dict[str, Hold] = {}  # By token.
+        self._holds: dict[str, Hold] = {}  # By id.
         # An outcome can arrive before the result or the answer that announces its hold.
         self._early: dict[str, HoldOutcome] = {}
-        self._ending: set[str] = set()  # The tokens of the holds that a trial's end waits for.
+        self._ending: set[str] = set()  # The ids of the holds that a trial's end waits for.
         # Since when writes have been failing: those of each trial, by its id, and those of all.
         self._failing_since: dict[str, float] = {}
         self._outage_since: float | None = None
-        self._given_up: dict[str, list[str]] = defaultdict(list)  # Tokens, by their trial's id.
+        self._given_up: dict[str, list[str]] = defaultdict(
+            list
+        )  # The ids of holds, by their trial's id.
         self._once = Once()
 
     # Questions
@@ -104,15 +106,15 @@ class Holds:
         hold.displaces = self._ranking.add(hold, now)
         if hold in hold.displaces:
             return self._drop(hold.displaces)
-        self._holds[hold.token] = hold
+        self._holds[hold.hold_id] = hold
         limits = self._index.most_held, trials_per_node
-        order = Order(channel, hold.entry.trial_id, hold.token, hold.due - now, *limits)
+        order = Order(channel, hold.entry.trial_id, hold.hold_id, hold.due - now, *limits)
         return self._send(commands.CopyState(hold, order))
 
     def add_reported(self, hold: Hold) -> None:
         """A function has reported a result with a copy. `copy_made` follows."""
         hold.displaces = self._ranking.add(hold, self._now())
-        self._holds[hold.token] = hold
+        self._holds[hold.hold_id] = hold
 
     def copy_made(
         self, hold: Hold, path: str, on_nodes: Sequence[NodeFolder]
@@ -124,13 +126,13 @@ class Holds:
         displaced, hold.displaces = hold.displaces, ()
         hold.path, hold.on_nodes = path, on_nodes
         self._drop(displaced, also_tell=[hold])
-        return self._early.pop(hold.token, None)
+        return self._early.pop(hold.hold_id, None)
 
     def copy_failed(self, hold: Hold) -> None:
         """A class could not make its copy. The holds that it was to displace count again."""
         self._close(hold)
         for other in hold.displaces:
-            if other.token in self._holds:
+            if other.hold_id in self._holds:
                 self._ranking.reinstate(other)
 
     # Events
@@ -152,20 +154,20 @@ class Holds:
         # These trials are making a copy that displaces a hold, whose write would be wasted.
         copying = {hold.folder for hold in self._holds.values() if hold.displaces}
         for hold in (hold for hold in holds if hold.folder not in copying):
-            if hold.due > now or (is_ending and hold.token not in self._ending):
+            if hold.due > now or (is_ending and hold.hold_id not in self._ending):
                 hold.due = min(hold.due, now)
-                self._ending.update([hold.token] * is_ending)
+                self._ending.update([hold.hold_id] * is_ending)
                 late.append(hold)
         self._tell(late)
         return bool(late)
 
     def take(self, outcome: HoldOutcome) -> Hold | None:
         """Note how a write went, or that a hold was dropped. Returns the hold if it was written."""
-        hold = self._holds.get(outcome.token)
+        hold = self._holds.get(outcome.hold_id)
         if outcome.state == "failing":
             self._write_failed(outcome)
         elif hold is None or hold.path is None:
-            self._early[outcome.token] = outcome
+            self._early[outcome.hold_id] = outcome
         elif outcome.state == "written":
             self._close(hold)
             return hold
@@ -193,8 +195,8 @@ class Holds:
             self._outage_since = now
         failing_s = now - self._failing_since.setdefault(trial_id, self._outage_since)
         if failing_s > self._give_up_s * (1 if notice.is_ending else _MID_TRIAL_FACTOR):
-            own = [hold.token for hold in self.wanted() if hold.entry.trial_id == trial_id]
-            self._given_up[trial_id] = list(dict.fromkeys([*own, notice.token]))
+            own = [hold.hold_id for hold in self.wanted() if hold.entry.trial_id == trial_id]
+            self._given_up[trial_id] = list(dict.fromkeys([*own, notice.hold_id]))
             self._send_updates(trial_id)
 
     def _report_loss(self, hold: Hold, outcome: HoldOutcome) -> None:
@@ -208,13 +210,13 @@ class Holds:
             self._send(commands.FailTrial(hold.folder, message))
 
     def _close(self, hold: Hold) -> None:
-        del self._holds[hold.token]
-        self._ending.discard(hold.token)
+        del self._holds[hold.hold_id]
+        self._ending.discard(hold.hold_id)
         self._ranking.remove(hold)
         self._index.dirty.add(hold.folder)
 
     def _drop(self, holds: Iterable[Hold], also_tell: Sequence[Hold] = ()) -> None:
-        dropped = [hold for hold in holds if hold.token in self._holds]
+        dropped = [hold for hold in holds if hold.hold_id in self._holds]
         for hold in dropped:
             hold.is_wanted = False
         self._tell([*dropped, *also_tell])
@@ -227,9 +229,9 @@ class Holds:
         own = [hold for hold in self._holds.values() if hold.entry.trial_id == trial_id]
         now = self._now()
         updates = HoldUpdates(
-            drop=[hold.token for hold in own if not hold.is_wanted],
-            due_in_s={hold.token: max(hold.due - now, 0) for hold in own if hold.is_wanted},
-            ending=[hold.token for hold in own if hold.token in self._ending],
+            drop=[hold.hold_id for hold in own if not hold.is_wanted],
+            due_in_s={hold.hold_id: max(hold.due - now, 0) for hold in own if hold.is_wanted},
+            ending=[hold.hold_id for hold in own if hold.hold_id in self._ending],
             give_up=self._given_up.get(trial_id, []),
         )
         self._send(commands.UpdateHolds(trial_id, updates))

@@ -31,7 +31,7 @@ class Notes(NamedTuple):
     # These metrics are new, but other weights than the checkpoint's earned them.
     unearned: tuple[str, ...] = ()
     why_unranked: str = ""  # This warns the user when a ranked metric is among the unearned.
-    token: str | None = None  # The token of the hold, if the checkpoint is held.
+    hold_id: str | None = None  # The id of the hold, if the checkpoint is held.
     path: str = ""  # The path that the held checkpoint gets if it is written.
     within_s: float = 0.0
     asked: bool = False  # The function called this package's `report`, and not Tune's.
@@ -56,14 +56,14 @@ class Order(NamedTuple):
 
     channel: str
     trial_id: str
-    token: str
+    hold_id: str
     within_s: float
     most: int  # The trial may hold this many checkpoints at a time.
     trials_per_node: int = 1  # So many trials may share the node's temporary directory.
 
 
 class HoldUpdates(NamedTuple):
-    """All that the driver wants of one trial's holds, which it names by their tokens."""
+    """All that the driver wants of one trial's holds, which it names by their ids."""
 
     drop: Sequence[str]
     due_in_s: Mapping[str, float]  # The wanted holds, each with the time left until its write.
@@ -80,7 +80,7 @@ class HoldOutcome(NamedTuple):
     """What a trial tells the driver about one hold."""
 
     trial_id: str
-    token: str
+    hold_id: str
     state: State
     path: str | None = None  # Where it was written.
     problem: str | None = None  # Why a write of it has failed.

@@ -75,7 +75,9 @@ class Corrections:
             final = None if self._resumes_finished else self._final_result(known, manifest)
             if not final:
                 self._reopen(known, number)
-        self._reviews.relist(folder, ends_loan=True, latest=self._still_borrowed(known, number))
+        self._reviews.relist(
+            folder, replaces_borrowed=True, latest=self._still_borrowed(known, number)
+        )
         if final:
             score, place = self._index.needs.last_score(final), len(self._trials) - 1
             trial.ending = Ending(final, score, place)

@@ -69,14 +69,16 @@ class Reviews:
             self._end_if_ready(self._trials[folder])
         winners = {name: entry.path for name, entry in self._stops.winners.items()}
         keeps_last = not index.plans or any(plan.keeps_last for plan in index.plans)
-        lent = self._donors.union(
+        shared = self._donors.union(
             trial.borrowed or ""
             for trial in self.borrowers
             if keeps_last or trial.ending is None or trial.folder == needs.leader
         )
-        changed = (lent ^ needs.lent).union(p for _, p in winners.items() ^ needs.winners.items())
+        changed = (shared ^ needs.shared).union(
+            p for _, p in winners.items() ^ needs.winners.items()
+        )
         index.dirty.update(map(layout.folder_of, changed))
-        needs.winners, needs.lent = winners, lent
+        needs.winners, needs.shared = winners, shared
         folders = set(index.dirty)
         change = self._storage.hand_over(index, drop=not final)
         dropped = [entry.path for entry in change.dropped]
@@ -84,7 +86,7 @@ class Reviews:
             if folder in self._trials:
                 self.relist(folder, dropped=dropped)
         for folder in sorted(t.folder for t in self.borrowers if t.borrowed in dropped):
-            self.relist(folder, ends_loan=True)
+            self.relist(folder, replaces_borrowed=True)
         return change
 
     def finish(self) -> None:
@@ -115,7 +117,7 @@ class Reviews:
         self,
         folder: str,
         *,
-        ends_loan: bool = False,
+        replaces_borrowed: bool = False,
         dropped: Collection[str] | None = None,
         latest: Entry | None = None,
     ) -> None:
@@ -129,7 +131,7 @@ class Reviews:
         latest = (
             latest or self._goes_back_to(folder) or (self.latest(manifest) if manifest else None)
         )
-        self._send(commands.ListCheckpoints(folder, entries, gone, latest, ends_loan))
+        self._send(commands.ListCheckpoints(folder, entries, gone, latest, replaces_borrowed))
 
     def latest(self, manifest: Manifest) -> Entry | None:
         """The checkpoint that Tune should name as the trial's latest.

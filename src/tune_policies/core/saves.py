@@ -76,7 +76,7 @@ class Saves:
         self._reviews, self._send, self._now, self._channel = reviews, send, now, channel
         self._unseen = [goal.metric for goal in index.objectives]  # No result has had these.
         self._trials_per_node = 1
-        self._tokens = itertools.count()
+        self._hold_ids = itertools.count()
         self._once = Once()
 
     # Deciding
@@ -120,7 +120,7 @@ class Saves:
         """Have a class Trainable save this result, or copy its state for a later write."""
         within = unless_no_quicker(within, is_own_disk=is_own_disk, has_snapshot=trial.has_snapshot)
         if within != AT_ONCE:
-            name = f"{trial.folder}/hold-{next(self._tokens)}"
+            name = f"{trial.folder}/hold-{next(self._hold_ids)}"
             entry = self._label(trial, name, result, requested=True)
             hold = self._new_hold(trial, entry, result, within, is_own=False)
             self._holds.request_copy(hold, self._channel, self._trials_per_node)
@@ -210,8 +210,8 @@ class Saves:
 
     def reported(self, trial: TrialRecord, result: Result, notes: Notes) -> None:
         """A function has stored, held or skipped the checkpoint of this result."""
-        name = notes.token or result.get("checkpoint_dir_name")
-        if notes.skipped or (notes.token and notes.asked):
+        name = notes.hold_id or result.get("checkpoint_dir_name")
+        if notes.skipped or (notes.hold_id and notes.asked):
             trial.skipped_at = iteration_of(result)
         elif name:
             trial.skipped_at = None
@@ -223,7 +223,7 @@ class Saves:
             return
         self.tally.own += not notes.asked
         entry = self._label(trial, layout.join(trial.folder, name), result)
-        if notes.token:
+        if notes.hold_id:
             hold = self._new_hold(trial, entry, result, notes.within_s, is_own=not notes.asked)
             self._holds.add_reported(hold)
             self.copy_made(hold, notes.path, notes.on_nodes)
@@ -247,7 +247,7 @@ class Saves:
         is_newest = self._index.manifests[folder].entries[-1].path == entry.path
         if trial.is_function and is_newest and not trial.was_replaced:
             # The trial now resumes from this checkpoint, and no longer from one that it borrowed.
-            self._reviews.relist(folder, ends_loan=True, dropped=())
+            self._reviews.relist(folder, replaces_borrowed=True, dropped=())
         self._send(commands.AnnounceSave(folder, entry, hold.result))
 
     def _enter(self, entry: Entry) -> None:

@@ -93,7 +93,9 @@ class LateWrites:
     def _as_tune_needs_it(self, outcome: HoldOutcome) -> HoldOutcome:
         """Tune does not notice a death while it stops a trial, so a lost copy must fail it."""
         for hold in self._core.pending_holds() if outcome.state == "lost" else ():
-            if hold.token == outcome.token and self._endings.is_stopping(self._trials[hold.folder]):
+            if hold.hold_id == outcome.hold_id and self._endings.is_stopping(
+                self._trials[hold.folder]
+            ):
                 return outcome._replace(state="refused")
         return outcome
 
@@ -106,7 +108,7 @@ class LateWrites:
     def _take_answer(self, hold: Hold, answer: Any) -> None:
         if isinstance(answer, RayActorError):
             posted = self._mailbox.get(NEWEST_COPY + hold.entry.trial_id) or {}
-            answer = (*posted[hold.token], None) if hold.token in posted else answer
+            answer = (*posted[hold.hold_id], None) if hold.hold_id in posted else answer
         if isinstance(answer, Exception):
             self._core.copy_failed(hold)
             return self._endings.fail(self._trials[hold.folder], answer)
@@ -121,7 +123,7 @@ class LateWrites:
         )
         if saved:
             self._core.holds_changed(
-                [HoldOutcome(hold.entry.trial_id, hold.token, "written", path)]
+                [HoldOutcome(hold.entry.trial_id, hold.hold_id, "written", path)]
             )
         return None
 
@@ -133,7 +135,7 @@ class LateWrites:
             self._rescues.append(queue := WriteQueue(self._mailbox, trial.trial_id))
             for hold in (hold for hold in holds if hold.folder == folder):
                 number = layout.checkpoint_number(layout.name_of(hold.path or "")) or 0
-                queue.add(LeftCopy(hold.token, saves.slot_of(trial, number), hold.on_nodes), 0)
+                queue.add(LeftCopy(hold.hold_id, saves.slot_of(trial, number), hold.on_nodes), 0)
                 hold.actor = None
             queue.close()
 

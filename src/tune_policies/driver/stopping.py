@@ -154,7 +154,7 @@ class Stopping:
         """
         self.notes, self._deciding = take_notes(result), None
         # Tune's logs name the checkpoint, as if it had not been held.
-        if self.notes.token:
+        if self.notes.hold_id:
             result["checkpoint_dir_name"] = layout.name_of(self.notes.path)
         if result.get("done"):
             self._at_their_end.add(trial_id)

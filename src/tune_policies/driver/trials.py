@@ -123,7 +123,7 @@ class Trials(Driver):
         return Ending(last_result(trial), *self.standing(folder), cut_short=not is_whole)
 
     def shared(self) -> Shared | None:
-        if not self._scheduler.lends:
+        if not self._scheduler.shares_checkpoints:
             return None
         borrowed = {
             folder: latest.path
@@ -137,7 +137,7 @@ class Trials(Driver):
         return bool(self.by_folder[folder].is_saving)
 
     def poll(self) -> None:
-        watches_all = self._scheduler.lends or self._core.is_suspending
+        watches_all = self._scheduler.shares_checkpoints or self._core.is_suspending
         for trial in self._tune.running if watches_all else self.reported:
             is_watched = trial.is_saving and self._tune.owns(trial)
             if is_watched and not self._core.is_function(folder_of(trial)):
@@ -206,7 +206,11 @@ class Trials(Driver):
             entries = command.entries or (manifest.all_entries if manifest else ())
             checkpoint_lists.set_all(self._tune, trial, entries)
         latest = checkpoint_lists.latest(trial)
-        if command.ends_loan or latest is None or layout.folder_of(latest.path) == command.folder:
+        if (
+            command.replaces_borrowed
+            or latest is None
+            or layout.folder_of(latest.path) == command.folder
+        ):
             checkpoint_lists.set_latest(self._tune, trial, command.latest)
 
     def _place(self, trial: Trial) -> int:

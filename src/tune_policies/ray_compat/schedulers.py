@@ -42,7 +42,7 @@ class Scheduler:
         )
 
     @property
-    def lends(self) -> bool:
+    def shares_checkpoints(self) -> bool:
         """Whether it may hand one trial's checkpoint to another."""
         return not self._never_pauses and self._hyperband is None
 

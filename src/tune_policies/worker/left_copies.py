@@ -21,8 +21,8 @@ from tune_policies.worker.write_queue import Copy, Lost
 class LeftCopy(Copy):
     """A held checkpoint whose process has died. Under Ray Train it has a folder for each rank."""
 
-    def __init__(self, token: str, slot: Slot, folders: Sequence[NodeFolder]) -> None:
-        super().__init__(token, slot.path)
+    def __init__(self, hold_id: str, slot: Slot, folders: Sequence[NodeFolder]) -> None:
+        super().__init__(hold_id, slot.path)
         self._slot, self._folders = slot, folders
         # The driver then knows that a part of it may be on storage, even if it is dropped.
         self.problem = "its process died"

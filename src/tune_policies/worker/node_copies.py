@@ -32,7 +32,7 @@ class NodeCopy(Copy):
         self, order: Order, captured: Captured, slot: worker.Slot, held_bytes: int
     ) -> None:
         """`held_bytes` is what the trial holds already. See `is_spare` for whether this fits."""
-        super().__init__(order.token, slot.path)
+        super().__init__(order.hold_id, slot.path)
         self._slot, self._tries = slot, 0
         self._captured: Captured | None = captured
         self.is_spare = True  # Whether the node has the room to hold it.
@@ -149,7 +149,9 @@ def hold_report(
 
 def noting(notes: Notes, order: Order, path: str, on_nodes: list[NodeFolder]) -> Notes:
     """Add to a result's notes that its checkpoint is held."""
-    return notes._replace(token=order.token, path=path, within_s=order.within_s, on_nodes=on_nodes)
+    return notes._replace(
+        hold_id=order.hold_id, path=path, within_s=order.within_s, on_nodes=on_nodes
+    )
 
 
 def hold_class(trainable: Any, order: Order) -> tuple[str, list[NodeFolder], str | None]:
@@ -172,7 +174,7 @@ def hold_class(trainable: Any, order: Order) -> tuple[str, list[NodeFolder], str
 
     copy = _hold(trainable, order, capture)
     answer = copy.path, copy.on_nodes, problem
-    Mailbox(order.channel).put(NEWEST_COPY + order.trial_id, {order.token: answer})
+    Mailbox(order.channel).put(NEWEST_COPY + order.trial_id, {order.hold_id: answer})
     return answer
 
 

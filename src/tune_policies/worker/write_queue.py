@@ -28,8 +28,8 @@ class Lost(Unwritable):
 class Copy(ABC):
     """A held checkpoint, and the path on storage that is set aside for it."""
 
-    def __init__(self, token: str, path: str) -> None:
-        self.token, self.path = token, path
+    def __init__(self, hold_id: str, path: str) -> None:
+        self.hold_id, self.path = hold_id, path
         self.disk_bytes = 0  # The room that it takes in the node's temporary directory.
         self.takes_room = True  # Whether it still takes any memory or disk.
         self.due = -math.inf
@@ -141,12 +141,14 @@ class WriteQueue:
         updates = HoldUpdates(*message)
         with self._changed:
             for copy in self._unwritten():
-                if copy.token in updates.drop:
+                if copy.hold_id in updates.drop:
                     self._drop(copy)
-                elif copy.token in updates.give_up:
+                elif copy.hold_id in updates.give_up:
                     copy.verdict = "refused"
-                elif copy.token in updates.due_in_s:
-                    self._hurry(copy, updates.due_in_s[copy.token], copy.token in updates.ending)
+                elif copy.hold_id in updates.due_in_s:
+                    self._hurry(
+                        copy, updates.due_in_s[copy.hold_id], copy.hold_id in updates.ending
+                    )
             self._changed.notify_all()
 
     def _drop(self, copy: Copy) -> None:
@@ -199,7 +201,7 @@ class WriteQueue:
 
     def _outcome(self, copy: Copy, state: State) -> HoldOutcome:
         path = copy.path if state == "written" else None
-        return HoldOutcome(self._trial_id, copy.token, state, path, copy.problem, copy.is_ending)
+        return HoldOutcome(self._trial_id, copy.hold_id, state, path, copy.problem, copy.is_ending)
 
     def _refuse(self, copy: Copy, state: State, problem: str | None) -> None:
         kept = copy.keep() if state == "refused" else None

@@ -111,7 +111,7 @@ class Player(Driver):
         if within <= 0:
             self.storage.arrived.append(path)
             return {**result, "checkpoint_dir_name": layout.name_of(path)}, notes
-        return result, notes._replace(token=path.replace("/", "-"), path=path, within_s=within)
+        return result, notes._replace(hold_id=path.replace("/", "-"), path=path, within_s=within)
 
     def _show(self, folder: str, result: Result, notes: Notes, *, is_last: bool) -> None:
         """Show the core a result, and make the save that the script's own settings ask for."""
@@ -145,7 +145,7 @@ class Player(Driver):
         for hold in holds:
             if hold.is_wanted and hold.path:  # An earlier write may have displaced it.
                 self.storage.arrived.append(hold.path)
-                outcome = HoldOutcome(hold.entry.trial_id, hold.token, "written", hold.path)
+                outcome = HoldOutcome(hold.entry.trial_id, hold.hold_id, "written", hold.path)
                 self.core.holds_changed([outcome])
                 self.core.step_ended()
 
@@ -164,8 +164,8 @@ class Player(Driver):
             case commands.SendGate(folder, gate):
                 self._gates[folder] = gate
             case commands.UpdateHolds(trial_id, updates):
-                pending = {hold.token for hold in self.core.pending_holds()}
-                dropped = [token for token in updates.drop if token in pending]
+                pending = {hold.hold_id for hold in self.core.pending_holds()}
+                dropped = [hold_id for hold_id in updates.drop if hold_id in pending]
                 self.core.holds_changed(HoldOutcome(trial_id, one, "dropped") for one in dropped)
 
     def standing(self, folder: str) -> tuple[float | None, int]:

@@ -21,7 +21,7 @@ class Needs:
     """
 
     def __init__(self, script: Script | None, objectives: Sequence[Objective]) -> None:
-        self.lent: set[str] = set()  # The paths that the scheduler or another trial needs.
+        self.shared: set[str] = set()  # The paths that the scheduler or another trial needs.
         self.restoring: dict[str, str] = {}  # The path that each folder's trial is loading.
         self.winners: dict[str, str] = {}  # The path of each stopper's winner, by its name.
         self.leader: str | None = None  # The ended trial that Tune's results would call best.
@@ -77,7 +77,7 @@ class Needs:
             if saved and self.is_unscored(saved[-1]) and not saved[-1].at_end:
                 yield saved[-1].path, Why.EXPORT()
         for entry in entries:
-            if entry.path in self.lent:
+            if entry.path in self.shared:
                 yield entry.path, Why.BORROWED()
             if layout.name_of(entry.path) in manifest.foreign:
                 yield entry.path, Why.FOREIGN()

@@ -36,10 +36,15 @@ class _Parts(Copy):
     """A checkpoint that every rank holds a part of."""
 
     def __init__(
-        self, link: "Link", token: str, slot: worker.Slot, iteration: int, parts: Mapping[int, Part]
+        self,
+        link: "Link",
+        hold_id: str,
+        slot: worker.Slot,
+        iteration: int,
+        parts: Mapping[int, Part],
     ) -> None:
         """`parts` says, by rank, where each part lies."""
-        super().__init__(token, slot.path)
+        super().__init__(hold_id, slot.path)
         self._link, self._slot, self._iteration, self._parts = link, slot, iteration, parts
         self._actors = link.workers.actors if link.workers else []
         self._unwritten, self._drops = set(parts), dict[int, Any]()
@@ -99,10 +104,10 @@ class _Parts(Copy):
         self._unwritten.remove(rank)
 
     def _left_by(self, rank: int) -> LeftCopy:
-        return LeftCopy(self.token, self._slot, self._parts[rank] or ())
+        return LeftCopy(self.hold_id, self._slot, self._parts[rank] or ())
 
     def _call(self, function: Callable[..., Any], ranks: Iterable[int]) -> dict[int, Any]:
-        return {rank: actors.call(self._actors[rank], function, self.token) for rank in ranks}
+        return {rank: actors.call(self._actors[rank], function, self.hold_id) for rank in ranks}
 
 
 class Link:
@@ -300,7 +305,7 @@ class Link:
             worker.report_stored(self._noted(metrics, notes), order.slot)
         else:
             parts = {one.rank: one.content for one in self._done}
-            copy = _Parts(self, hold.token, order.slot, iteration, parts)
+            copy = _Parts(self, hold.hold_id, order.slot, iteration, parts)
             node_copies.queue_of(self._trainable, hold).add(copy, hold.within_s)
             tune.report(
                 self._noted(metrics, node_copies.noting(notes, hold, copy.path, copy.on_nodes))

@@ -45,25 +45,25 @@ def join(trial: Any, tells_train: bool) -> None:
 # call, so neither may take long.
 
 
-def write_held(_: Any, token: str) -> bool:
+def write_held(_: Any, hold_id: str) -> bool:
     """Begin or go on writing this rank's part of a hold. Returns whether it is now on storage."""
     rank = _joined[-1]
-    if (part := rank.held.get(token)) is None:
+    if (part := rank.held.get(hold_id)) is None:
         return True
-    if token not in rank.writes:
-        rank.writes[token] = _writer.submit(part.write)
-    if futures.wait([rank.writes[token]], _WAIT_S).not_done:
+    if hold_id not in rank.writes:
+        rank.writes[hold_id] = _writer.submit(part.write)
+    if futures.wait([rank.writes[hold_id]], _WAIT_S).not_done:
         return False
-    rank.writes.pop(token).result()
+    rank.writes.pop(hold_id).result()
     return True
 
 
-def keep_held(_: Any, token: str) -> str | None:
-    return part.keep() if (part := _joined[-1].held.get(token)) is not None else None
+def keep_held(_: Any, hold_id: str) -> str | None:
+    return part.keep() if (part := _joined[-1].held.get(hold_id)) is not None else None
 
 
-def drop_held(_: Any, token: str) -> None:
-    if (part := _joined[-1].held.pop(token, None)) is not None:
+def drop_held(_: Any, hold_id: str) -> None:
+    if (part := _joined[-1].held.pop(hold_id, None)) is not None:
         part.discard()
 
 
@@ -74,7 +74,7 @@ class Rank:
     reports: int = 0  # The reports so far, with those before the checkpoint that it resumed from.
     ranked_metrics: frozenset[str] = frozenset()
     tell_train: Callable[..., None] | None = None
-    held: dict[str, NodeCopy] = field(default_factory=dict)  # Its parts of the holds, by token.
+    held: dict[str, NodeCopy] = field(default_factory=dict)  # Its parts of the holds, by id.
     writes: dict[str, futures.Future[None]] = field(default_factory=dict)
 
     def ask(self, kind: str, content: Any = None) -> Any:
@@ -133,7 +133,7 @@ class Rank:
         if not copy.is_spare:
             copy.write_at_once()
             return []
-        self.held[copy.token] = copy
+        self.held[copy.hold_id] = copy
         return copy.on_nodes or None
 
 
