@@ -11,9 +11,10 @@ from tune_policies.errors import NoCheckpointError, StorageError, TrainableError
 from tune_policies.experiment.reader.saved import Group, SavedCheckpoint
 from tune_policies.migrations import OldModules
 
-__version__ = "0.4.0"
+__version__ = "0.5.0"
 
-sys.meta_path.append(OldModules())  # Python asks it last, and so only for a module that is gone.
+# Python asks this finder last, and so only for a module that no longer exists.
+sys.meta_path.append(OldModules())
 
 __all__ = [
     "Candidate",

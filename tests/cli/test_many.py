@@ -84,8 +84,8 @@ def test_strays_and_damage_are_named_and_passed_over(folder, said, cli):
     (folder / "notes/checkpoint_000001").mkdir(parents=True)
     assert best(folder).score == 9
     strays, damaged = said()
-    assert "not experiments, and are passed over: mirror, notes" in strays
-    assert damaged.startswith("broken is passed over") and "cut off or was edited" in damaged
+    assert "not experiments, and are skipped: mirror, notes" in strays
+    assert damaged.startswith("Skipping broken") and "cut off or was edited" in damaged
     assert len(cli("ls", folder, "--json")) == 3
     assert cli("prune", folder, "--keep", 1, "--json")["bytes_freed"] == 10
 
@@ -104,7 +104,7 @@ def test_different_metrics_are_compared_only_when_one_is_chosen(folder, said, cl
         == best(folder, metric="loss").experiment
         == "by-loss"
     )
-    assert said()[0].startswith("unrelated is passed over")
+    assert said()[0].startswith("Skipping unrelated")
     assert len(cli("ls", folder, "--json")) == 5
     assert "Choose with metric=" in cli("prune", folder, "--keep", 1, "--scope", "all", status=2)
     with pytest.raises(NoCheckpointError, match="a score for 'scroe'"):

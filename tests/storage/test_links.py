@@ -61,7 +61,7 @@ def test_prune_changes_nothing_through_a_link(theirs, tmp_path, name):
 def test_a_link_to_a_trial_does_not_make_its_best_a_duplicate_to_delete(theirs, cli, tmp_path):
     (theirs / "0-favourite").symlink_to("a")
     shown = cli("prune", theirs, "--keep=1", "--scope=experiment", "--delete")
-    assert "0-favourite is a link to a folder, and is passed over" in shown
+    assert "0-favourite is a link to a folder, and is skipped" in shown
     assert_whole(best(theirs), tmp_path / "got")
 
 

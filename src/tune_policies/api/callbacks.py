@@ -24,7 +24,10 @@ class CheckpointPolicy(PolicySettings, Callback):
         controller = require_controller()
         policies = [c for c in callbacks_of(controller) if isinstance(c, CheckpointPolicy)]
         if self not in policies:
-            raise ValueError(f"{type(self).__name__} must be in the list of callbacks itself.")
+            raise ValueError(
+                f"Put {type(self).__name__} directly in RunConfig(callbacks=[...]), and not inside "
+                "another callback."
+            )
         for call in self._on_best:
             if hasattr(call, "_runs_beside"):  # A tracker follows the settings of Ray's logger.
                 call._runs_beside(callbacks_of(controller))

@@ -165,6 +165,7 @@ def _state(value: Any) -> Mapping[str, object]:
     """The attributes that pickle would store."""
     with suppress(Exception):
         state = value.__reduce_ex__(2)[2] if _buffer(value) is None else {}
-        parts = state if isinstance(state, tuple) else (state,)  # Slots come second.
+        # The second part has the values of `__slots__`.
+        parts = state if isinstance(state, tuple) else (state,)
         return {k: v for part in parts if isinstance(part, dict) for k, v in part.items()}
     return getattr(value, "__dict__", {})

@@ -287,7 +287,7 @@ class _Sweep:
         ]
 
     def _time_budget(self, call: _Call, completes: bool) -> Any:
-        """The call's own, else that of an extension which just goes on, else the sweep's."""
+        """The call's value, or else that of the extension that it continues, or the sweep's."""
         earlier = self.before.time_budget_s if completes else None
         budget = call.time_budget_s or earlier or self.stored.tune_config.time_budget_s
         if call.samples < 0 and budget is None:

@@ -77,7 +77,7 @@ def limit_met(rule: Sequence[Any], trial_id: str, last: Result) -> str | None:
 
 
 def _copy(stopper: Any) -> Any:
-    """Asking a stopper may change it."""
+    """A copy of the stopper is needed, since a call may change its state."""
     return cloudpickle.loads(cloudpickle.dumps(stopper))
 
 

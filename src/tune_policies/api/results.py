@@ -187,7 +187,8 @@ class Opened:
 
     def listing(self, metric: str | None, mode: Mode | None) -> Listing:
         if checked_mode(metric, mode) is None:
-            self.reader.best_record(metric)  # Its error says why there is nothing to list.
+            # This raises an error that says why there is nothing to list.
+            self.reader.best_record(metric)
         listing = read_listing(self.reader, metric, mode)
         if mode is not None:
             listing.require_scores()

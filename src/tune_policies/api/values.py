@@ -102,7 +102,8 @@ def byte_count(owner: str, name: str, value: object) -> int | None:
         value = int(value)
     if not isinstance(value, str):
         return arguments.whole(owner, name, value, 1)
-    from humanfriendly import InvalidSize, parse_size  # A server's light install lacks it.
+    # The import is late, since a server's install lacks this package.
+    from humanfriendly import InvalidSize, parse_size
 
     try:
         count = int(parse_size(value)) if _SIZE.fullmatch(value) else 0

@@ -23,7 +23,7 @@ _RAW = argparse.RawDescriptionHelpFormatter
 _HERE, _MIRROR = "~/ray_results/digits", "s3://models/digits"
 _STOCK = "~/ray_results/old --metric loss --mode min"
 _ONE_RUN = "an earlier run under the same name, by the id that `ls` shows"
-_PLOT = "draw it, as .png, .svg or .pdf"
+_PLOT = "draw a plot into this .png, .svg or .pdf file"
 _SOURCES = {
     "SOURCE": "an experiment, a trial or a mirror",
     "EXPERIMENT": "an experiment",
@@ -55,7 +55,7 @@ def _seconds(text: str) -> float:
     return value
 
 
-_seconds.__name__ = "positive number of seconds"  # For argparse's message.
+_seconds.__name__ = "positive number of seconds"  # argparse shows this name in its error message.
 
 
 def _tag(text: str) -> tuple[str, str]:
@@ -181,7 +181,10 @@ def _add_for_reading(commands: Any) -> None:
         "--atomic", action="store_true", help="make FOLDER a link that moves in one step"
     )
     fetch.add_argument(
-        "--every", metavar="SECONDS", type=_seconds, help="keep the link on the best, until ended"
+        "--every",
+        metavar="SECONDS",
+        type=_seconds,
+        help="check this often, and move the link to each new best",
     )
     _add_files(fetch)
     _add(commands, reading.verify, "check every record and checksum", _HERE, ranks=False)
@@ -201,7 +204,9 @@ def _add_for_mirrors(commands: Any) -> None:
     mirror.add_argument(
         "--k", type=_positive, help="how many to send; by default as many as it has of this run"
     )
-    mirror.add_argument("--keep-runs", metavar="N", type=_positive, help="how many runs stay there")
+    mirror.add_argument(
+        "--keep-runs", metavar="N", type=_positive, help="how many runs the mirror keeps"
+    )
     _add_files(mirror)
     history = _add(
         commands,
@@ -221,7 +226,9 @@ def _add_for_mirrors(commands: Any) -> None:
         "run", metavar="RUN", help="an experiment's name, an id from `history`, or its start or end"
     )
     promote.add_argument(
-        "--pin", action="store_true", help="no sweep replaces it until the next promote"
+        "--pin",
+        action="store_true",
+        help="keep sweeps from replacing this best, until the next promote",
     )
     promote.add_argument("--note", help="why, for the log")
     for command in (mirror, promote):
@@ -254,7 +261,11 @@ def _add_for_managing(commands: Any) -> None:
         help="K of each trial (the default), K of each experiment, or K of all the experiments",
     )
     prune.add_argument("--run", help=_ONE_RUN)
-    prune.add_argument("--delete", action="store_true", help="delete; without it, only show")
+    prune.add_argument(
+        "--delete",
+        action="store_true",
+        help="really delete; without this flag, only show what would be deleted",
+    )
     prune.add_argument(
         "--not-running",
         action="store_true",

@@ -29,7 +29,8 @@ _LITTLE = 0.25
 class _Target(NamedTuple):
     listing: Listing
     running: bool = False
-    is_spared: bool = False  # It only takes part in the ranking of all.
+    # This run is not pruned. It only takes part in the ranking of all experiments.
+    is_spared: bool = False
 
 
 def prune(args: Namespace) -> Answer:

@@ -83,7 +83,8 @@ def _missed(store: Store, origin: Origin, run: Run | None, data: dict[str, Any])
     goal, folders = origin.objective, layout.trial_folders(store)
     if snapshot.is_trial(store):
         folders = [""]
-    elif run is not None and len(snapshot.snapshots(store)) > 1:  # Another run may be there too.
+    # The folder may also hold the trials of another run.
+    elif run is not None and len(snapshot.snapshots(store)) > 1:
         folders = sorted(snapshot.read_all(store, run.id).keys() & folders)
     found = best_logged(store, folders, goal)
     if found is None or not beats(found[0], data["score"], goal.mode):

@@ -14,7 +14,7 @@ from tune_policies.core.records.plain import to_json
 from tune_policies.storage.store import Progress
 from tune_policies.text import printable
 
-_QUIET_S = 0.5  # Work that is over by then shows no bar.
+_QUIET_S = 0.5  # No progress bar is shown for work that ends within this delay.
 
 
 class Answer(NamedTuple):

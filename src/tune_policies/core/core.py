@@ -199,7 +199,9 @@ class Core:
         if wins or self.is_suspending or (self.stop and within is not None):
             within = AT_ONCE
         if trial.is_function:
-            self.misses.function_reported(label, wanted=within is not None, held=bool(notes.token))
+            self.misses.function_reported(
+                label, wanted=within is not None, held=bool(notes.hold_id)
+            )
             saves.reported(trial, label, notes)
         elif within is not None and not trial.was_replaced:
             saves.request(trial, label, within, is_own_disk=is_own_disk)

@@ -26,7 +26,8 @@ _MID_TRIAL_FACTOR = 10
 class Hold:
     """A checkpoint that a trial has copied, or is to copy, and that is not on storage yet."""
 
-    entry: Entry  # Until the hold is written, the entry's path is the trial's folder and the hold's id.
+    # Until the hold is written, the entry's path is the trial's folder and the hold's id.
+    entry: Entry
     due: float  # The time by which its write must begin.
     is_resume_point: bool  # It stays as its trial's newest, whatever its score.
     result: Result  # The result as Tune's callbacks saw it.

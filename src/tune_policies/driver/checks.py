@@ -25,7 +25,7 @@ def check_policies(tune: Tune, scheduler: Scheduler, policies: Sequence[Resolved
         fix = f"{trainable} has no save_checkpoint(). Add it, with load_checkpoint()"
         if policies:
             raise ValueError(f"{name}: {fix}, so that there is a model to keep.")
-        log.warning("%s, or the winner's model is not saved.", fix)
+        log.warning("%s. Otherwise the winner's model cannot be saved.", fix)
     objectives = {policy.plan.objective for policy in policies}
     if len({objective.metric for objective in objectives}) < len(objectives):
         raise ValueError(

@@ -116,7 +116,10 @@ class LateWrites:
         if problem is not None:
             instead = "it was saved at once" if saved else "save_checkpoint() was used"
             self._once.warn(
-                instead, "A trial could not hold its best (%s), so %s.", problem, instead
+                instead,
+                "A trial could not copy its state for a background write (%s), so %s.",
+                problem,
+                instead,
             )
         self._core.copy_made(
             hold, path := path or relative(saved), list(map(NodeFolder._make, on_nodes))

@@ -53,7 +53,9 @@ class TensorBoardRun:
                 self._append(*event)
         except Exception as error:
             self._enabled = False
-            log.warning("The experiment's TensorBoard run is off from here: %s.", cause(error))
+            log.warning(
+                "Nothing more is written to the experiment's TensorBoard run: %s.", cause(error)
+            )
 
     def _append(
         self, when: float, step: int, scalars: Mapping[str, float], why: str | None

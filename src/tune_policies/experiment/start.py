@@ -42,7 +42,8 @@ def identify(
     current = unless_damaged(codec.read_run, store, layout.RUN)
     run_id = stamp if resumed else None
     if asked_to_resume and not resumed and current is not None:
-        # Tune found its snapshot missing or cut off, and starts over. The ranking need not.
+        # Tune found its snapshot missing or cut off, and starts over. The ranking is kept all the
+        # same.
         run_id = current.id
     if run_id is None:
         if current is not None and policies:

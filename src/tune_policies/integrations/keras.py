@@ -85,7 +85,7 @@ class TuneReportCheckpointCallback(keras.callbacks.Callback):  # type: ignore[mi
             return
         report = partial(self._report, hook, dict(logs))
         if hook == "epoch_end" and self._evaluation and self._evaluation.is_still_swapped_in():
-            self._waiting = report  # Until the script has put its own weights back.
+            self._waiting = report  # This is set until the script has put its own weights back.
         else:
             report()
 
@@ -190,7 +190,8 @@ def _resume(weights: _KerasWeights) -> None:
 
 
 def _forward(hook: str) -> Callable[..., None]:
-    logs_at = int(hook.startswith("epoch") or "batch" in hook)  # These are given a number first.
+    # These hooks get a number before the logs.
+    logs_at = int(hook.startswith("epoch") or "batch" in hook)
 
     def method(self: TuneReportCheckpointCallback, *args: Any, logs: Any = None, **_: Any) -> None:
         number = args[0] if logs_at and args else 0

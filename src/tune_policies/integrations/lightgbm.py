@@ -49,7 +49,8 @@ class TuneReportCheckpointCallback(BoostingCallback):
                 scores[f"{data}-{metric}"] = score
 
         def files() -> dict[str, bytes]:
-            text = env.model.model_to_string(num_iteration=-1)  # Every round, whatever the best is.
+            # Save every round of the model, and not only those up to its best iteration.
+            text = env.model.model_to_string(num_iteration=-1)
             return {self._filename: text.encode()}
 
         rounds = env.iteration + 1

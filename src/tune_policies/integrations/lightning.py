@@ -168,7 +168,8 @@ class _Run:
             case "before_optimizer_step" if trainer.global_step == self._steps_before_batch:
                 self._keep_weights_before_step()
             case "train_batch_end":
-                if trainer.global_step == self._steps_before_batch:  # It only added up gradients.
+                # This batch only accumulated gradients, and did not change the weights.
+                if trainer.global_step == self._steps_before_batch:
                     scores.note_step()
                 scores.step_has_changed_weights()
                 if self._may_report_after_batch():
@@ -298,7 +299,7 @@ class _Helper(pl.Callback):
 
 
 class _First(_Helper):
-    """It is put before the script's callbacks."""
+    """The helper that comes before the script's callbacks."""
 
 
 class _Last(_Helper, pl.callbacks.Checkpoint):

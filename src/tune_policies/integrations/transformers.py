@@ -218,7 +218,8 @@ class _EvaluationCallback(TrainerCallback):
             if displaced:
                 torch.save(displaced, written / TRAINING_WEIGHTS)
             if (arguments := written / "training_args.bin").exists():
-                torch.save(trainer.args, arguments)  # The trainer stored the changed ones.
+                # The trainer stored the arguments as changed for this save.
+                torch.save(trainer.args, arguments)
             written.rename(folder / self._folder_name())
 
 
@@ -282,7 +283,8 @@ class RayTrainReportCallback(_EvaluationCallback):
 
     def __init__(self) -> None:
         super().__init__()
-        self._scores: dict[str, Any] = {}  # Of the data sets that have been evaluated so far.
+        # The metrics of the data sets that have been evaluated so far.
+        self._scores: dict[str, Any] = {}
         self._reported_step: int | None = None
         self._reported_logs = 0
 

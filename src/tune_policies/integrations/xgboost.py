@@ -43,8 +43,8 @@ class TuneReportCheckpointCallback(BoostingCallback, TrainingCallback):
         results_postprocessing_fn: Postprocess | None = None,
     ) -> None:
         super().__init__(metrics, filename, frequency, checkpoint_at_end, results_postprocessing_fn)
-        self._log: TrainingCallback.EvalsLog = {}  # XGBoost goes on adding to it.
-        self._rounds = 0  # Of the model, when this callback last saw it.
+        self._log: TrainingCallback.EvalsLog = {}  # XGBoost goes on adding to this log.
+        self._rounds = 0  # The number of rounds that the model had when this callback last saw it.
         self._was_due = False
 
     def before_iteration(

@@ -33,9 +33,11 @@ class Extension:
     """What the newest call of `extend` has decided. The names of the fields are stored."""
 
     number: int = 0  # A run that was never extended has 0.
-    trials: Mapping[str, Reopened] = field(default_factory=dict)  # Those ever reopened, by id.
+    # Every trial that an extension has reopened, by its id.
+    trials: Mapping[str, Reopened] = field(default_factory=dict)
     told: frozenset[str] = frozenset()  # The searcher has heard of the ends of these trials.
-    config: Mapping[str, Any] = field(default_factory=dict)  # It is laid over each new trial's.
+    # This config is laid over that of each new trial.
+    config: Mapping[str, Any] = field(default_factory=dict)
     limits: Mapping[str, Any] | None = None  # The `stop` dict, once an extension has replaced it.
     space: Mapping[str, Any] | None = None  # The search space, once an extension has passed one.
     trained: frozenset[str] = frozenset()  # The identities of the grid's points to leave out.

@@ -260,7 +260,7 @@ class _Scheduler(_StandIn):
 
 
 class _Search(_StandIn):
-    """It gives new trials the extension's settings, and tells the searcher of an end only once."""
+    """Gives new trials the extension's settings, and tells the searcher of each end only once."""
 
     def __init__(
         self, inner: Any, tune: Tune, extension: Extension, most: int, resolvers: Any

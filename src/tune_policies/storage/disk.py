@@ -97,10 +97,10 @@ def flush(path: str | os.PathLike[str]) -> None:
     try:
         _flush_in_parts(descriptor, os.path.dirname(os.path.abspath(path)))
         os.fsync(descriptor)
-        if sys.platform == "darwin":  # There fsync stops at the drive's own cache.
+        if sys.platform == "darwin":  # On macOS, fsync stops at the drive's own cache.
             import fcntl
 
-            with suppress(OSError):  # Network disks refuse it.
+            with suppress(OSError):  # Network disks refuse this call.
                 fcntl.fcntl(descriptor, fcntl.F_FULLFSYNC)
     except OSError as error:
         if error.errno not in _UNSUPPORTED:

@@ -153,9 +153,7 @@ class LocalStore(Store):
         with suppress(FileNotFoundError, NotADirectoryError), os.scandir(folder) as found:
             for item in found:
                 if item.is_symlink() and os.path.isdir(item) and not self._follows_links:
-                    _once.warn(
-                        item.path, "%s is a link to a folder, and is passed over.", item.path
-                    )
+                    _once.warn(item.path, "%s is a link to a folder, and is skipped.", item.path)
                     continue
                 with suppress(FileNotFoundError):
                     is_folder = item.is_dir(follow_symlinks=self._follows_links)

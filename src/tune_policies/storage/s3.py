@@ -108,7 +108,7 @@ class S3Store(Store):
         given = dict(self._settings.extra_args)
         if not is_copy:
             return given
-        # A copy takes its source's headers and tags, unless it is told to replace them.
+        # S3 gives a copy its source's headers and tags, unless it is told to replace them.
         if given.keys() & _HEADERS:
             given["MetadataDirective"] = "REPLACE"
         if "Tagging" in given:
@@ -182,7 +182,8 @@ class S3Store(Store):
                     # This request always has a checksum, which some servers refuse or lack.
                     each(self, self._delete, batch)
                     continue
-            if errors := answer.get("Errors"):  # A partly failed delete answers 200.
+            # S3 answers with status 200 even if some of the deletes have failed.
+            if errors := answer.get("Errors"):
                 raise StorageError(
                     f"{len(errors)} files under {self.url(path)} could not be deleted "
                     f"({errors[0].get('Code')})"

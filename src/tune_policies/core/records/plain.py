@@ -23,7 +23,9 @@ def plain(value: Any, _above: tuple[int, ...] = ()) -> Any:
 
     A value that has no such type, or is huge, becomes a short description.
     """
-    if type(value) is int and as_number(value) is None:  # Readers of JSON and pandas refuse it.
+    if (
+        type(value) is int and as_number(value) is None
+    ):  # pandas and other readers of JSON refuse an integer this large.
         return f"<int of {value.bit_length()} bits>"
     if value is None or type(value) in (bool, int, float):
         return value

@@ -130,7 +130,7 @@ class Secrets:
 def _names_in(items: list[Any]) -> list[str | None]:
     """For each item of a list, the item before it if that names it, and otherwise None."""
     if len(items) == 2 and isinstance(name := items[0], str):  # As in ("api_key", ...).
-        # Two names of columns, such as "password" and "label", are no such pair.
+        # Two column names, such as "password" and "label", are not a key and its secret.
         is_clear = not name.isalpha() and credentials.names_a_credential(name) and "=" not in name
         if is_clear or looks_random(items[1]):
             return [None, name]
@@ -147,7 +147,8 @@ def _named_secrets(text: str) -> Iterator[tuple[str, Span]]:
     at = 0
     while (name := _NAMED.search(text, at)) is not None:
         at, key = name.end(), name[1] or name[2]
-        if not is_secret(key, "0a" * 8):  # No value would be one, so none need be read.
+        # This name cannot mark a secret, so its value need not be read.
+        if not is_secret(key, "0a" * 8):
             continue
         if quoted := _QUOTED.match(text, at):
             start, end = at + 1, quoted.end() - 1

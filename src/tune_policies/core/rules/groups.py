@@ -85,7 +85,7 @@ def deviation(scores: Sequence[float]) -> float:
     if len(scores) < 2:
         return math.nan
     centre, root = mean(scores), math.sqrt(len(scores) - 1)
-    # Halved, and by hypot, so that no step overflows before the answer does.
+    # The values are halved and summed by `hypot`, so that large scores do not overflow.
     return 2 * math.hypot(*((score / 2 - centre / 2) / root for score in scores))
 
 
@@ -129,7 +129,7 @@ class GroupRanking:
             return None
         stands = member.best in group.members
         if not stands and member.state != "unfinished" and member.fold.value is not None:
-            return None  # Another trial stands for its fold.
+            return None  # Another trial already represents this fold in the group.
         kind = "the best group" if self._k == 1 else f"a top {self._k} group"
         mark = ", cut short" * (member.state == "cut short")
         return Why.GROUP_MEMBER(f"{kind if group.full and stands else 'an unfinished group'}{mark}")

@@ -14,7 +14,8 @@ Result = Mapping[str, Any]
 TieBreak = Literal["earliest", "latest"] | tuple[str, Mode]
 
 MISSING: Any = object()
-_LAST_TIME = 1e11  # Some three thousand years from now.
+# A later timestamp than this, some three thousand years from now, is not a real one.
+_LAST_TIME = 1e11
 
 # What Tune adds to every result. A list of keys for the user leaves these out.
 _TUNES_OWN = frozenset(

@@ -75,7 +75,7 @@ def _link(parts: Parts, target: LocalStore, progress: Progress, patterns: tuple[
             for name, origin in parts.items()
         ):
             return parts
-        versions.remove_folder("new")  # A kill may have left one.
+        versions.remove_folder("new")  # A killed download may have left this folder.
         parts = _fetch_all(parts, versions.at("new"), progress, patterns)
         versions.flush("new")
         current = f"{_label(parts, patterns)}-{secrets.token_hex(4)}"

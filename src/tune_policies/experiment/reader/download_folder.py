@@ -44,7 +44,8 @@ class DownloadFolder:
         self.staging = LocalStore(self._work / "new", follow_links=True)
         self.staging.make_folder("")
         if path.is_dir() and self._can_swap:
-            self._can_swap = _owner(path) == _owner(self.staging.local)  # A swap would change it.
+            # A swap must not change the folder's owner.
+            self._can_swap = _owner(path) == _owner(self.staging.local)
             shutil.copystat(path, self.staging.local)
 
     def __enter__(self) -> "DownloadFolder":
@@ -64,7 +65,8 @@ class DownloadFolder:
         }
         # Several processes may download one model into one folder, while others already read it.
         is_same = receipt.get("label") == label and ours == receipt["files"]
-        # It names the old files too, so that it is true wherever a kill interrupts what follows.
+        # The receipt names the old files too, so that it stays true if a kill interrupts the moves
+        # below.
         self._write_receipt({"label": label, "files": new, "earlier": ours})
         if self._can_swap and not is_same and self._holds_only({*ours, *new}) and self._swap():
             return

@@ -244,7 +244,7 @@ def find(
 def find_group(reader: Reader, metric: str | None, mode: Mode | None, rank: int) -> list[Origin]:
     """The members of the group with this rank, best first."""
     if mode is None:
-        reader.best_record(metric)  # Its error says why there is nothing to list.
+        reader.best_record(metric)  # This raises an error that says why there is nothing to list.
     listing = read_listing(reader, metric, mode)
     if rank > len(groups := listing.require_groups()):
         raise NoCheckpointError(

@@ -44,7 +44,7 @@ def side_by_side(
             return reader, read(reader)
         except (OSError, NoCheckpointError) as error:
             why = str(error).rstrip(".") if isinstance(error, NoCheckpointError) else cause(error)
-            log.warning("%s is passed over: %s.", name_of(reader), why)
+            log.warning("Skipping %s: %s.", name_of(reader), why)
             return None
 
     stores = sorted((reader.store for reader in readers), key=lambda store: store.local is not None)
@@ -123,7 +123,7 @@ def _experiments_in(source: Reader) -> list[Reader] | None:
     found = side_by_side(inside, lambda reader: _is_experiment(reader.store))
     experiments = [reader for reader, is_one in found if is_one]
     if experiments and (strays := [name_of(reader) for reader, is_one in found if not is_one]):
-        log.warning("These folders are not experiments, and are passed over: %s.", _some(strays))
+        log.warning("These folders are not experiments, and are skipped: %s.", _some(strays))
     return experiments or None
 
 

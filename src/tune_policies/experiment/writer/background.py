@@ -214,7 +214,7 @@ class Task:
             pause = self._failed(error)
         else:
             if self.error is not None and self._once.said:
-                log.info("It is now possible again to %s.", self.purpose)
+                log.info("The retry worked: it is possible again to %s.", self.purpose)
             self.error, self._failures, self._furthest, self._fruitless = None, 0, 0, 0
             now = self._advanced = runtime.now()
             self._rested_at = now + min((now - started) * _REST_FACTOR, self._longest_rest_s)

@@ -94,7 +94,8 @@ def _serve(
     for name, best in records.items():
         best = replace(best, tags=public_tags({**best.tags, **tags}))
         promotion.move(store, name, best, check, hand)
-        moved = codec.read_best(store, name)  # With no lock, another may have come since.
+        # On a store with no lock, another promotion may have happened since the check.
+        moved = codec.read_best(store, name)
         served[name] = moved if moved and moved.entry.path == best.entry.path else best
     promotion.refresh_best_dir(store, progress, create=is_first, check=True)
     return served

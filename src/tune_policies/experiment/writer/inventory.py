@@ -83,7 +83,7 @@ def _scan(
     for entry in entries.values():
         found = mismatches(store, entry.path, entry.files)
         if found and not writer.losses.put_back(entry):
-            log.warning("%s no longer counts: %s.", store.url(entry.path), found[0])
+            log.warning("The checkpoint %s no longer counts: %s.", store.url(entry.path), found[0])
             altered.add(layout.name_of(entry.path))
         else:
             whole.append(entry)

@@ -100,7 +100,8 @@ class Recorder:
             # Once every other addition is recorded, this manifest can lose its old entries too.
             for entry in self.unrecorded(manifest):
                 old.pop(entry.path, None)
-            # A restore deletes what is discarded, so until then that list gains nothing.
+            # A restore deletes the folders in `discarded`, so none is added before all additions
+            # are recorded.
             discarded = manifest.discarded & (written.discarded if written else frozenset())
             entries = (*old.values(), *manifest.entries)
             both = replace(manifest, entries=entries, discarded=discarded)

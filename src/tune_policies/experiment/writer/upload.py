@@ -67,7 +67,8 @@ class Uploader:
         entry, fresh = source.listed(entry), (self.prefix + runtime.token(4), set[str]())
         generation, sent = self._attempts.setdefault(entry.path, fresh)
         if (part := entry.part(self._patterns)) is not entry:
-            source, entry = FileCache(source.store, [part]), part  # The rest is not even hashed.
+            # The files that the patterns leave out are not even hashed.
+            source, entry = FileCache(source.store, [part]), part
         if entry.path not in self._checked:
             refuse_credentials(source.store.at(entry.path), entry, progress)
             self._checked.add(entry.path)

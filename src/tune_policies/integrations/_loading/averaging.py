@@ -144,7 +144,8 @@ class _Means:
         if (value := _wide(value)).is_sparse:
             self._state[key] = (mean * (1 - 1 / count) + value / count).coalesce()
         else:
-            same = mean == value  # An infinity less itself would be NaN.
+            # Infinity minus infinity would be NaN, so equal values are kept as they are.
+            same = mean == value
             mean.mul_(1 - 1 / count).add_(value, alpha=1 / count)
             torch.where(same, value.to(mean.dtype), mean, out=mean)
 

@@ -22,7 +22,8 @@ _NOT_SETTINGS = ("params", "param_names")
 # A script may set these in place, as in `reset_config`. Some optimizers count steps in other keys.
 _SET_IN_PLACE = ("lr", "initial_lr", "momentum", "betas", "weight_decay", "eps", "alpha")
 _RATES = ("base_lrs", "_last_lr")  # These keys of a schedule's state have a rate for each group.
-_OWN_RATES = (lr_scheduler.OneCycleLR, lr_scheduler.CyclicLR)  # They ignore the optimizer's rate.
+# These schedules ignore the rate that is set in the optimizer.
+_OWN_RATES = (lr_scheduler.OneCycleLR, lr_scheduler.CyclicLR)
 
 
 class Build:
@@ -102,7 +103,8 @@ class Build:
         ):
             return self._with_schedules_run_again(groups, states, bool(any(changes) or rebuilt))
         if not self._is_late and was["defaults"] == _plain(self._optimizer.defaults):
-            return saved, states  # The differences are the progress that a late `State` saw.
+            # These differences are only progress, seen by a `State` that was made in mid-training.
+            return saved, states
         return self._with_rates_scaled(was, saved, groups, states)
 
     # A schedule that depends only on its step is run again, from its new start to that step.
@@ -157,7 +159,7 @@ class Build:
         states = {name: schedule.state_dict() for name, schedule in schedules.items()}
         return [_settings(group) for group in optimizer.param_groups], states
 
-    # Any other schedule keeps the share of its base rate that it had reached.
+    # Any other schedule keeps its present rate as a fraction of its base rate.
 
     def _with_rates_scaled(
         self, was: Mapping[str, Any], saved: list[Group], groups: list[Group], states: States

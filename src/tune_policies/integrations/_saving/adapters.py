@@ -27,7 +27,8 @@ _HARMLESS = """
 """.split()  # noqa: SIM905
 # Any other `init_lora_weights`, such as PiSSA's, rewrites the base's weights.
 _PLAIN_STARTS = (True, False, "gaussian", "eva", "orthogonal")
-_REPEATABLE_STARTS = ("pissa", "olora", "loftq")  # These rewrite one base alike every time.
+# These methods change the same base in the same way each time.
+_REPEATABLE_STARTS = ("pissa", "olora", "loftq")
 
 
 def has_adapter(model: Any) -> bool:
@@ -67,7 +68,9 @@ class Base:
         for name in self.model.peft_config:
             options = {"adapter_name": name, "save_embedding_layers": False}
             found += peft.get_peft_model_state_dict(self.model, **options).values()
-        for file in folder.rglob("adapter_model.safetensors"):  # It may have the embeddings too.
+        for file in folder.rglob(
+            "adapter_model.safetensors"
+        ):  # peft may have saved the embeddings too.
             with safe_open(file, "pt") as opened:  # type: ignore[no-untyped-call, unused-ignore]
                 keys = set(map(_plain, opened.keys()))
             found += [value for key, value in whole.items() if _plain(key) in keys]

@@ -29,7 +29,8 @@ class Copy:
     that share a storage share one in the copy. `state` is valid for as long as this object lives.
     """
 
-    @torch.inference_mode(False)  # A buffer that was made inside could not be written outside.
+    # A buffer that is made in inference mode cannot be written outside that mode.
+    @torch.inference_mode(False)
     def __init__(self, state: Any) -> None:
         pickled = io.BytesIO()
         splitter = _Splitter(pickled, protocol=5)

@@ -198,7 +198,8 @@ def _weights(device: torch.device) -> torch.Tensor:
 
 def _chunks(tensor: torch.Tensor) -> list[torch.Tensor]:
     flat = tensor.detach().resolve_conj().resolve_neg().contiguous()
-    flat = flat.as_strided((flat.numel(),), (1,))  # One element is contiguous with any stride.
+    # A single element counts as contiguous with any stride, and `view` needs a stride of 1.
+    flat = flat.as_strided((flat.numel(),), (1,))
     return list(flat.view(torch.uint8).split(_CHUNK))
 
 

@@ -47,8 +47,10 @@ class Scored:
 class Scores:
     def __init__(self, trainer: pl.Trainer) -> None:
         self._trainer = trainer
-        self.evaluations: list[Scored] = []  # Those since the last training step, oldest first.
-        self.of_step: Logged = {}  # What the last training step logged before the optimizer's.
+        # The evaluations since the last training step, oldest first.
+        self.evaluations: list[Scored] = []
+        # What the last training step logged before the optimizer stepped.
+        self.of_step: Logged = {}
         self.always_copies = False  # The script has been seen to change weights that it scored.
         self._before_step: Logged | None = None
         self._trained: Fingerprints | None = None

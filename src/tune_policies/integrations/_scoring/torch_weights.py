@@ -13,7 +13,7 @@ from tune_policies.integrations._saving.sharded_state import is_shard
 from tune_policies.integrations._scoring.evaluation import Evaluation, Fingerprints, Role
 
 _INTEGERS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
-# The most looks at one layer in one batch, since a recurrent model calls it at every token.
+# A layer is inspected at most this often in a batch, since a recurrent model calls it many times.
 _MOST_LOOKS = 4
 
 
@@ -82,7 +82,7 @@ class TorchWeights:
         They include the weights of its parts, which it may use without calling them.
         """
         modules = dict(self._module.named_modules(remove_duplicate=False)) if self.can_copy else {}
-        names: dict[int, list[str]] = defaultdict(list)  # A tied weight has several.
+        names: dict[int, list[str]] = defaultdict(list)  # A tied weight has several names.
         for name, tensor in self.tensors().items():
             names[id(tensor)] += [name] * tensor.requires_grad
         return {
@@ -130,7 +130,7 @@ class ForwardWatch:
             return
         if self._when():
             self.looks[layer] += is_after
-            # A part that has been called has had looks of its own.
+            # A submodule that has been called was already inspected in its own hook.
             places = [
                 one for one in self._layers[layer] if one.is_own or not self.looks[id(one.owner)]
             ]
