@@ -53,7 +53,12 @@ def test_a_kind_of_a_later_release_is_refused():
 
 @pytest.mark.parametrize(
     ("number", "function"),
-    [(3, False), pytest.param(2, False, marks=SLOW), pytest.param(1, True, marks=SLOW)],
+    [
+        (4, False),
+        pytest.param(3, False, marks=SLOW),
+        pytest.param(2, False, marks=SLOW),
+        pytest.param(1, True, marks=SLOW),
+    ],
 )
 def test_a_run_that_a_release_left_killed_is_restored_and_finished(
     ray_cluster, release, tmp_path, number, function
@@ -67,7 +72,8 @@ def test_a_run_that_a_release_left_killed_is_restored_and_finished(
         until(lambda: len(list(tmp_path.glob("sweep/*/checkpoint_*"))) == 2)
         manifest = "sweep/*_00001_*/*/kept*.json"
         until(lambda: any('"iteration": 10' in m.read_text() for m in tmp_path.glob(manifest)))
-    assert b"plugins.callbacks" in (tmp_path / "sweep/tuner.pkl").read_bytes()
+    module = b"plugins.callbacks" if number < 4 else b"tune_policies.pickles"
+    assert module in (tmp_path / "sweep/tuner.pkl").read_bytes()
 
     results = restore(tmp_path, peak=[1, 19], peak_score=8)
     assert sorted(result.metrics["iterations_since_restore"] for result in results) == [9, 20]
