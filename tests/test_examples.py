@@ -40,7 +40,7 @@ def assert_scores_again(output):
         "xgboost_digits",
         *(
             pytest.param(name, marks=pytest.mark.release)
-            for name in ("asha_optuna", "k_fold", "averaging", "distributed", "snapshot")
+            for name in ("asha_optuna", "k_fold", "rescore", "averaging", "distributed", "snapshot")
         ),
     ],
 )
