@@ -74,7 +74,8 @@ def test_a_crash_at_every_file_operation(tmp_path, monkeypatch, keep, second):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("takes_effect", [pytest.param(False, marks=pytest.mark.release), True])
+@pytest.mark.release
+@pytest.mark.parametrize("takes_effect", [False, True])
 def test_a_crash_at_every_s3_request(tmp_path, bucket, proxy, takes_effect):
     outcomes = set()
     for fatal in itertools.count():

@@ -47,6 +47,7 @@ print("the best has", saved.score, pathlib.Path(saved.path, "loss").read_text())
 
 @pytest.mark.slow
 @pytest.mark.minimums
+@pytest.mark.release  # On the newest Ray, test_train.py covers the same.
 def test_run_config_keeps_the_best_on_every_ray(tmp_path):
     assert "the best has 1.0 1" in run_with_train_v2(SWEPT, tmp_path)
 
@@ -76,5 +77,6 @@ print("resumed at", result.metrics["start"])
 
 @pytest.mark.slow
 @pytest.mark.minimums
+@pytest.mark.release  # On the newest Ray, test_train.py covers the same.
 def test_state_counts_the_reports_of_a_plain_train_worker(tmp_path):
     assert "resumed at 2" in run_with_train_v2(RETRIED, tmp_path)

@@ -165,6 +165,7 @@ def tracebacks_since(before):
     return [error for error in errors if "multiple active Ray" not in error]
 
 
+@RELEASE
 def test_asha_over_eight_trials_on_resources_for_two(run):
     from tune_policies.integrations.ray_train import run_config
 
