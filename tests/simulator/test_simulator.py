@@ -5,13 +5,15 @@ import sys
 import pytest
 
 from tune_policies import TopK
+from tune_policies.core.commands import EndTrial
 from tune_policies.core.core import Core
 from tune_policies.core.holds import Holds
 from tune_policies.core.records.types import Saved
 from tune_policies.core.restoring import Remembered
 from tune_policies.core.rules.scores import Objective
 from tune_policies.core.rules.stop import Threshold
-from tune_policies.core.trial import TrialRecord
+from tune_policies.core.stops import Stop
+from tune_policies.core.trial import Ending, TrialRecord
 from tune_policies.experiment.restore import restore
 from tune_policies.experiment.writer import promotion
 from tune_policies.experiment.writer.writer import Writer
@@ -39,6 +41,26 @@ def test_a_swap_that_a_crash_cut_off_is_cleared_when_its_trial_has_no_best(tmp_p
     run.end("a", "b")
     run.close()
     assert not swap.parent.exists()
+
+
+def test_the_trials_that_a_lost_stop_cut_short_go_on_after_every_restore(tmp_path):
+    """One was stopped at a result, and one in mid-step. The kill came before the stop's record."""
+    run = BareRun(tmp_path, keep=(TopK(1),))
+    run.save("in a step", 1)
+    path, trial, result = run.write("at a result", 2)
+    run.start(trial)
+    run.core.result(trial, result := {**result, "done": True}, is_stopped=True)
+    run.enter(path, trial, result)
+    run.core.stopping(Stop("a plateau"))
+    run.ending = lambda folder: Ending(result, None, cut_short=True)
+    run.core.finish()
+    run.close()
+    for _ in range(2):
+        again, given = BareRun(tmp_path, keep=(TopK(1),), run_id=run.id), []
+        again.carry_out = given.append
+        restore(again.core, again.writer, [Remembered(TrialRecord(f, f, {})) for f in run.configs])
+        again.close(succeeded=False)
+        assert given and not any(isinstance(command, EndTrial) for command in given)
 
 
 def test_a_number_that_only_tunes_snapshot_lists_is_not_used_again(tmp_path):

@@ -454,8 +454,15 @@ class Core:
                 self._reviews.go_back(folder, None)
                 self._has_loaded(folder)
                 self.index.dirty.add(folder)
+                if ending.cut_short and folder not in self._completing:
+                    self._note_cut_by_stop(folder)
             if trial.ending is not None:
                 self._completing.pop(folder, None)
+
+    def _note_cut_by_stop(self, folder: str) -> None:
+        """If a kill undoes the stop, a restore must let this trial train on."""
+        if self.stop is not None and not self.stop.resumable and folder in self.index.manifests:
+            self.index.amend(folder, stopped=True)
 
     def _save_if_leading(
         self, trial: TrialRecord, result: Result, label: Result, *, returned: bool

@@ -1,6 +1,7 @@
 """Correcting the trials of Tune's snapshot, which is seconds behind, from the records."""
 
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from typing import NamedTuple
 
 from tune_policies.core import commands
@@ -85,6 +86,12 @@ class Corrections:
 
     def _reopen(self, known: Remembered, newest: int | None) -> None:
         """The trial trains on. `newest` is the number of its newest checkpoint."""
+        manifest = self._index.manifests[known.trial.folder]
+        if manifest.stopped and manifest.entries and manifest.entries[-1].metrics.get("done"):
+            # The stop had marked this result as done, which would end the trial at a later restore.
+            *older, last = manifest.entries
+            last = replace(last, metrics={**last.metrics, "done": False})
+            self._index.put(replace(manifest, entries=(*older, last)))
         self._index.reopen(known.trial.folder)
         if (how := known.reopened) and (newest or 0) < how.first_checkpoint:
             self._reviews.go_back(known.trial.folder, how.start)
