@@ -1,4 +1,5 @@
 import os
+import shutil
 import subprocess
 import sys
 
@@ -23,7 +24,7 @@ from simulator import scenario
 from simulator.run import Failure, simulate
 from simulator.store import SimulatedStore
 from simulator.tune import Tune
-from support.bare_run import BareRun
+from support.bare_run import OBJECTIVE, BareRun
 
 SEEDS, COSTLY = 300, pytest.mark.costly
 
@@ -61,6 +62,22 @@ def test_the_trials_that_a_lost_stop_cut_short_go_on_after_every_restore(tmp_pat
         restore(again.core, again.writer, [Remembered(TrialRecord(f, f, {})) for f in run.configs])
         again.close(succeeded=False)
         assert given and not any(isinstance(command, EndTrial) for command in given)
+
+
+def test_a_winner_that_only_the_record_of_the_best_names_still_stops_the_run(tmp_path):
+    run = BareRun(tmp_path)
+    run.core.stopper_joined("goal", [Threshold(OBJECTIVE, 8, 1)])
+    path, trial, result = run.write("a", 9)
+    run.start(trial)
+    run.core.observe("goal", trial, result)
+    run.core.result(trial, result)
+    run.enter(path, trial, result)
+    run.close(succeeded=False)
+    shutil.rmtree(tmp_path / "a/policies")  # The kill came before the trial's own records.
+    again = BareRun(tmp_path, run_id=run.id).resume()
+    again.core.stopper_joined("goal", [Threshold(OBJECTIVE, 8, 1)])
+    assert again.core.reason_of("goal").startswith("score reached 9")
+    again.close()
 
 
 def test_a_number_that_only_tunes_snapshot_lists_is_not_used_again(tmp_path):

@@ -6,6 +6,7 @@ from dataclasses import replace
 
 from tune_policies.core.records import layout
 from tune_policies.core.records.types import Best, Entry, Manifest, Page, Run, Top, ranked
+from tune_policies.core.rules.reasons import Why
 from tune_policies.core.rules.scores import Objective
 from tune_policies.errors import RecordError
 from tune_policies.experiment import codec
@@ -156,7 +157,9 @@ class Recorder:
                     )
 
     def _write_best(self, top: Top) -> None:
-        objective, entry = top.objective, replace(self._files.listed(top.best), reasons=())
+        # A kill may come before the manifest is written, and a restore must still know a winner.
+        wins = tuple(reason for reason in top.best.reasons if reason.kind is Why.WINNER)
+        objective, entry = top.objective, replace(self._files.listed(top.best), reasons=wins)
         best = Best(self._run, "experiment", objective, entry, top.mean)
         if best != self._bests.get(objective):
             record = layout.best_record(
