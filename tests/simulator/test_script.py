@@ -29,7 +29,7 @@ def orders(monkeypatch):
 
         monkeypatch.setattr(Core, event, method)
 
-    for event in ("started", "result", "saved", "gave_up", "ended"):
+    for event in ("started", "result", "saved", "gave_up", "returned", "completing"):
         watch(event, getattr(Core, event))
 
     def take():
@@ -41,7 +41,7 @@ def orders(monkeypatch):
 
 
 def test_real_sweeps_take_no_turn_that_the_script_lacks(ray_cluster, tmp_path, orders):
-    for seed in range(100):
+    for seed in range(250):
         simulate(seed)
     scripted = orders()
     for name, trainable in (("a", Climber), ("b", climb_gated)):
@@ -80,5 +80,5 @@ def test_real_sweeps_take_no_turn_that_the_script_lacks(ray_cluster, tmp_path, o
         stop=stop,
     )
     real = orders()
-    assert {("saved", "started"), ("gave_up", "started"), ("saved", "ended")} <= real
+    assert {("saved", "started"), ("gave_up", "started"), ("saved", "completing")} <= real
     assert real - scripted == set()
