@@ -26,7 +26,9 @@ def worse(scenario, alone, package):
     ):
         if ours not in right and (ours != tunes or ours < 0):
             found.add(f"the exit status is {ours}, and not {right[0]}")
-    if more := _failed(package) - _failed(alone):
+    # Tune alone drops a winner's save at the stop, and so may never see that storage refused it.
+    refused = {scenario.trial} if scenario.fault == "lasting refusal" else set()
+    if more := _failed(package) - _failed(alone) - refused:
         found.add(f"trial {min(more)} fails")
     ours, tunes = _seconds_to_fail(package), _seconds_to_fail(alone)
     waits_s = 10 * scenario.wait_seconds if scenario.fault == "lasting refusal" else 0
