@@ -88,8 +88,14 @@ def _missing(scenario, run, trial, events):
     saved, reported = set(), set()
     is_refused = scenario.fault == "lasting refusal" and trial == scenario.trial
 
+    def is_owed(step):
+        if is_refused and scenario.kind == "class" and step < scenario.step:
+            # A refused checkpoint may have displaced the policy's own, which Tune alone never has.
+            return bool(scenario.frequency) and step % scenario.frequency == 0
+        return not (is_refused and step >= scenario.step)
+
     def owed():
-        return {step for step in saved & reported if not (is_refused and step >= scenario.step)}
+        return set(filter(is_owed, saved & reported))
 
     def lags(step):
         return step < max(owed(), default=0)
