@@ -2,6 +2,7 @@
 
 import logging
 import threading
+from pathlib import Path
 
 import pytest
 from ray import tune
@@ -9,6 +10,7 @@ from ray.tune.schedulers import ASHAScheduler
 
 from tune_policies import KeepBest, best, ranking, report
 
+from support.link import Link
 from support.sweeps import assert_sound, iterations_on_disk, sweep, traced
 from support.trainables import read_model, replay_gated, replay_snapshots, write_model
 
@@ -92,3 +94,20 @@ def test_a_save_that_no_longer_works_after_the_return_fails_no_trial(tmp_path, s
     assert (results.num_errors, best(results).score) == (0, 2)
     assert "could not save as it ended: KeyError: 'weights'" in said()[0]
     assert "metrics of iteration 2 and the checkpoint of iteration 1" in "".join(said(logging.INFO))
+
+
+@pytest.mark.parametrize(("failures", "has_last"), [(2, True), (10**6, False)])
+def test_the_last_save_rides_out_a_short_outage(tmp_path, monkeypatch, said, failures, has_last):
+    monkeypatch.setenv("TUNE_POLICIES_WAIT_SECONDS", "2")
+    link = Link(tmp_path / "link")
+
+    def train(config):
+        for step, score in enumerate((2, 1), 1):
+            report({"score": score}, save=lambda to, n=step: (to / f"step-{n}").write_text("w"))
+        link.fail(failures)
+
+    policy = KeepBest(hold_seconds=None)
+    results = sweep(tmp_path, None, policy, trainable=train, tuning=TUNING, **link.options)
+    assert (results.num_errors, best(results).score) == (0, 2)
+    assert Path(results[0].checkpoint.path, "step-2").exists() == has_last
+    assert ("could not save as it ended" in "".join(said())) != has_last

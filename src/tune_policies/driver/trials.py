@@ -223,8 +223,10 @@ class Trials(Driver):
 
 
 def _save_at_end(label: Result) -> _SaveCall:
+    give_up_s = wait_seconds()
+
     def save(trainable: Any) -> tuple[Any, Result]:
-        checkpoint, problem = end_save.save_at_end(trainable)
+        checkpoint, problem = end_save.save_at_end(trainable, give_up_s)
         return checkpoint, label if checkpoint else {_PROBLEM: problem}
 
     return save

@@ -4,18 +4,23 @@
 `get_best_result()` picks, the driver calls `save_at_end` in the trial's actor.
 """
 
+import itertools
+import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 from ray import tune
 
+from tune_policies import runtime
 from tune_policies.ray_compat import worker
 from tune_policies.text import cause
 from tune_policies.worker.capture import Save, stage
 
 _KEY = "tune_policies_skipped_save"
+_LONGEST_PAUSE_S = 1.0
 
 
 @dataclass
@@ -23,6 +28,7 @@ class _SkippedSave:
     write: Save
     is_in_report: bool = True  # Whether the function's thread still waits inside that `report`.
     is_wanted: bool = False
+    give_up_s: float = 0.0  # For how long a write that storage refuses is tried again.
     slot: worker.Slot | None = None
     problem: str | None = None
 
@@ -30,12 +36,25 @@ class _SkippedSave:
         slot = worker.next_slot(worker.own_trainable())
         try:
             staging = stage(self.write)
-            slot.fill(staging.folder, move=True)
+            try:
+                self._store(staging.folder, slot)
+            finally:
+                staging.remove()
             self.slot = slot
-            staging.remove()
         except Exception as error:  # The trial has done its work, so this must not fail it.
             self.problem = cause(error)
             slot.remove()
+
+    def _store(self, folder: Path, slot: worker.Slot) -> None:
+        """Ride out a short outage, as the write of a held checkpoint does."""
+        deadline = time.monotonic() + self.give_up_s
+        for failures in itertools.count(1):
+            try:
+                return slot.fill(folder, move=True)
+            except OSError:
+                if time.monotonic() >= deadline:
+                    raise
+            time.sleep(runtime.back_off(failures, _LONGEST_PAUSE_S))
 
 
 @contextmanager
@@ -54,10 +73,11 @@ def forget() -> None:
     worker.set_session_value(_KEY, None)
 
 
-def save_at_end(trainable: Any) -> tuple[Any, str | None]:
+def save_at_end(trainable: Any, give_up_s: float) -> tuple[Any, str | None]:
     """Returns the checkpoint on storage, or else None and why there is none."""
     if (skipped := worker.session_value(_KEY)) is None:
         return None, None
+    skipped.give_up_s = give_up_s
     if skipped.is_in_report:  # The save runs on the function's thread, whose locks it may need.
         skipped.is_wanted = True
         worker.run_to_next_report()
