@@ -89,10 +89,10 @@ def _missing(scenario, run, trial, events):
     is_refused = scenario.fault == "lasting refusal" and trial == scenario.trial
 
     def is_owed(step):
-        if is_refused and scenario.kind == "class" and step < scenario.step:
-            # A refused checkpoint may have displaced the policy's own, which Tune alone never has.
-            return bool(scenario.frequency) and step % scenario.frequency == 0
-        return not (is_refused and step >= scenario.step)
+        """A refused checkpoint may have displaced any that was still waiting, as the docs say."""
+        never_waits = step == 1 and scenario.hold_seconds == 0
+        is_scripts = bool(scenario.frequency) and step % scenario.frequency == 0
+        return not is_refused or (step < scenario.step and (never_waits or is_scripts))
 
     def owed():
         return set(filter(is_owed, saved & reported))
