@@ -4,7 +4,6 @@
 `get_best_result()` picks, the driver calls `save_at_end` in the trial's actor.
 """
 
-import itertools
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -47,13 +46,14 @@ class _SkippedSave:
 
     def _store(self, folder: Path, slot: worker.Slot) -> None:
         """Ride out a short outage, as the write of a held checkpoint does."""
-        deadline = time.monotonic() + self.give_up_s
-        for failures in itertools.count(1):
+        deadline, failures = time.monotonic() + self.give_up_s, 0
+        while True:
             try:
                 return slot.fill(folder, move=True)
             except OSError:
                 if time.monotonic() >= deadline:
                     raise
+            failures += 1
             time.sleep(runtime.back_off(failures, _LONGEST_PAUSE_S))
 
 
