@@ -32,7 +32,7 @@ def test_a_script_is_no_worse_off_than_in_tune_alone(tmp_path, seed):
             for case in [
                 (Scenario("exception"), "on_checkpoint gets another result"),
                 (Scenario("lasting refusal"), "the failure never shows"),
-                (Scenario("full temporary directory", kind="report"), "trial 0 fails"),
+                (Scenario("full temporary directory", kind="report", step=1), "trial 0 fails"),
                 (Scenario("SIGTERM"), "the exit status is -6"),
             ]
         ),

@@ -142,7 +142,8 @@ def test_the_best_scores_its_label(tmp_path, said, framework, runner, hold, fail
         if framework in ("lightning", "keras", "transformers") and way != "ema":
             assert kept[0].score == abs(round(PEAK) - PEAK), way
         for saved in kept:
-            assert rescore(saved) == pytest.approx(saved.score, rel=1e-4), way
+            # A cross-entropy near zero is only exact to a float32's step at 1.
+            assert rescore(saved) == pytest.approx(saved.score, rel=1e-4, abs=2e-7), way
         if way in LAGGING:
             assert losses[-1] == STEPS - LAG - PEAK, f"{way} resumed from other weights"
 
