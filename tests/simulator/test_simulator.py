@@ -12,7 +12,7 @@ from tune_policies.core.holds import Holds
 from tune_policies.core.records.types import Saved
 from tune_policies.core.restoring import Remembered
 from tune_policies.core.rules.scores import Objective
-from tune_policies.core.rules.stop import Threshold
+from tune_policies.core.rules.stop import Plateau, Threshold
 from tune_policies.core.stops import Stop
 from tune_policies.core.trial import Ending, TrialRecord
 from tune_policies.experiment.restore import restore
@@ -162,7 +162,7 @@ def believe_a_stop_that_was_never_recorded(patch):
 
     def draw(chance):
         drawn, goal = real_draw(chance), Objective("score", "max")
-        vars(drawn).update(stopper=Threshold(goal, 8, 1), scheduler=None, trials=4, slots=3)
+        vars(drawn).update(stopper=Plateau(goal, 4, 0), scheduler=None, trials=4, slots=3)
         vars(drawn).update(steps=6, step_s=0.05, endings=["kill"] * 20)
         return drawn
 
@@ -171,6 +171,7 @@ def believe_a_stop_that_was_never_recorded(patch):
 
     patch.setattr(scenario, "draw", draw)
     patch.setattr(Core, "result", result)
+    patch.setattr(Core, "_note_cut_by_stop", lambda self, folder: None)
 
 
 def retry_a_trial_before_its_writes_have_landed(patch):
