@@ -374,6 +374,11 @@ class Core:
         return self._corrections is not None
 
     @property
+    def is_stopping_for_good(self) -> bool:
+        """Whether the run has a stop that a restore respects, and so ends trials early."""
+        return self.stop is not None and not self.stop.resumable
+
+    @property
     def stoppers(self) -> Mapping[str, Sequence[StopRule]]:
         return self._stops.rules
 
@@ -461,7 +466,7 @@ class Core:
 
     def _note_cut_by_stop(self, folder: str) -> None:
         """If a kill undoes the stop, a restore must let this trial train on."""
-        if self.stop is not None and not self.stop.resumable and folder in self.index.manifests:
+        if self.is_stopping_for_good and folder in self.index.manifests:
             self.index.amend(folder, stopped=True)
 
     def _save_if_leading(

@@ -72,9 +72,8 @@ class Holds:
         # Since when writes have been failing: those of each trial, by its id, and those of all.
         self._failing_since: dict[str, float] = {}
         self._outage_since: float | None = None
-        self._given_up: dict[str, list[str]] = defaultdict(
-            list
-        )  # The ids of holds, by their trial's id.
+        # The ids of the holds that were given up, by their trial's id.
+        self._given_up: dict[str, list[str]] = defaultdict(list)
         self._once = Once()
 
     # Questions

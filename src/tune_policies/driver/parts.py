@@ -80,14 +80,17 @@ def build(
     mailbox, plans = Mailbox(staging.new_channel()), [policy.plan for policy in policies]
     core = Core(run, plans, settings.script, writer, mailbox.channel, give_up_s=wait_seconds())
     undelivered = Undelivered(core, writer)
-    reporter = Reporter(core, writer, policies, settings.staging_path, _kind_of(tune))
+    trainables = Trainables()
+    reporter = Reporter(core, writer, policies, settings.staging_path, _kind_of(tune, trainables))
     tune.stamp(run.id)
     with extending.beginning(store, run.id):
         writer.recorder.write_run(run)
     extending.carry_on(store)
 
     stops, suspension = Stopping(tune, core, stoppers), Suspension(tune, store, core, mailbox)
-    trials = Trials(tune, scheduler, core, mailbox, stops, suspension, reporter.on_change)
+    trials = Trials(
+        tune, scheduler, trainables, core, mailbox, stops, suspension, reporter.on_change
+    )
     if is_restored:
         known = [trials.remembered(trial) for trial in tune.trials if folder_of(trial)]
         number, resumes = extension_of(tune).number, settings.resumes_finished
@@ -119,8 +122,8 @@ def build(
     return parts
 
 
-def _kind_of(tune: Tune) -> Kind:
-    name, trainables = tune.settings.trainable_name, Trainables()
+def _kind_of(tune: Tune, trainables: Trainables) -> Kind:
+    name = tune.settings.trainable_name
     if not isinstance(name, str) or not trainables.is_function(name):
         return "class"
     return "trainer" if trainables.is_trainer(name) else "function"

@@ -163,7 +163,7 @@ class Session(Callback):
         if self._tune.interrupted.is_set():
             self._core.before_interruption()
         # After a kill, the trials that a stop had ended would stay ended although the stop is lost.
-        return is_forced or not self.parts.stopping.has_cut_trials
+        return is_forced or not self._core.is_stopping_for_good
 
     def before_cleanup(self) -> None:
         self._core.write_holds()

@@ -69,11 +69,6 @@ class Stopping:
         return trial.trial_id in self._at_their_end or stopping.has_met_criteria(trial)
 
     @property
-    def has_cut_trials(self) -> bool:
-        """Whether the run is stopping for good, so that it ends trials before their time."""
-        return self._core.stop is not None and not self._core.stop.resumable
-
-    @property
     def has_own_fired(self) -> bool:
         """Whether a stopper of this package has ended the run since it was last started."""
         return self._core.stop is not None and self._core.stop.stopper is not None
@@ -185,7 +180,7 @@ class Stopping:
         The answer waits for the saves in flight.
         """
         ends = self.ask()
-        if self.has_cut_trials:
+        if self._core.is_stopping_for_good:
             stopping.drop_waiting(self._tune)
             if any(trial.is_saving for trial in self._tune.running) and not self._tune.fails_fast:
                 return False

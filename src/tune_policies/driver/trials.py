@@ -49,6 +49,7 @@ class Trials(Driver):
         self,
         tune: Tune,
         scheduler: Scheduler,
+        trainables: Trainables,
         core: Core,
         mailbox: Mailbox,
         stopping: Stopping,
@@ -61,7 +62,7 @@ class Trials(Driver):
         self.reported: list[Trial] = []  # The trials that have reported since the last `poll`.
         self._tune, self._scheduler, self._core, self._mailbox = tune, scheduler, core, mailbox
         self._stopping, self._suspension, self._show = stopping, suspension, show
-        self._trainables = Trainables()
+        self._trainables = trainables
         self._end_saves: dict[Trial, Any] = {}
         self._places: dict[Trial, int] = {}
 

@@ -14,7 +14,7 @@ from tune_policies.core.records.types import Entry, Run
 from tune_policies.core.retention.index import Change, CheckpointIndex
 from tune_policies.core.rules.gate import Gate
 from tune_policies.core.rules.plan import Plan
-from tune_policies.core.rules.scores import Objective, Result, as_number, find, iteration_of
+from tune_policies.core.rules.scores import Objective, Result, iteration_of
 from tune_policies.core.rules.script import Script
 from tune_policies.core.rules.stop import Patience, Threshold
 from tune_policies.core.stops import Stop
@@ -88,13 +88,13 @@ class Player(Driver):
 
     def _note_standing(self, event: Event, trial_id: str) -> None:
         """Start the trial if it is new, and note its last score."""
-        folder, result, goal = event.folder, event.result, self.core.tunes_objective
+        folder, result = event.folder, event.result
         if folder not in self._standings:
             config = event.config or result.get("config") or {}
             self.core.started(
                 TrialRecord(folder, trial_id, config, "checkpoint_dir_name" in result)
             )
-        score = as_number(find(result, goal.metric)) if goal else None
+        score = self.core.index.needs.last_score(result)
         earlier, _ = self._standings.get(folder, (None, 0))
         self._standings[folder] = earlier if score is None else score, event.place
 
